@@ -1,0 +1,68 @@
+"""From the final state to logits, always in float32."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from lenstap.instrument.errors import InputError
+
+if TYPE_CHECKING:
+    from lenstap.instrument.anatomy import Anatomy
+
+# Vocabulary rows widened at a time, so that a half-precision matrix is never copied whole.
+_WIDEN_ROWS = 8192
+
+
+@dataclass(frozen=True, eq=False)
+class Head:
+    """An unembedding. Half precision would round Pythia's logits, near 840, to steps of 0.5."""
+
+    weight: Tensor  # [vocabulary, d_model]
+    bias: Tensor | None = None
+    scale: float = 1.0
+    soft_cap: float | None = None
+
+    @classmethod
+    def of(cls, anatomy: "Anatomy") -> "Head":
+        weight = getattr(anatomy.unembedding, "weight", None)
+        if not isinstance(weight, Tensor):
+            raise InputError(f"{anatomy.name} has no unembedding: load it as a causal LM")
+        bias = getattr(anatomy.unembedding, "bias", None)
+
+        def setting(name: str) -> float | None:
+            value: float | None = getattr(anatomy.config, name, None)
+            return value
+
+        scale = (setting("logit_scale") or 1.0) * (setting("lm_head_multiplier") or 1.0)
+        return cls(
+            weight.detach(),
+            None if bias is None else bias.detach(),
+            scale / (setting("logits_scaling") or 1.0),
+            setting("final_logit_softcapping") or setting("logits_soft_cap"),
+        )
+
+    def logits(self, final: Tensor) -> Tensor:
+        """[..., d_model] to [..., vocabulary]."""
+        final = final.to(self.weight.device, torch.float32)
+        if self.weight.dtype == torch.float32:
+            raw = final @ self.weight.T
+        else:
+            raw = torch.cat([final @ rows.float().T for rows in self.weight.split(_WIDEN_ROWS)], -1)
+        return self._finish(raw, self.bias)
+
+    def logits_of(self, final: Tensor, token_ids: Tensor) -> Tensor:
+        """[n, d_model] and [n, k] to [n, k], without the rest of the vocabulary."""
+        token_ids = token_ids.to(self.weight.device)
+        final = final.to(self.weight.device, torch.float32)
+        needed, columns = token_ids.unique(return_inverse=True)
+        raw = (final @ self.weight[needed].float().T).gather(1, columns)
+        return self._finish(raw, None if self.bias is None else self.bias[token_ids])
+
+    def _finish(self, raw: Tensor, bias: Tensor | None) -> Tensor:
+        if bias is not None:
+            raw = raw + bias.float()
+        if self.scale != 1.0:
+            raw = raw * self.scale
+        return torch.tanh(raw / self.soft_cap) * self.soft_cap if self.soft_cap else raw

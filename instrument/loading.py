@@ -1,0 +1,87 @@
+"""Loading a model or its tokenizer by hub name or folder."""
+
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from lenstap.instrument.anatomy import architecture_of, is_bridge, unwrap
+from lenstap.instrument.errors import InputError, first_line, require_choice
+
+_DTYPES = ("float32", "bfloat16", "float16", "float64")
+
+
+def load_config(name: str, *, revision: str | None = None, trust_remote_code: bool = False) -> Any:
+    """The config of a supported model. An unsupported one is refused before its weights load."""
+    try:
+        config = AutoConfig.from_pretrained(
+            name, revision=revision, trust_remote_code=trust_remote_code
+        )
+    except Exception as error:
+        raise InputError(
+            f"cannot load model {name!r} as a folder or a hub name: {first_line(error)}"
+        ) from error
+    try:
+        architecture_of(config)
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from error
+    return config
+
+
+def load_model(
+    name: str,
+    *,
+    device: str | None = None,
+    dtype: str = "float32",
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+) -> Any:
+    """A plain Hugging Face causal LM in eval mode, on the GPU if there is one.
+
+    The default is float32 whatever the checkpoint holds, since half precision cannot resolve
+    small logit differences. Code stored with a model runs only with `trust_remote_code`.
+    """
+    require_choice("dtype", dtype, _DTYPES)
+    place = resolve_device(device)
+    config = load_config(str(name), revision=revision, trust_remote_code=trust_remote_code)
+    try:
+        model: Any = AutoModelForCausalLM.from_pretrained(
+            name,
+            config=config,
+            dtype=getattr(torch, dtype),
+            revision=revision,
+            trust_remote_code=trust_remote_code,
+        )
+    except Exception as error:
+        raise InputError(f"cannot load the weights of {name!r}: {first_line(error)}") from error
+    return model.to(place).eval()
+
+
+def resolve_device(device: str | None) -> torch.device:
+    try:
+        place = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        torch.empty(0, device=place)
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise InputError(f"cannot use device {device!r}: {first_line(error)}") from error
+    return place
+
+
+def tokenizer_for(model: Any, tokenizer: Any = None, *, trust_remote_code: bool = False) -> Any:
+    """The given tokenizer, or else the one stored where the model was loaded from."""
+    if tokenizer is not None:
+        return tokenizer
+    name, cause = unwrap(model).config.name_or_path, "it was not loaded from a name or folder"
+    # A bridge's own tokenizer comes second: the bridge has changed whether it adds BOS.
+    if name:
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+        except Exception as error:
+            cause = first_line(error)
+        else:
+            # A folder without tokenizer files yields an empty tokenizer, not an error.
+            if tokenizer("a", add_special_tokens=False)["input_ids"]:
+                return tokenizer
+            cause = f"{name} holds no tokenizer files"
+    if is_bridge(model) and model.tokenizer is not None:
+        return model.tokenizer
+    raise InputError(f"found no tokenizer for this model ({cause}); pass tokenizer=")

@@ -1,0 +1,1 @@
+"""Memory, layer by layer."""

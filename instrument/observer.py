@@ -1,0 +1,88 @@
+"""What an observer is told, live or from a stored run."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from lenstap.instrument.sites import state_sites
+
+if TYPE_CHECKING:
+    from lenstap.instrument.anatomy import Anatomy
+    from lenstap.instrument.head import Head
+
+Tag = str | int | float | bool
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """The model behind a stream of states."""
+
+    name: str
+    n_layers: int
+    d_model: int
+    #: The states that will arrive, in order.
+    states: tuple[int, ...]
+    #: None over a stored run.
+    anatomy: "Anatomy | None" = None
+    #: Set by a stored run that kept its unembedding. Live, use `Head.of(anatomy)`.
+    head: "Head | None" = None
+
+    @property
+    def sites(self) -> tuple[str, ...]:
+        """TransformerLens names, indexed by state."""
+        return state_sites(self.n_layers)
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """The tokens of one step, flattened in order of row and then position.
+
+    On the CPU only real, selected tokens are present and `keep` is None. On a GPU, dropping
+    the others would wait for the device, so they stay and `keep` is False for them. Their
+    states may hold anything, NaN included.
+    """
+
+    step: int
+    training: bool
+    #: Rows in the model's input, whether or not each has a token here.
+    n_rows: int
+    row: Tensor  # [n]
+    #: [n], counting real tokens from 0 in each sequence.
+    position: Tensor
+    #: [n], or -1 where the model was given embeddings.
+    token_id: Tensor
+    #: [n], rising by one with each sequence of the step. A packed row holds several.
+    sequence: Tensor
+    keep: Tensor | None = None  # [n]
+    #: [n, d], each token's row of the embedding table.
+    embedding: Tensor | None = None
+    #: The user's tags, with one value for each of the `n_rows` rows.
+    tags: Mapping[str, tuple[Tag, ...]] = field(default_factory=dict)
+
+
+class Observer:
+    """Reads states and never changes them. Override what you need.
+
+    The calls are `start`; for each watched step `begin_step`, an `update` for each state and
+    `end_step`; then `close`, which comes even after an error.
+    """
+
+    def start(self, source: Source) -> None:
+        """The stream is about to begin. A probe may be started again, to go on accumulating."""
+
+    def before_forward(self, step: int, watched: bool) -> None:
+        """The model has been called and has computed nothing yet. Live only, on every step."""
+
+    def begin_step(self, batch: Batch) -> None:
+        """The step's tokens are known."""
+
+    def update(self, state: int, hidden: Tensor, batch: Batch) -> None:
+        """`hidden` is [n, d_model]. It may alias the model's own tensor: copy what you keep."""
+
+    def end_step(self, batch: Batch, complete: bool) -> None:
+        """`complete` is False if the forward stopped before its last state."""
+
+    def close(self) -> None:
+        """The stream has ended."""

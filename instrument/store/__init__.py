@@ -1,0 +1,1 @@
+"""Runs on disk: sealed HDF5 shards and their index."""

@@ -1,0 +1,1 @@
+"""Patches, the replay engine, sweeps and the causal test."""

@@ -1,0 +1,47 @@
+"""Watch a language model's residual stream, and test what drives its logits.
+
+import lenstap as lt
+
+identity = lt.Identity()
+with lt.watch(model, lt.Capture("runs/a"), identity):
+    trainer.train()
+identity.compute()
+"""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+# Names resolve on first use, so that the command line starts without importing torch.
+_HOMES = {
+    "Batch": "instrument.observer",
+    "InputError": "instrument.errors",
+    "LenstapError": "instrument.errors",
+    "LenstapWarning": "instrument.errors",
+    "Observer": "instrument.observer",
+    "WordInContext": "instrument.targets",
+    "load_model": "instrument.loading",
+    "watch": "instrument.watch",
+}
+__all__ = sorted(_HOMES)
+
+if TYPE_CHECKING:
+    from lenstap.instrument.errors import InputError as InputError
+    from lenstap.instrument.errors import LenstapError as LenstapError
+    from lenstap.instrument.errors import LenstapWarning as LenstapWarning
+    from lenstap.instrument.loading import load_model as load_model
+    from lenstap.instrument.observer import Batch as Batch
+    from lenstap.instrument.observer import Observer as Observer
+    from lenstap.instrument.targets import WordInContext as WordInContext
+    from lenstap.instrument.watch import watch as watch
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'lenstap' has no attribute {name!r}")
+    return getattr(_import_module(f"lenstap.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,1 @@
+"""Fixed choice against generated labels."""

@@ -1,0 +1,1 @@
+"""Whole analyses: a model and texts in, tables out."""

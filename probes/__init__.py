@@ -1,0 +1,1 @@
+"""Streaming metrics over the residual stream."""
