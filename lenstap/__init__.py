@@ -22,6 +22,7 @@ _HOMES = {
     "Observer": "instrument.observer",
     "WordInContext": "instrument.targets",
     "load_model": "instrument.loading",
+    "read_contexts": "readers.contexts",
     "watch": "instrument.watch",
 }
 __all__ = sorted(_HOMES)
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
     from lenstap.instrument.observer import Observer as Observer
     from lenstap.instrument.targets import WordInContext as WordInContext
     from lenstap.instrument.watch import watch as watch
+    from lenstap.readers.contexts import read_contexts as read_contexts
 
 
 def __getattr__(name: str) -> Any:

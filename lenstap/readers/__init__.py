@@ -1,1 +1,1 @@
-"""Reading the files that people have."""
+"""The one input layer: tables, contexts and corpora. Nothing here imports torch or pandas."""

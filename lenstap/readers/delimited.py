@@ -1,0 +1,90 @@
+"""CSV and its kin: finding the delimiter and the header, and splitting the rows."""
+
+import csv
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from lenstap.instrument.errors import InputError
+from lenstap.readers.rows import Row, column_name
+from lenstap.readers.text import MAX_LINE_CHARACTERS
+
+_DELIMITERS = ",;\t|"
+#: How far down the header may stand, below titles and notes.
+_HEADER_WITHIN = 30
+
+
+@dataclass(frozen=True)
+class Header:
+    columns: tuple[str, ...]
+    delimiter: str
+    line: int
+    #: Typed with a space after each delimiter, which is then no part of the cells.
+    spaced: bool
+
+
+def find_header(lines: Sequence[str], required: Sequence[str]) -> Header:
+    """The line and delimiter that give the most required columns, and then the most columns."""
+    filled = ((n, line) for n, line in enumerate(lines) if line.strip(_DELIMITERS + ' "\n'))
+    best, best_score = Header((), ",", 0, False), (-1, 0, 0)
+    for number, line in islice(filled, _HEADER_WITHIN):
+        line = line[:10_000].lstrip("#")
+        for delimiter in _DELIMITERS:
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+            columns = tuple(map(column_name, cells))
+            score = (sum(name in columns for name in required), -number, len(columns))
+            if score > best_score:
+                spaced = line.count(delimiter) == line.count(delimiter + " ") > 0
+                best, best_score = Header(columns, delimiter, number, spaced), score
+    return best
+
+
+def delimited_rows(name: str, lines: Sequence[str], header: Header) -> Iterator[Row]:
+    body = lines[header.line + 1 :]
+    dialect: dict[str, Any] = {"delimiter": header.delimiter, "skipinitialspace": header.spaced}
+    # Tab-separated files are mostly written without quoting, so a quote may be just a quote.
+    if header.delimiter == "\t" and any(cells is None for cells in _records(body, dialect)):
+        dialect["quoting"] = csv.QUOTE_NONE
+    named = {index for index, column in enumerate(header.columns) if column}
+    for number, cells in enumerate(_records(body, dialect), header.line + 2):
+        origin = f"{name}, row {number}"
+        if cells is None:
+            yield Row({}, origin, 'a quote is not closed, or one inside a cell is not doubled ("")')
+            continue
+        filled = {index for index, cell in enumerate(cells) if cell.strip()}
+        if not filled or tuple(map(column_name, cells)) == header.columns:
+            continue
+        # An unnamed first column is a DataFrame's index, and is left alone.
+        if max(filled) > max(named):
+            cause = (
+                f"has {max(filled) + 1} cells, but the header has {max(named) + 1}; "
+                f"put quotes around a text that holds {header.delimiter!r}"
+            )
+            yield Row({}, origin, cause)
+        else:
+            yield Row(dict(zip(header.columns, cells, strict=False)), origin)
+
+
+def _records(lines: Sequence[str], dialect: dict[str, Any]) -> Iterator[list[str] | None]:
+    """None for a line with broken quotes. Reading resumes at the next, so it swallows no other."""
+    if csv.field_size_limit() < MAX_LINE_CHARACTERS:
+        csv.field_size_limit(MAX_LINE_CHARACTERS)
+    start = 0
+    while start < len(lines):
+        reader = csv.reader((lines[n] for n in range(start, len(lines))), strict=True, **dialect)
+        done = 0
+        try:
+            for cells in reader:
+                done = reader.line_num
+                yield cells
+            return
+        except csv.Error:
+            yield None
+            start += done + 1
+
+
+def require_distinct(name: str, columns: Sequence[str], wanted: Sequence[str]) -> None:
+    for column in wanted:
+        if columns.count(column) > 1:
+            raise InputError(f"{name} has {columns.count(column)} columns named {column}")

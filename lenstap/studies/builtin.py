@@ -1,0 +1,36 @@
+"""The contexts that ship with lenstap. `builtin:NAME` stands in for a file."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from lenstap.instrument.errors import InputError
+from lenstap.readers.contexts import Contexts, as_contexts, read_contexts
+
+PREFIX = "builtin:"
+_FOLDER = Path(__file__).parent / "data"
+_MODEL_LABELLED = "These built-in sentences were written for lenstap and are model-labelled."
+_NOTES = {
+    "light": (
+        'These six contexts are a reconstruction. "From Token to Trajectory" prints two of its '
+        "sentences (suitcase, color); the other four are ours, and are model-labelled."
+    ),
+}
+
+
+def builtin_names() -> list[str]:
+    return sorted(PREFIX + file.stem for file in _FOLDER.glob("*.csv"))
+
+
+def load_contexts(
+    source: Any, *, format: str | None = None, skip_bad_rows: bool = False
+) -> Contexts:
+    """Built-in contexts by name, or anything that `as_contexts` takes."""
+    if not (isinstance(source, str | Path) and str(source).startswith(PREFIX)):
+        return as_contexts(source, format=format, skip_bad_rows=skip_bad_rows)
+    source = str(source)
+    if source not in builtin_names():
+        raise InputError(f"there is no {source}; choose from {', '.join(builtin_names())}")
+    name = source.removeprefix(PREFIX)
+    contexts = read_contexts(_FOLDER / f"{name}.csv")
+    return replace(contexts, name=source, notes=(_NOTES.get(name, _MODEL_LABELLED),))
