@@ -15,14 +15,23 @@ __version__ = "0.1.0"
 
 # Names resolve on first use, so that the command line starts without importing torch.
 _HOMES = {
+    "Anisotropy": "probes.anisotropy",
     "Batch": "instrument.observer",
+    "Grouped": "probes.splitting",
+    "Identity": "probes.identity",
     "InputError": "instrument.errors",
     "LenstapError": "instrument.errors",
     "LenstapWarning": "instrument.errors",
+    "Moments": "probes.baseline",
     "Observer": "instrument.observer",
+    "Probe": "probes.probe",
+    "RogueDimensions": "probes.anisotropy",
+    "Windowed": "probes.splitting",
+    "WithoutSinks": "probes.splitting",
     "WordInContext": "instrument.targets",
     "load_model": "instrument.loading",
     "read_contexts": "readers.contexts",
+    "save": "report.saving",
     "watch": "instrument.watch",
 }
 __all__ = sorted(_HOMES)
@@ -36,7 +45,16 @@ if TYPE_CHECKING:
     from lenstap.instrument.observer import Observer as Observer
     from lenstap.instrument.targets import WordInContext as WordInContext
     from lenstap.instrument.watch import watch as watch
+    from lenstap.probes.anisotropy import Anisotropy as Anisotropy
+    from lenstap.probes.anisotropy import RogueDimensions as RogueDimensions
+    from lenstap.probes.baseline import Moments as Moments
+    from lenstap.probes.identity import Identity as Identity
+    from lenstap.probes.probe import Probe as Probe
+    from lenstap.probes.splitting import Grouped as Grouped
+    from lenstap.probes.splitting import Windowed as Windowed
+    from lenstap.probes.splitting import WithoutSinks as WithoutSinks
     from lenstap.readers.contexts import read_contexts as read_contexts
+    from lenstap.report.saving import save as save
 
 
 def __getattr__(name: str) -> Any:

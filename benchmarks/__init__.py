@@ -1,0 +1,1 @@
+"""Benchmarks of the public interface. Run one as `python -m benchmarks.NAME`."""

@@ -1,0 +1,168 @@
+"""The options that commands share.
+
+@click.command()
+@click.argument("file", type=options.INPUT)
+@options.model()
+@options.output
+def command(file: Path, model: ModelChoice, out: Output) -> None:
+    contexts = read_contexts(file)
+    out.check()
+    network, tokenizer = model.load()
+    out.finish(study(network, contexts, tokenizer=tokenizer, progress=out.progress))
+"""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import wraps
+from pathlib import Path
+from typing import Any
+
+import click
+
+from lenstap.cli.output import Output
+from lenstap.cli.ranks import is_first_rank, join_ranks
+from lenstap.report.folder import FIGURE_FORMATS
+
+Command = Callable[..., Any]
+
+DEFAULT_MODEL = "EleutherAI/pythia-160m"
+#: A file or folder to read. The reader says what is wrong with it, in one message.
+INPUT = click.Path(path_type=Path, readable=False)
+
+bos = click.option(
+    "--bos/--no-bos",
+    default=None,
+    help="Start each text with a BOS token, or not.  [default: as the tokenizer does]",
+)
+seed = click.option(
+    "--seed",
+    type=click.IntRange(0, 2**32 - 1),
+    metavar="N",
+    default=0,
+    show_default=True,
+    help="Seed of every random choice.",
+)
+skip_bad_rows = click.option(
+    "--skip-bad-rows", is_flag=True, help="Warn about rows that cannot be used, and go on."
+)
+figure_format = click.option(
+    "--figure-format",
+    type=click.Choice(FIGURE_FORMATS, case_sensitive=False),
+    help="Format of the figure files.  [default: png]",
+)
+
+
+@dataclass(frozen=True)
+class ModelChoice:
+    """A model that has been named, and not yet loaded."""
+
+    name: str
+    device: str | None
+    dtype: str
+    revision: str | None
+    trust_remote_code: bool
+
+    def load(self, *, ranks: bool = False) -> tuple[Any, Any]:
+        """The model and its tokenizer. A command that splits its work passes `ranks`."""
+        from transformers import AutoTokenizer
+
+        from lenstap.instrument.loading import tokenizer_for
+
+        network = self.load_weights(ranks=ranks)
+        trust = self.trust_remote_code
+        if self.revision is not None:
+            try:
+                pinned = {"revision": self.revision, "trust_remote_code": trust}
+                return network, AutoTokenizer.from_pretrained(self.name, **pinned)
+            except (OSError, ValueError):
+                pass  # Branches that hold a training step often have the weights alone.
+        return network, tokenizer_for(network, trust_remote_code=trust)
+
+    def load_weights(self, *, ranks: bool = False) -> Any:
+        from lenstap.instrument.loading import load_model
+
+        _show_only_downloads()
+        return load_model(
+            self.name,
+            device=join_ranks(self.device) if ranks else self.device,
+            dtype=self.dtype,
+            revision=self.revision,
+            trust_remote_code=self.trust_remote_code,
+        )
+
+
+def model(
+    *, default: str = DEFAULT_MODEL, multiple: bool = False, argument: bool = False
+) -> Callable[[Command], Command]:
+    """Gives the command `model`, a ModelChoice; with `multiple`, a tuple of them as `models`."""
+    name = click.option(
+        "--model",
+        metavar="NAME",
+        default=(default,) if multiple else default,
+        multiple=multiple,
+        show_default=True,
+        help="Hub name or folder." + (" Repeat it to compare models." if multiple else ""),
+    )
+    flags = (
+        click.argument("model") if argument else name,
+        click.option("--device", help="cpu, cuda, cuda:1, ...  [default: a GPU if there is one]"),
+        click.option(
+            "--dtype",
+            type=click.Choice(("float32", "bfloat16", "float16", "float64")),
+            default="float32",
+            show_default=True,
+            help="Precision of the weights.",
+        ),
+        click.option("--revision", help="Branch, tag or commit of a hub model."),
+        click.option("--trust-remote-code", is_flag=True, help="Run code stored with the model."),
+    )
+
+    def decorate(command: Command) -> Command:
+        @wraps(command)
+        def run(*, model: Any, **given: Any) -> Any:
+            how = {k: given.pop(k) for k in ("device", "dtype", "revision", "trust_remote_code")}
+            if multiple:
+                return command(models=tuple(ModelChoice(name, **how) for name in model), **given)
+            return command(model=ModelChoice(model, **how), **given)
+
+        return _with(flags, run)
+
+    return decorate
+
+
+def output(command: Command) -> Command:
+    """Gives the command `out`, an Output."""
+    flags = (
+        click.option(
+            "--out",
+            type=click.Path(path_type=Path, readable=False),
+            metavar="DIR",
+            help="Folder for the results.  [default: out/COMMAND]",
+        ),
+        click.option("--overwrite", is_flag=True, help="Replace lenstap's own files in --out."),
+        figure_format,
+    )
+
+    @wraps(command)
+    def run(*, out: Path | None, overwrite: bool, figure_format: str | None, **given: Any) -> Any:
+        context = click.get_current_context()
+        return command(out=Output(context, out, overwrite, figure_format), **given)
+
+    return _with(flags, run)
+
+
+def _with(flags: tuple[Callable[[Command], Command], ...], command: Command) -> Command:
+    for flag in reversed(flags):
+        command = flag(command)
+    return command
+
+
+def _show_only_downloads() -> None:
+    from huggingface_hub.utils.tqdm import are_progress_bars_disabled, enable_progress_bars
+    from transformers.utils import logging
+
+    wanted = is_first_rank() and sys.stderr.isatty() and not are_progress_bars_disabled()
+    logging.disable_progress_bar()
+    if wanted:
+        enable_progress_bars()

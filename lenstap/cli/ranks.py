@@ -1,0 +1,44 @@
+"""Running a command under torchrun. Importing this does not import torch."""
+
+import os
+
+import click
+
+
+def is_first_rank() -> bool:
+    return not _under_torchrun() or os.environ["RANK"] == "0"
+
+
+def join_ranks(device: str | None) -> str | None:
+    """Join the process group until the command ends, and return this rank's device.
+
+    Outside torchrun this does nothing, and returns `device`.
+    """
+    if not _under_torchrun():
+        return device
+    import torch
+    import torch.distributed as dist
+
+    from lenstap.instrument.loading import resolve_device
+
+    if device == "cuda" or (device is None and torch.cuda.is_available()):
+        device = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
+    place = resolve_device(device)
+    if place.type == "cuda":
+        torch.cuda.set_device(place)
+    if not dist.is_initialized():
+        # Commands exchange only small objects, and gloo does so even where ranks share a GPU.
+        dist.init_process_group("gloo")
+        click.get_current_context().call_on_close(dist.destroy_process_group)
+    return str(place)
+
+
+def wait_for_ranks() -> None:
+    if _under_torchrun():
+        from lenstap.instrument.ranks import gather
+
+        gather(None)
+
+
+def _under_torchrun() -> bool:
+    return "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"

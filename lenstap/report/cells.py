@@ -1,0 +1,52 @@
+"""A table as people read it, in the report and in the terminal."""
+
+import math
+from dataclasses import dataclass
+
+import pandas as pd
+
+from lenstap.report.text import printable, shortened
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    cells: list[str]
+    #: Numbers align to the right.
+    numeric: bool
+
+
+def columns_of(frame: pd.DataFrame, *, rows: int, width: int) -> list[Column]:
+    """The first `rows` rows, with no cell over `width` characters."""
+    if any(name is not None for name in frame.index.names):
+        frame = frame.reset_index()
+    return [
+        Column(
+            shortened(printable(name), width),
+            [shortened(printable(cell), width) for cell in _cells(column)],
+            column.dtype.kind in "iuf",
+        )
+        for name, column in frame.head(rows).items()
+    ]
+
+
+def _cells(column: pd.Series) -> list[str]:
+    """One column shares its number of decimals, so that the points line up."""
+    values = [None if gap else v for v, gap in zip(column.tolist(), column.isna(), strict=True)]
+    sizes = [abs(v) for v in values if isinstance(v, float) and math.isfinite(v)]
+    decimals = 0
+    if not all(size.is_integer() for size in sizes):
+        decimals = min(max(2 - math.floor(math.log10(max(sizes) / 1.000001)), 1), 6)
+        decimals += 1 <= max(sizes) < 10 and decimals < 3
+    return [_cell(value, decimals) for value in values]
+
+
+def _cell(value: object, decimals: int) -> str:
+    if value is None:
+        return ""
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, float):
+        # A small p must not read as zero.
+        return f"{value:.0e}" if value and not round(value, decimals) else f"{value:z.{decimals}f}"
+    return str(value)
