@@ -38,6 +38,10 @@ class WordInContext:
         if self.start is not None:
             return self._span_at(word, self.start)
         spans = _whole_words(self.text, word)
+        # People count "Light" among the occurrences of "light", but case may settle a tie.
+        exact = _whole_words(self.text, word, flags=0) if len(spans) > 1 else []
+        if self.occurrence is None and len(exact) == 1:
+            return exact[0]
         if not spans:
             raise self.error(f"{word!r} is not a word of {_quote(self.text)}")
         if self.occurrence is None and len(spans) > 1:
@@ -123,16 +127,9 @@ def _pattern(word: str, flags: int) -> re.Pattern[str]:
     return re.compile(f"(?=({'|'.join(map(re.escape, forms))}))", flags)
 
 
-def _whole_words(text: str, word: str) -> list[tuple[int, int]]:
-    """Matches in the word's own case or, if there are none, in any case."""
-    for flags in (0, re.IGNORECASE):
-        spans = [match.span(1) for match in _pattern(word, flags).finditer(text)]
-        whole = [
-            (a, b) for a, b in spans if not _inside_word(text, a) and not _inside_word(text, b)
-        ]
-        if whole:
-            return whole
-    return []
+def _whole_words(text: str, word: str, flags: int = re.IGNORECASE) -> list[tuple[int, int]]:
+    spans = (match.span(1) for match in _pattern(word, flags).finditer(text))
+    return [(a, b) for a, b in spans if not _inside_word(text, a) and not _inside_word(text, b)]
 
 
 def _inside_word(text: str, boundary: int) -> bool:

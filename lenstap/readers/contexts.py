@@ -1,7 +1,9 @@
 """Words in context, from a file, a published data set or objects in memory."""
 
 import os
-from collections.abc import Iterable, Mapping
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -21,6 +23,7 @@ _OPTIONAL = ("sense", "id", "occurrence", "start", "group", "lemma", "split")
 #: As in the experiments.yaml of "Token Identity Drift in Transformer Language Models".
 _PAPER_COLUMNS = ("prompt", "token")
 _LAYOUTS = {"contexts": [_COLUMNS, _PAPER_COLUMNS], "rawc": [datasets.RAWC_COLUMNS]}
+_ODD_SPACE = re.compile("^ |[\u00a0\u200b\u202f\ufeff]")
 _ANY_LAYOUT = [*_LAYOUTS["contexts"], *_LAYOUTS["rawc"]]
 
 
@@ -77,8 +80,31 @@ def _from_table(table: Table, format: str | None, skip_bad_rows: bool) -> Contex
     found, skipped = table.parse(parse, skip_bad_rows=skip_bad_rows)
     contexts, splits = zip(*found, strict=True)
     return Contexts(
-        named(contexts), table.name, splits=splits if any(splits) else (), skipped=skipped
+        named(contexts),
+        table.name,
+        splits=splits if any(splits) else (),
+        skipped=skipped,
+        notes=tuple(_invisible_differences(contexts)),
     )
+
+
+def _invisible_differences(contexts: Sequence[WordInContext]) -> Iterator[str]:
+    """What changes a result though the file looks right. Texts are never altered."""
+    odd = [
+        context
+        for context in contexts
+        if _ODD_SPACE.search(context.text) or not unicodedata.is_normalized("NFC", context.text)
+    ]
+    if odd:
+        yield (
+            f"{len(odd)} text(s) hold a leading, no-break or zero-width space or a decomposed "
+            f"accent (the first is {odd[0].origin}). They are tokenised as they stand."
+        )
+    spellings: dict[tuple[str, str], str] = {}
+    for word, sense in dict.fromkeys((c.word.lower(), c.sense) for c in contexts if c.sense):
+        key = unicodedata.normalize("NFKC", sense).casefold().rstrip(".")
+        if (first := spellings.setdefault((word, key), sense)) != sense:
+            yield f"The senses {first!r} and {sense!r} of {word!r} look alike, but count as two."
 
 
 def _context(row: Row) -> WordInContext:

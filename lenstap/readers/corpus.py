@@ -87,6 +87,8 @@ def _stream_of(path: Path, column: str) -> Stream:
         return partial(_cells, read_table(path, [column]).rows, column)
     lines = partial(read_lines, path, detect_encoding(path), longest=MAX_LINE_CHARACTERS)
     if suffix in JSON_LINES:
+        if next(filter(str.strip, lines()), "").lstrip().startswith("["):  # JSON, misnamed.
+            return partial(_cells, read_table(path, [column]).rows, column)
         return lambda: _cells(records.json_lines_rows(name, lines()), column)
     return lambda: (line.removesuffix("\n") for line in lines())
 

@@ -31,21 +31,18 @@ def rawc_contexts(table: Table, skip_bad_rows: bool) -> Contexts:
             row.text(f"sentence{number}"),
             row.optional_text("string") or row.text("word"),
             sense=(row.optional_text(f"v{number}") or "").partition("_")[0] or None,
-            lemma=row.text("word"),
+            lemma=row.text("word").lower(),
             origin=row.origin,
         )
         context.span()
         return context
 
     def parse(row: Row) -> Paired:
-        row.text("mean_relatedness")
+        if (rating := row.number("mean_relatedness")) is None:
+            raise row.error("mean_relatedness holds no number")
         same = _TRUTH.get(row.verbatim("same").strip().lower())
         kind = _KINDS.get(row.verbatim("class").strip().upper())
-        return (
-            side(row, 1),
-            side(row, 2),
-            Pair(0, 0, row.number("mean_relatedness"), same, None, kind),
-        )
+        return side(row, 1), side(row, 2), Pair(0, 0, rating, same, None, kind)
 
     paired, skipped = table.parse(parse, skip_bad_rows=skip_bad_rows)
     return _from_pairs(table.name, "rawc", paired, skipped)

@@ -60,7 +60,7 @@ def read_any_table(
         return _table(name, records.json_rows(name, text, lines=suffix in JSON_LINES), layouts)
     lines = io.StringIO(text).readlines()
     headers = [(layout, find_header(lines, layout)) for layout in layouts]
-    layout, header = next((p for p in headers if set(p[0]) <= set(p[1].columns)), headers[0])
+    layout, header = max(headers, key=lambda pair: _share_present(pair[0], pair[1].columns))
     require_columns(name, header.columns, [layout])
     require_distinct(name, header.columns, [*layout, *optional])
     return _table(name, delimited_rows(name, lines, header), layouts, header.columns)
@@ -89,10 +89,14 @@ def as_any_table(
 
 
 def require_columns(name: str, columns: Sequence[str], layouts: Sequence[Sequence[str]]) -> None:
-    if not any(set(layout) <= set(columns) for layout in layouts):
-        missing = " and ".join(column for column in layouts[0] if column not in columns)
+    nearest = max(layouts, key=lambda layout: _share_present(layout, columns))
+    if missing := " or ".join(column for column in nearest if column not in columns):
         found = ", ".join(repr(column[:40]) for column in columns[:20] if column) or "none"
         raise InputError(f"{name} has no column named {missing}; its columns are {found}")
+
+
+def _share_present(layout: Sequence[str], columns: Sequence[str]) -> float:
+    return sum(column in columns for column in layout) / len(layout) if layout else 1.0
 
 
 def _table(

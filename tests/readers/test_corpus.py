@@ -1,0 +1,74 @@
+import gzip
+import json
+import tracemalloc
+
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from lenstap import InputError, LenstapWarning
+from lenstap.readers import corpus
+from lenstap.readers.corpus import as_corpus, read_corpus
+
+TEXTS = [" = Café = ", "null", 'She said, "no"']
+lines = st.text(st.sampled_from('ab é’",\t\u2028\x85'), max_size=10).map(lambda s: f"text {s}")
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(
+    texts=st.lists(lines, min_size=1, max_size=5),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le"]),
+    line_end=st.sampled_from(["\n", "\r\n", "\n \n"]),
+)
+def test_a_text_file_gives_its_lines(tmp_path_factory, texts, encoding, line_end):
+    path = tmp_path_factory.getbasetemp() / "c.txt"
+    path.write_bytes(line_end.join(texts).encode(encoding))
+    found = read_corpus(path)
+    assert list(found) == list(found) == texts and len(found) == len(texts)
+
+
+def test_every_format_gives_the_same_texts_and_digest(tmp_path):
+    frame = pd.DataFrame({"n": range(3), "Body": TEXTS})
+    frame.to_parquet(tmp_path / "c.parquet")
+    frame.to_csv(tmp_path / "c.csv")
+    frame.to_json(tmp_path / "c.jsonl", orient="records", lines=True)
+    frame.to_json(tmp_path / "array.jsonl", orient="records")
+    (tmp_path / "c.txt.gz").write_bytes(gzip.compress("\n".join(TEXTS).encode("cp1252")))
+    for path in tmp_path.iterdir():
+        found = read_corpus(path, "body")
+        assert (list(found), found.digest) == (TEXTS, as_corpus(TEXTS).digest), path
+    assert as_corpus(["ab", "c"]).digest != as_corpus(["a", "bc"]).digest
+
+
+def test_running_text_is_the_file(tmp_path):
+    (tmp_path / "c.txt").write_text(" \n a \n\nb\n")
+    assert "".join(read_corpus(tmp_path / "c.txt").running_text()) == " \n a \n\nb\n"
+
+
+def test_bad_rows_are_found_before_any_text_is_used(tmp_path):
+    path = tmp_path / "c.jsonl"
+    path.write_text('{"text": "a"}\n{"text": \n{"body": "b"}\n{"text": ["c"]}\n{"text": "d"}\n')
+    with pytest.raises(InputError, match=r"(?s)row 2: is not valid.*row 3: has no field.*row 4"):
+        read_corpus(path)
+    with pytest.warns(LenstapWarning, match="3 bad rows"):
+        assert list(read_corpus(path, skip_bad_rows=True)) == ["a", "d"]
+
+
+def test_refusals(tmp_path, monkeypatch):
+    (tmp_path / "blank.txt").write_text("\n \n")
+    (tmp_path / "long.txt").write_text("a\n" + "b" * 101)
+    monkeypatch.setattr(corpus, "MAX_LINE_CHARACTERS", 100)
+    for name, cause in [("blank.txt", "empty"), ("long.txt", "row 2.*limit"), ("no", "not exist")]:
+        with pytest.raises(InputError, match=cause):
+            read_corpus(tmp_path / name)
+
+
+def test_a_corpus_is_streamed(tmp_path):
+    path = tmp_path / "c.jsonl"
+    path.write_text((json.dumps({"text": "word " * 2000}) + "\n") * 3000)
+    tracemalloc.start()
+    count = sum(1 for _ in read_corpus(path))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert count == 3000 and peak < path.stat().st_size / 5
