@@ -19,6 +19,8 @@ _HOMES = {
     "Batch": "instrument.observer",
     "Grouped": "probes.splitting",
     "Identity": "probes.identity",
+    "Capture": "instrument.store.capture",
+    "DamagedRunError": "instrument.store.format",
     "InputError": "instrument.errors",
     "LenstapError": "instrument.errors",
     "LenstapWarning": "instrument.errors",
@@ -29,9 +31,12 @@ _HOMES = {
     "Windowed": "probes.splitting",
     "WithoutSinks": "probes.splitting",
     "WordInContext": "instrument.targets",
+    "load": "instrument.store.run",
     "load_model": "instrument.loading",
     "read_contexts": "readers.contexts",
     "save": "report.saving",
+    "patch": "interventions.patch",
+    "sweep": "interventions.sweep",
     "watch": "instrument.watch",
 }
 __all__ = sorted(_HOMES)
@@ -43,8 +48,13 @@ if TYPE_CHECKING:
     from lenstap.instrument.loading import load_model as load_model
     from lenstap.instrument.observer import Batch as Batch
     from lenstap.instrument.observer import Observer as Observer
+    from lenstap.instrument.store.capture import Capture as Capture
+    from lenstap.instrument.store.format import DamagedRunError as DamagedRunError
+    from lenstap.instrument.store.run import load as load
     from lenstap.instrument.targets import WordInContext as WordInContext
     from lenstap.instrument.watch import watch as watch
+    from lenstap.interventions.patch import patch as patch
+    from lenstap.interventions.sweep import sweep as sweep
     from lenstap.probes.anisotropy import Anisotropy as Anisotropy
     from lenstap.probes.anisotropy import RogueDimensions as RogueDimensions
     from lenstap.probes.baseline import Moments as Moments

@@ -1,0 +1,182 @@
+"""Patched runs that compute only what a patch can change.
+
+A cell starts at its block and at its first patched position, and attends to the baseline's keys
+and values before that. Cells lie side by side in a row, kept apart by the attention mask. The
+model's own forward does the work, while the blocks below the patch hand their input on.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+
+from lenstap.instrument.anatomy import Anatomy
+from lenstap.instrument.errors import LenstapError
+from lenstap.instrument.head import Head
+from lenstap.instrument.hooks import Hooks
+from lenstap.instrument.running import pad_right
+from lenstap.instrument.sites import FINAL, block_site, find_site
+from lenstap.instrument.taps import hidden_input
+from lenstap.interventions.edits import Baseline, Edits, Outputs, Prompt
+from lenstap.interventions.hooked import HookedRunner, keeper, run_hooked, with_cache
+from lenstap.interventions.packing import pack
+
+LayerCache = dict[int, tuple[Tensor, Tensor]]
+
+
+class _Recorder(DynamicCache):
+    def __init__(self) -> None:
+        super().__init__()
+        self.recorded: LayerCache = {}
+
+    def update(self, keys: Tensor, values: Tensor, layer: int, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+        self.recorded[layer] = keys.contiguous(), values.contiguous()
+        return keys, values
+
+
+class _Prefix(DynamicCache):
+    """Puts the baseline's keys and values before each row's own, and keeps nothing."""
+
+    def __init__(self, recorded: LayerCache, row_prompt: Tensor, length: int) -> None:
+        super().__init__()
+        self._recorded, self._row_prompt, self._length = recorded, row_prompt, length
+
+    def update(self, keys: Tensor, values: Tensor, layer: int, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+        return tuple(
+            torch.cat([old[self._row_prompt.to(old.device), :, : self._length], new], dim=2)
+            for old, new in zip(self._recorded[layer], (keys, values), strict=True)
+        )
+
+    def get_seq_length(self, *_: Any, **__: Any) -> int:
+        return self._length
+
+
+@dataclass(frozen=True, eq=False)
+class _Grid:
+    """What each [row, slot] of a batch holds. Padding is a cell of its own, with no prefix."""
+
+    cell: Tensor
+    position: Tensor
+    #: Baseline positions below this one are visible.
+    start: Tensor
+
+    @classmethod
+    def of(
+        cls, shape: tuple[int, int], row: Tensor, offset: Tensor, start: Tensor, length: Tensor
+    ) -> "_Grid":
+        cell = torch.repeat_interleave(length)
+        step = torch.arange(len(cell)) - (length.cumsum(0) - length)[cell]
+        where = row[cell], offset[cell] + step
+        zeros = torch.zeros(shape, dtype=torch.long)
+        return cls(
+            (zeros - 1).index_put(where, cell),
+            zeros.index_put(where, start[cell] + step),
+            zeros.index_put(where, start[cell]),
+        )
+
+    def mask(self, prefix: int, like: Tensor) -> Tensor:
+        """Additive, [rows, 1, slots, prefix + slots]."""
+        cell, start = self.cell.to(like.device), self.start.to(like.device)
+        earlier = torch.arange(prefix, device=like.device) < start[:, :, None]
+        own = (cell[:, :, None] == cell[:, None, :]).tril()
+        hidden = ~torch.cat([earlier, own], dim=-1)[:, None]
+        return like.new_zeros(hidden.shape).masked_fill_(hidden, torch.finfo(like.dtype).min)
+
+
+class ReplayRunner:
+    """Right for models that mix positions by ordinary attention alone. `Engine` checks that."""
+
+    def __init__(self, anatomy: Anatomy, head: Head) -> None:
+        self.anatomy, self.head = anatomy, head
+        self._extra_outputs: dict[int, int | None] = {}
+
+    def record(self, prompts: Sequence[Prompt], sites: Sequence[str]) -> Baseline:
+        needed = dict.fromkeys([*sites, *(self._entry(site)[0] for site in sites)])
+        activations: dict[str, Tensor] = {}
+        cache = _Recorder()
+        with Hooks() as hooks:
+            for layer, block in enumerate(self.anatomy.blocks):
+                hooks.after(block.module, partial(self._note_output, layer))
+            outputs = HookedRunner(self.anatomy, self.head).forward(
+                prompts, [keeper(activations, site) for site in needed], cache
+            )
+        if len(cache.recorded) != self.anatomy.n_layers:
+            raise LenstapError("not every block has keys and values of its own")
+        return Baseline(prompts, activations, outputs, cache.recorded)
+
+    def run(
+        self, baseline: Baseline, site: str, edits: Edits, max_tokens: int
+    ) -> Iterator[tuple[Tensor, Outputs]]:
+        start = edits.first_positions()
+        length = baseline.lengths[edits.prompt] - start
+        packing = pack(
+            tuple(edits.prompt.tolist()), tuple(length.tolist()), int(start.max()), max_tokens
+        )
+        # Each row also holds a copy of its prefix's keys and values, for one layer at a time.
+        most_rows = max(1, max_tokens // (packing.width + int(start.max()) // 4))
+        rows = torch.arange(len(packing.row_prompt))
+        for batch in rows.tensor_split(-(len(rows) // -most_rows)):
+            cells = ((packing.row >= batch[0]) & (packing.row <= batch[-1])).nonzero()[:, 0]
+            row, offset = packing.row[cells] - batch[0], packing.offset[cells]
+            grid = _Grid.of((len(batch), packing.width), row, offset, start[cells], length[cells])
+            part = edits.cells(cells)
+            write = part.hook(row[part.cell], (offset - start[cells])[part.cell] + part.position)
+            final = self._forward(baseline, packing.row_prompt[batch], grid, site, write)
+            yield cells, Outputs(final[row, offset + length[cells] - 1], self.head)
+
+    def _forward(
+        self, baseline: Baseline, row_prompt: Tensor, grid: _Grid, site: str, write: Any
+    ) -> Tensor:
+        entry, first_block = self._entry(site)
+        device, where = self.anatomy.device, (row_prompt[:, None], grid.position)
+        stream = baseline.activations[entry][where]
+        prefix = int(grid.start.max())
+        forward = partial(
+            self.anatomy.trunk,
+            input_ids=pad_right(baseline.prompts, device)[0][where],
+            attention_mask=grid.mask(prefix, next(self.anatomy.embedding.parameters())),
+            position_ids=grid.position.to(device),
+            **with_cache(_Prefix(baseline.cache, row_prompt, prefix)),
+        )
+        kept: dict[str, Tensor] = {}
+        hooks = [(entry, lambda tensor, hook: stream), (site, write), keeper(kept, FINAL)]
+        with self._skipping(first_block):
+            run_hooked(self.anatomy, hooks, forward)
+        return kept[FINAL]
+
+    def _entry(self, site: str) -> tuple[str, int]:
+        """Where the baseline's stream is put back, and the first block that must run."""
+        found = find_site(self.anatomy, site)
+        if found.kind == "final":
+            return site, found.layer
+        if found.kind == "resid_post":
+            return site, found.layer + 1
+        return block_site("resid_pre", found.layer), found.layer
+
+    def _note_output(self, layer: int, _: object, output: Any) -> None:
+        self._extra_outputs[layer] = None if isinstance(output, Tensor) else len(output) - 1
+
+    @contextmanager
+    def _skipping(self, count: int) -> Iterator[None]:
+        """Shadow the first blocks' forward, minding one that accelerate has already put there."""
+        attributes = [vars(block.module) for block in self.anatomy.blocks[:count]]
+        before = [own.get("forward") for own in attributes]
+        try:
+            for layer, own in enumerate(attributes):
+                own["forward"] = partial(_hand_on, self._extra_outputs[layer])
+            yield
+        finally:
+            for own, forward in zip(attributes, before, strict=True):
+                own.pop("forward", None)
+                if forward is not None:
+                    own["forward"] = forward
+
+
+def _hand_on(extra_outputs: int | None, /, *args: Any, **kwargs: Any) -> Any:
+    hidden = hidden_input(args, kwargs)
+    return hidden if extra_outputs is None else (hidden, *[None] * extra_outputs)

@@ -1,0 +1,78 @@
+"""Whether the shortcuts give an ordinary hooked forward's results on this model."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from lenstap.instrument.anatomy import Anatomy
+from lenstap.instrument.errors import first_line
+from lenstap.instrument.head import Head
+from lenstap.instrument.sites import FINAL, block_site
+from lenstap.interventions.edits import Baseline, Edits, Prompt
+from lenstap.interventions.hooked import HookedRunner
+from lenstap.interventions.replay import ReplayRunner
+
+_WINDOW_SETTINGS = ("sliding_window", "attention_chunk_size", "window_size")
+
+
+def head_is_faithful(anatomy: Anatomy, head: Head, prompt: Prompt) -> bool:
+    """Whether the model's logits are the head's, read from the final state."""
+    own = HookedRunner(anatomy, None).record([prompt[:2]], [FINAL])
+    final, logits = own.activations[FINAL][:, -1], own.outputs.logits()
+    if final.shape[1] != head.weight.shape[1] or logits.shape[1] != len(head.weight):
+        return False
+    return _error(head.logits(final), logits) <= _tolerance(anatomy)
+
+
+def replay_objection(
+    replay: ReplayRunner, prompts: Sequence[Prompt], max_tokens: int
+) -> str | None:
+    """Why replay cannot be trusted on these prompts, or None if it can."""
+    anatomy, longest = replay.anatomy, max(prompts, key=len)
+    # A window that only just bites would change too little for the comparison to notice.
+    for setting in _WINDOW_SETTINGS:
+        window = getattr(anatomy.config, setting, None)
+        if isinstance(window, int) and 0 < window < len(longest):
+            return f"its attention window of {window} tokens is shorter than the longest prompt"
+    hooked = HookedRunner(anatomy, replay.head)
+    sites = [block_site("resid_pre", 0), block_site("resid_post", (anatomy.n_layers - 1) // 2)]
+    try:
+        baseline = replay.record([longest], sites)
+        trials = [(site, _trial_edits(baseline, site)) for site in sites]
+        fast = [_finals(replay, baseline, *trial, max_tokens) for trial in trials]
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # An architecture may fail on our cache or mask in any way at all.
+        return f"its blocks cannot reuse keys and values ({first_line(error)})"
+    plain = [_finals(hooked, baseline, *trial, max_tokens) for trial in trials]
+    difference = _error(torch.cat(fast), torch.cat(plain))
+    if difference <= _tolerance(anatomy):
+        return None
+    return f"replayed states differ from an ordinary forward's by {difference:.1e} of their length"
+
+
+def _trial_edits(baseline: Baseline, site: str) -> Edits:
+    """Large changes at the middle and last positions, which replay packs into one row."""
+    stream = baseline.activations[site][0]
+    position = torch.tensor([(len(stream) - 1) // 2, len(stream) - 1])
+    return Edits.one_each(torch.zeros_like(position), position, stream[position].roll(1, -1))
+
+
+def _finals(
+    runner: HookedRunner | ReplayRunner, baseline: Baseline, site: str, edits: Edits, tokens: int
+) -> Tensor:
+    batches = list(runner.run(baseline, site, edits, tokens))
+    order = torch.cat([cells for cells, _ in batches]).argsort()
+    return torch.cat([outputs.rows for _, outputs in batches])[order]
+
+
+def _error(actual: Tensor, expected: Tensor) -> float:
+    expected = expected.to(actual.device, torch.float32)
+    return float(((actual.float() - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
+
+
+def _tolerance(anatomy: Anatomy) -> float:
+    """Relative. Kernels differ by batch shape, so even float32 agrees only to about 1e-5."""
+    reduced = anatomy.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return max(4e-3 if reduced else 1e-4, 4 * torch.finfo(anatomy.dtype).eps)

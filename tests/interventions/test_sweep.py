@@ -1,0 +1,300 @@
+import json
+import warnings
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import lenstap as lt
+from lenstap.instrument.sites import block_site
+from lenstap.interventions import replay
+from tests.interventions.test_patch import activation
+from tests.models import (
+    LAYERS,
+    count_hooks,
+    random_tokens,
+    shared_data,
+    tiny_bridge,
+    tiny_model,
+)
+
+CLEAN = [[5, 6, 7, 8, 9, 10], [11, 12, 13, 14], [20, 21, 22, 23, 24, 25, 26]]
+CORRUPT = [[5, 6, 70, 8, 9, 10], [110, 12, 13, 14], [20, 21, 22, 23, 240, 25, 260]]
+ANSWERS = [(30, 31), (32, 33), (34, 35)]
+REPLAYED = [
+    "gpt2",
+    "gpt_neox",
+    "llama",
+    "qwen2",
+    "qwen3",
+    "mistral",
+    "gemma2",
+    "phi",
+    "opt",
+    "gptj",
+]
+
+
+@torch.no_grad()
+def oracle(model, row, site, clean=CLEAN, corrupt=CORRUPT, *, noise=False):
+    """The logits of one cell and pair, from a whole unbatched forward of the model."""
+    source, target = torch.tensor([clean[row.pair]]), torch.tensor([corrupt[row.pair]])
+    if noise:
+        source, target = target, source
+    name, head = block_site(site, row.layer), getattr(row, "head", None)
+    value, position = activation(model, name, source), getattr(row, "position", None)
+    value = value if head is None else value[:, :, head]
+    value = value if position is None else value[:, position]
+    with lt.patch(model, name, value, position=position, head=head):
+        return model(target).logits[0, -1]
+
+
+def assert_equals_oracle(model, site, clean=CLEAN, corrupt=CORRUPT, **options):
+    result = lt.sweep(model, clean, corrupt, answers=ANSWERS, site=site, details=True, **options)
+    rows = result.patching_pairs
+    rows = rows.iloc[:: 1 + len(rows) // 30]
+    noise = options.get("direction") == "noise"
+    expected = []
+    for row in rows.itertuples():
+        logits = oracle(model, row, site, clean, corrupt, noise=noise)
+        expected.append(float(logits[ANSWERS[row.pair][0]] - logits[ANSWERS[row.pair][1]]))
+    np.testing.assert_allclose(rows.patched, expected, atol=1e-4)
+    assert rows.effect.abs().max() > 0.01
+    return result
+
+
+@pytest.mark.parametrize("family", REPLAYED)
+def test_replay_equals_the_plain_forward(family):
+    model = tiny_model(family)
+    for site in ("resid_pre", "head", "mlp_out"):
+        assert assert_equals_oracle(model, site).manifest["engine"] == "replay"
+    assert count_hooks(model) == 0
+    assert not any("forward" in vars(module) for module in model.modules())
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "cause"),
+    [
+        ("mistral", {"sliding_window": 3}, "window of 3"),
+        ("mamba", {}, "keys and values"),
+        ("bloom", {}, "keys and values"),
+        ("mpt", {}, "differ from an ordinary forward"),
+        ("opt", {"word_embed_proj_dim": 16}, "more than an unembedding"),
+    ],
+)
+def test_it_falls_back_and_says_so(family, settings, cause):
+    with pytest.warns(lt.LenstapWarning, match=cause):
+        result = assert_equals_oracle(tiny_model(family, **settings), "resid_pre")
+    assert result.manifest["engine"] == "hooked"
+    assert cause in result.caveats[0]
+
+
+def test_soft_capped_logits():
+    assert_equals_oracle(tiny_model("gemma2", final_logit_softcapping=1.5), "resid_pre")
+
+
+def test_the_self_check_catches_a_wrong_replay(monkeypatch):
+    right = replay._Grid.mask
+    monkeypatch.setattr(replay._Grid, "mask", lambda *args: torch.zeros_like(right(*args)))
+    with pytest.warns(lt.LenstapWarning, match="differ from an ordinary forward"):
+        assert_equals_oracle(tiny_model("llama"), "resid_pre")
+
+
+@pytest.mark.parametrize(
+    ("site", "options"),
+    [
+        ("resid_post", {}),
+        ("attn_out", {"direction": "noise"}),
+        ("attn_out", {"by_position": False}),
+        ("head", {"by_position": True}),
+        ("resid_pre", {"align": "end"}),
+        ("resid_pre", {"memory_mb": 0.01}),
+        ("head", {"fast": False}),
+    ],
+)
+def test_options(site, options):
+    assert_equals_oracle(tiny_model("llama"), site, **options)
+
+
+def test_prompts_of_unequal_length_align_at_the_end():
+    corrupt = [[3, *CORRUPT[0]], CORRUPT[1][1:], CORRUPT[2]]
+    with pytest.warns(lt.LenstapWarning, match="pair 1 have 6 and 7 tokens"):
+        result = assert_equals_oracle(tiny_model(), "resid_pre", CLEAN, corrupt)
+    counts = result.patching.query("layer == 0").set_index("position").n
+    assert counts.to_dict() == {-7: 1, -6: 2, -5: 2, -4: 2, -3: 3, -2: 3, -1: 3}
+
+
+def test_recovery_is_a_ratio_of_means_within_its_interval():
+    result = lt.sweep(tiny_model(), CLEAN, CORRUPT, answers=ANSWERS, details=True)
+    means = result.patching_pairs.groupby(["layer", "position"]).mean(numeric_only=True)
+    table = result.patching
+    expected = (means.patched - means.corrupt) / (means.clean - means.corrupt)
+    np.testing.assert_allclose(table.recovery, expected, atol=1e-9)
+    shared = table[table.n == 3]
+    assert ((shared.low <= shared.effect) & (shared.effect <= shared.high)).all()
+    assert (shared.high > shared.low).any()
+    assert table[table.n == 1].low.isna().all()
+
+
+def test_kl_and_the_users_own_metric():
+    model = tiny_model()
+    kl = lt.sweep(model, CLEAN, CORRUPT, metric="kl", layers=[1], details=True).patching_pairs
+    own = lt.sweep(
+        model,
+        CLEAN,
+        CORRUPT,
+        metric=lambda logits, pair: logits.softmax(-1).amax(-1) + pair,
+        layers=[1],
+        details=True,
+    ).patching_pairs
+    for row, own_value in zip(kl.itertuples(), own.patched, strict=True):
+        patched = oracle(model, row, "resid_pre").softmax(-1)
+        clean = model(torch.tensor([CLEAN[row.pair]])).logits[0, -1].softmax(-1).detach()
+        assert row.patched == pytest.approx(float(clean @ (clean / patched).log()), abs=1e-4)
+        assert own_value == pytest.approx(float(patched.max()) + row.pair, abs=1e-5)
+
+
+@pytest.mark.parametrize("site", ["resid_pre", "head", "mlp_out"])
+def test_attribution_is_the_limit_of_small_exact_patches(site):
+    model = tiny_model("llama").requires_grad_(site == "head")
+    table = model.get_input_embeddings().weight.data
+    table[70] = table[7] + 0.002 * table[70]
+    arguments = (model, CLEAN[:1], CORRUPT[:1])
+    exact = lt.sweep(*arguments, answers=ANSWERS[0], site=site).effect
+    estimate = lt.sweep(*arguments, answers=ANSWERS[0], site=site, method="attribution").effect
+    np.testing.assert_allclose(estimate, exact, atol=0.03 * exact.abs().max())
+    assert all(parameter.grad is None for parameter in model.parameters())
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "llama"])
+def test_a_bridge_gives_the_plain_models_table(family, tmp_path):
+    bridge = tiny_bridge(tmp_path, family)
+    for site in ("resid_pre", "head", "attn_out", "mlp_out"):
+        plain = lt.sweep(tiny_model(family), CLEAN, CORRUPT, answers=ANSWERS, site=site)
+        bridged = lt.sweep(bridge, CLEAN, CORRUPT, answers=ANSWERS, site=site)
+        np.testing.assert_allclose(bridged.patched, plain.patched, atol=1e-4)
+
+
+def test_a_training_model_is_left_as_it_was():
+    model = tiny_model()
+    expected = lt.sweep(model, CLEAN, CORRUPT, answers=ANSWERS)
+    model.train()
+    state = torch.get_rng_state()
+    pd.testing.assert_frame_equal(lt.sweep(model, CLEAN, CORRUPT, answers=ANSWERS), expected)
+    assert model.training
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_it_resumes_after_an_interruption(tmp_path):
+    model, calls = tiny_model(), []
+    run = lambda **options: lt.sweep(model, CLEAN, CORRUPT, answers=ANSWERS, **options)  # noqa: E731
+    expected = run()
+
+    def interrupt(*_):
+        calls.append(len(list(tmp_path.rglob("*.npz"))))
+        if calls[-1] == LAYERS - 1:
+            raise KeyboardInterrupt
+
+    handle = model.transformer.ln_f.register_forward_hook(interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        run(checkpoint=tmp_path)
+    handle.remove()
+    assert count_hooks(model) == 0
+    saved = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.npz")}
+    pd.testing.assert_frame_equal(run(checkpoint=tmp_path), expected)
+    assert saved == {path: path.stat().st_mtime_ns for path in saved}
+
+    next(iter(saved)).write_bytes(b"torn")
+    with pytest.warns(lt.LenstapWarning, match="damaged"):
+        pd.testing.assert_frame_equal(run(checkpoint=tmp_path), expected)
+    model.transformer.h[1].mlp.c_fc.weight.data *= 2
+    pd.testing.assert_frame_equal(run(checkpoint=tmp_path), run())
+
+
+def test_a_checkpoint_tells_two_lambdas_apart(tmp_path):
+    first, second = (
+        lt.sweep(tiny_model(), CLEAN, CORRUPT, metric=metric, checkpoint=tmp_path)
+        for metric in (lambda logits, _: logits[:, 1], lambda logits, _: logits[:, 2])
+    )
+    assert not np.allclose(first.patched, second.patched)
+
+
+def test_texts_and_bos(tokenizer):
+    model, texts = tiny_model(), ("The suitcase felt light", "The color felt light")
+    options = {"answers": (" bank", " lead"), "tokenizer": tokenizer}
+    plain, prefixed = (lt.sweep(model, *texts, bos=bos, **options) for bos in (None, True))
+    assert (plain.attrs["bos"], prefixed.attrs["bos"]) == (False, True)
+    assert list(prefixed.token[:3]) == ["<|endoftext|>", *plain.token[:2]]
+
+
+def test_no_gap_leaves_recovery_empty():
+    with pytest.warns(lt.LenstapWarning, match="same mean metric"):
+        assert lt.sweep(tiny_model(), CLEAN, CLEAN, answers=ANSWERS).recovery.isna().all()
+
+
+def test_low_precision_is_named_when_it_swamps_the_gap():
+    model = tiny_model()
+    table = model.get_input_embeddings().weight.data
+    table[70] = table[7] + 0.02 * table[70]
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", lt.LenstapWarning)
+        lt.sweep(model, CLEAN[0], CORRUPT[0], answers=ANSWERS[0])
+    with pytest.warns(lt.LenstapWarning, match="In bfloat16"):
+        lt.sweep(model.bfloat16(), CLEAN[0], CORRUPT[0], answers=ANSWERS[0])
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"corrupt": CORRUPT[:2]}, "3 clean prompts and 2"),
+        ({"answers": None}, "needs answers"),
+        ({"answers": ANSWERS[:2]}, "2 answers for 3"),
+        ({"answers": [(" zebra", " bank")] * 3}, "one token"),
+        ({"clean": [[5], [], [6]]}, "clean prompt 2 is empty"),
+        ({"clean": [[5], [9999], [6]]}, "outside the model's"),
+        ({"clean": random_tokens(3, 200)}, "context length"),
+        ({"site": "resid"}, "site must be one of"),
+        ({"layers": [3]}, "0 to 2"),
+        ({"metric": lambda logits, pair: logits.mean()}, "one value for each"),
+    ],
+)
+def test_bad_input_names_the_cause(options, cause, tokenizer):
+    arguments = {"clean": CLEAN, "corrupt": CORRUPT, "answers": ANSWERS} | options
+    with pytest.raises(lt.InputError, match=cause):
+        lt.sweep(tiny_model(), tokenizer=tokenizer, **arguments)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    "options", [{}, {"site": "head"}, {"method": "attribution"}, {"metric": "kl"}]
+)
+def test_cuda_gives_the_cpus_table(options):
+    on_cpu, on_gpu = (
+        lt.sweep(tiny_model("llama").to(device), CLEAN, CORRUPT, answers=ANSWERS, **options)
+        for device in ("cpu", "cuda")
+    )
+    assert on_gpu.attrs["engine"] == on_cpu.attrs["engine"]
+    np.testing.assert_allclose(on_gpu.patched, on_cpu.patched, atol=1e-3)
+
+
+@pytest.mark.pretrained
+@pytest.mark.parametrize(
+    ("site", "matrix"),
+    [
+        ("resid_pre", "resid_pre_layer_by_position"),
+        ("head", "head_out_all_positions_layer_by_head"),
+    ],
+)
+def test_the_published_ioi_matrices(site, matrix):
+    reference = json.loads(shared_data("ioi-gpt2-small/reference.json").read_text())
+    table = lt.sweep(
+        lt.load_model("openai-community/gpt2"),
+        reference["clean_prompts"],
+        reference["corrupt_prompts"],
+        answers=reference["answers_correct_incorrect"],
+        site=site,
+        bos=True,
+    )
+    assert table.attrs["engine"] == "replay"
+    np.testing.assert_allclose(table.recovery, np.ravel(reference[matrix]), atol=1e-4, rtol=0)
