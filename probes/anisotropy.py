@@ -1,0 +1,55 @@
+"""How alike unrelated tokens are, and which dimensions make them so."""
+
+from collections.abc import Iterator
+
+import torch
+
+from lenstap.instrument.errors import require_count
+from lenstap.probes.formulas import mean_pairwise_cosine, rogue_shares
+from lenstap.probes.probe import Probe, Row, Totals
+from lenstap.probes.tokens import Tokens
+
+
+class Anisotropy(Probe):
+    """The mean cosine between distinct tokens: all, without position 0, and without any sink."""
+
+    columns = ("anisotropy", "without_first", "without_sinks", "n", "n_sinks")
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    def measure(self, tokens: Tokens) -> Totals:
+        every = tokens.directed
+        among = torch.stack([every, every & (tokens.position != 0), every & ~tokens.sink]).double()
+        return {"n": among.sum(1), "unit_sum": among @ tokens.unit}
+
+    def summarise(self, state: int, totals: Totals) -> Iterator[Row]:
+        n = totals["n"]
+        values = mean_pairwise_cosine(totals["unit_sum"], n)
+        if n[0]:
+            yield dict(zip(self.columns, (*values, int(n[0]), int(n[0] - n[2])), strict=True))
+
+
+class RogueDimensions(Probe):
+    """The `top` dimensions of each state by their share of the anisotropy."""
+
+    columns = ("rank", "dimension", "share")
+
+    def __init__(self, *, top: int = 5) -> None:
+        require_count("top", top)
+        self._top = top
+        super().__init__()
+
+    def measure(self, tokens: Tokens) -> Totals:
+        weight = tokens.directed.double()
+        return {
+            "n": weight.sum(),
+            "unit_sum": weight @ tokens.unit,
+            "unit_square_sum": weight @ tokens.unit.square(),
+        }
+
+    def summarise(self, state: int, totals: Totals) -> Iterator[Row]:
+        if totals["n"] > 1:
+            shares = rogue_shares(totals["unit_sum"], totals["unit_square_sum"])
+            for rank, dimension in enumerate(shares.argsort(descending=True)[: self._top], 1):
+                yield {"rank": rank, "dimension": dimension, "share": shares[dimension]}

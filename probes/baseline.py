@@ -1,0 +1,91 @@
+"""Corpus statistics, against which a few contexts can be judged."""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lenstap.instrument.errors import InputError
+from lenstap.instrument.observer import Source
+from lenstap.instrument.selection import to_device
+from lenstap.probes.formulas import mean_pairwise_cosine, z_scored
+from lenstap.probes.probe import Probe, Row, Totals
+from lenstap.probes.tokens import Tokens
+
+
+@dataclass(frozen=True, eq=False)
+class Baseline:
+    """What ordinary tokens look like, with attention sinks left out. Float64, on the CPU."""
+
+    states: tuple[int, ...]
+    anisotropy: Tensor  # [states]
+    mean: Tensor  # [states, d_model]
+    std: Tensor  # [states, d_model]
+
+    def anisotropy_at(self, state: int) -> Tensor:
+        return self.anisotropy[self.states.index(state)]
+
+    def z_scored(self, state: int, vectors: Tensor) -> Tensor:
+        """[..., d_model] vectors of one state, on any device."""
+        row = self.states.index(state)
+        mean, std = to_device(torch.stack([self.mean[row], self.std[row]]), vectors.device)
+        return z_scored(vectors, mean, std)
+
+    def require_covers(self, source: Source) -> None:
+        if not set(source.states) <= set(self.states) or self.mean.shape[1] != source.d_model:
+            raise InputError(
+                f"the baseline has states {list(self.states)} of width {self.mean.shape[1]}, but "
+                f"{source.name} is watched at {list(source.states)} with width {source.d_model}"
+            )
+
+    @property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(torch.cat([self.mean, self.std]).numpy().tobytes()).hexdigest()[:12]
+
+
+class Moments(Probe):
+    """The mean and spread of each dimension, without attention sinks. Yields a `Baseline`."""
+
+    columns = ("mean_length", "spread", "anisotropy", "n")
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    def measure(self, tokens: Tokens) -> Totals:
+        weight = (tokens.directed & ~tokens.sink).double()
+        n = weight.sum()
+        mean = weight @ tokens.vectors / n.clamp(min=1)
+        # Squares of deviations, since raw squares cancel when the mean dwarfs the spread.
+        squares = weight @ (tokens.vectors - mean).square_()
+        return {"n": n, "mean": mean, "squares": squares, "unit_sum": weight @ tokens.unit}
+
+    def combine(self, mine: Totals, theirs: Totals) -> Totals:
+        both = super().combine(mine, theirs)
+        shift, part = theirs["mean"] - mine["mean"], theirs["n"] / both["n"].clamp(min=1)
+        both["mean"] = mine["mean"] + shift * part
+        both["squares"] += shift.square() * mine["n"] * part
+        return both
+
+    def summarise(self, state: int, totals: Totals) -> Iterator[Row]:
+        if n := totals["n"]:
+            yield {
+                "mean_length": totals["mean"].norm(),
+                "spread": (totals["squares"].sum() / n).sqrt(),
+                "anisotropy": mean_pairwise_cosine(totals["unit_sum"], n),
+                "n": int(n),
+            }
+
+    def baseline(self) -> Baseline:
+        totals = self.totals()
+        if not totals or min(int(state["n"]) for state in totals.values()) < 2:
+            raise InputError("a baseline needs at least two tokens that are not attention sinks")
+        n, mean, squares, unit_sum = (
+            torch.stack([state[name] for state in totals.values()])
+            for name in ("n", "mean", "squares", "unit_sum")
+        )
+        std = (squares / n[:, None]).sqrt()
+        # A constant dimension is left with rounding error, which z-scoring would blow up.
+        std = torch.where(std > 1e-12 * mean.abs(), std, 0)
+        return Baseline(tuple(totals), mean_pairwise_cosine(unit_sum, n), mean, std)
