@@ -1,11 +1,29 @@
 """Torch hooks that leave nothing behind, on the model or on copies made of it meanwhile."""
 
+import itertools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any, Self
 
+import torch
 from torch import nn
-from torch.utils.hooks import RemovableHandle
+
+from lenstap.instrument import compiled
+
+_pauses = 0
+
+
+@contextmanager
+def pausing() -> Iterator[None]:
+    """Silence the pausable hooks that exist so far. Those made inside the block do fire."""
+    global _pauses
+    _pauses += 1
+    try:
+        yield
+    finally:
+        _pauses -= 1
 
 
 def _inert(*_: Any) -> None:
@@ -19,35 +37,66 @@ def _restore_inert() -> Callable[..., None]:
 class _Hook:
     """Fires for one module only. An EMA or reference copy gets an inert stand-in."""
 
-    def __init__(self, module: nn.Module, function: Callable[..., Any], table: dict[int, Any]):
-        self.module, self.function, self.table = module, function, table
-        self.copied_tables: list[weakref.ref[Any]] = []
+    def __init__(self, owner: "Hooks", module: nn.Module, function: Callable[..., Any]) -> None:
+        self.owner, self.module, self.function = owner, module, function
+        self.copies: list[weakref.ref[nn.Module]] = []
 
+    @compiled.never_compiled_alone
     def __call__(self, module: nn.Module, *args: Any) -> Any:
-        return self.function(*args) if module is self.module else None
+        if torch.compiler.is_dynamo_compiling():
+            compiled.note_graph_break()
+            return compiled.outside_graph(self, module, *args)
+        return self.function(*args) if module is self.module and not self.owner.paused else None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Callable[..., None]:
-        if id(self.table) in memo:
-            self.copied_tables.append(weakref.ref(memo[id(self.table)]))
+        if id(self.module) in memo:
+            self.copies.append(weakref.ref(memo[id(self.module)]))
         return _inert
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _restore_inert, ()
 
 
-class Hooks:
-    """A set of forward hooks, removed together. The user's own hooks are never touched."""
+class _ReadingHook(_Hook):
+    """Only reads, and so can stay inside a compiled graph."""
 
-    def __init__(self) -> None:
-        self._added: list[tuple[RemovableHandle, _Hook]] = []
+    def __init__(
+        self,
+        owner: "Hooks",
+        module: nn.Module,
+        pick: Callable[..., compiled.Values],
+        listener: compiled.Listener,
+    ) -> None:
+        super().__init__(owner, module, pick)
+        self.relay = compiled.Relay(lambda fetch: None if owner.paused else listener(fetch))
+
+    @compiled.never_compiled_alone
+    def __call__(self, module: nn.Module, *args: Any) -> None:
+        if torch.compiler.is_dynamo_compiling():
+            self.relay.send(self.function(*args))
+        elif module is self.module:
+            self.relay.listener(partial(self.function, *args))
+
+
+class Hooks:
+    """A set of forward hooks, removed together. The user's own hooks are never touched.
+
+    Hooks that observe somebody else's loop are `pausable`, and so miss lenstap's own forwards.
+    """
+
+    def __init__(self, *, pausable: bool = False) -> None:
+        self._added: list[tuple[int, _Hook]] = []
+        self._pauses = _pauses if pausable else None
+
+    @property
+    def paused(self) -> bool:
+        return self._pauses is not None and _pauses > self._pauses
 
     def before(
         self, module: nn.Module, function: Callable[..., Any], *, first: bool = False
     ) -> None:
         """Call `function(args, kwargs)`, which may return a new pair."""
-        hook = _Hook(module, function, module._forward_pre_hooks)
-        handle = module.register_forward_pre_hook(hook, with_kwargs=True, prepend=first)
-        self._added.append((handle, hook))
+        self._add_before(_Hook(self, module, function), first)
 
     def after(
         self,
@@ -58,20 +107,66 @@ class Hooks:
         always: bool = False,
     ) -> None:
         """Call `function(args, output)`. With `always`, a failed forward gives output None."""
-        hook = _Hook(module, function, module._forward_hooks)
-        handle = module.register_forward_hook(hook, prepend=first, always_call=always)
-        self._added.append((handle, hook))
+        self._add_after(_Hook(self, module, function), first, always)
+
+    def read_before(
+        self, module: nn.Module, pick: Callable[..., compiled.Values], listener: compiled.Listener
+    ) -> None:
+        """Offer the listener `pick(args, kwargs)`, which the compiler must be able to trace."""
+        self._add_before(_ReadingHook(self, module, pick, listener), first=False)
+
+    def read_after(
+        self,
+        module: nn.Module,
+        pick: Callable[..., compiled.Values],
+        listener: compiled.Listener,
+        *,
+        always: bool = False,
+    ) -> None:
+        """Offer the listener `pick(args, output)`."""
+        self._add_after(_ReadingHook(self, module, pick, listener), first=False, always=always)
+
+    def _add_before(self, hook: _Hook, first: bool) -> None:
+        key = self._add(hook, hook.module._forward_pre_hooks, first)
+        hook.module._forward_pre_hooks_with_kwargs[key] = True
+
+    def _add_after(self, hook: _Hook, first: bool, always: bool) -> None:
+        key = self._add(hook, hook.module._forward_hooks, first)
+        if always:
+            hook.module._forward_hooks_always_called[key] = True
+
+    def _add(self, hook: _Hook, table: Any, first: bool) -> int:
+        # Compiled code checks a hook's key. torch's own keys count up and never repeat, so each
+        # new watch would compile the model again; ours count down and are used again.
+        taken = {*hook.module._forward_pre_hooks, *hook.module._forward_hooks}
+        key = next(key for key in itertools.count(-1, -1) if key not in taken)
+        table[key] = hook
+        table.move_to_end(key, last=not first)
+        self._added.append((key, hook))
+        compiled.make_compiler_notice_hooks()
+        return key
 
     def remove(self) -> None:
         while self._added:
-            handle, hook = self._added.pop()
-            handle.remove()
-            for reference in hook.copied_tables:
-                if (table := reference()) is not None:
-                    table.pop(handle.id, None)
+            key, hook = self._added.pop()
+            _unhook(hook.module, key, hook)
+            for reference in hook.copies:
+                if (copy := reference()) is not None:
+                    _unhook(copy, key, _inert)
+        compiled.forget_graph_breaks()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.remove()
+
+
+def _unhook(module: nn.Module, key: int, hook: object) -> None:
+    for table, flags in (
+        (module._forward_pre_hooks, module._forward_pre_hooks_with_kwargs),
+        (module._forward_hooks, module._forward_hooks_always_called),
+    ):
+        if table.get(key) is hook:
+            del table[key]
+            flags.pop(key, None)

@@ -1,14 +1,18 @@
 """Which slots of a forward call hold real tokens, and at which positions.
 
-Nothing here reads a tensor's values on the host, so nothing waits for a GPU.
+Nothing here reads a GPU tensor's values on the host, so nothing waits for the device.
 """
 
-import inspect
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+
+from lenstap.instrument.calls import Call, first_key
+from lenstap.instrument.errors import LenstapError
+
+# Additive masks block with -inf, the dtype's minimum or -1e4; biases are far smaller than this.
+_BLOCKED = -1e3
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,59 +25,76 @@ class Layout:
     starts: Tensor
 
 
-@dataclass(frozen=True, eq=False)
-class Call:
-    """The arguments of one call of the trunk."""
+def to_device(values: Tensor, device: torch.device) -> Tensor:
+    """Move a small tensor without waiting for the device."""
+    if device.type == "cuda" and values.device.type == "cpu":
+        return values.pin_memory().to(device, non_blocking=True)
+    return values.to(device)
 
-    input_ids: Tensor | None = None
-    inputs_embeds: Tensor | None = None
-    attention_mask: Any = None
-    position_ids: Tensor | None = None
-    #: Tokens already in the KV cache.
-    past: int | Tensor = 0
 
-    def layout(self, hidden: Tensor) -> Layout:
-        """For the [rows, slots, ...] activations of this call."""
-        rows, slots = hidden.shape[:2]
-        device = hidden.device
-        starts = torch.zeros(rows, slots, dtype=torch.bool, device=device)
-        given = self.position_ids
-        if given is not None:
-            # Multimodal rotary positions come stacked, with the text's first.
-            given = (given[0] if given.ndim == 3 else given).to(device).expand(rows, slots)
-            starts = given == 0
-        mask = self.attention_mask
-        real = None
-        if isinstance(mask, Tensor) and mask.ndim == 2:
-            mask = mask.to(device) != 0
-            real, count = mask[:, -slots:], mask.cumsum(1)[:, -slots:] - 1
-            starts = starts & real & (count > 0)
-            position = count - torch.where(starts, count, 0).cummax(1).values
-        elif given is not None:
+def layout_of(call: Call, hidden: Tensor) -> Layout:
+    """For the [rows, slots, ...] activations of this call."""
+    (rows, slots), device = hidden.shape[:2], hidden.device
+    slot = torch.arange(slots, device=device).expand(rows, slots)
+    past = call.past
+    if isinstance(past, Tensor):
+        past = int(past) if past.ndim == 0 and past.is_cpu else to_device(past, device)
+
+    given, restarts = call.position_ids, torch.zeros_like(slot, dtype=torch.bool)
+    if given is not None:
+        # Multimodal rotary positions come stacked, with the text's first.
+        given = to_device(given[0] if given.ndim == 3 else given, device).long().expand(rows, slots)
+        restarts = (given == 0) | (given.diff(prepend=given[:, :1]) < 0)
+
+    if call.attention_mask is None:
+        position = slot + (0 if past is None else past) if given is None else given
+        return Layout(None, position, restarts | (slot == 0))
+
+    mask = to_device(call.attention_mask, device)
+    keys = mask.shape[-1]
+    if keys < slots or mask.shape[0] not in (1, rows):
+        raise LenstapError(
+            f"a mask of shape {tuple(mask.shape)} does not fit {(rows, slots)} slots"
+        )
+    first = first_key(past, keys, slots)
+    column = slot + first
+    if mask.ndim == 2:
+        visible = (mask != 0).expand(rows, keys)
+        real = visible.gather(1, column)
+    else:
+        allowed = _allowed(mask).expand(rows, slots, keys)
+        # Nothing may read padding, not even the padding itself.
+        real = allowed.gather(2, column[..., None])[..., 0]
+        visible = allowed[:, 0]
+        if given is None:
+            restarts = allowed.count_nonzero(2) == 1
+
+    earlier = (visible & (torch.arange(keys, device=device) < first)).sum(1, keepdim=True)
+    count = earlier + real.cumsum(1) - 1
+    restarts = restarts & real & (count > 0)
+    position = count - torch.where(restarts, count, 0).cummax(1).values
+    if past is not None:
+        # Keys that have left a sliding window are missing from the mask, or hidden by it.
+        complete = mask.ndim == 2 and keys > slots
+        if given is not None and not complete and (isinstance(past, Tensor) or past):
             position = given
         else:
-            position = (torch.arange(slots, device=device) + self.past).expand(rows, slots)
-        return Layout(real, position, starts | (torch.arange(slots, device=device) == 0))
+            position = position + (past - first)
+    return Layout(real, position, restarts | (slot == 0))
 
 
-class CallReader:
-    """Names the arguments that a trunk is called with."""
+def _allowed(mask: Tensor) -> Tensor:
+    """[rows, slots, keys], from a boolean or an additive mask."""
+    one_head = mask[:, 0] if mask.ndim == 4 else mask
+    return one_head > _BLOCKED if mask.is_floating_point() else one_head != 0
 
-    def __init__(self, trunk: nn.Module) -> None:
-        self._names = list(inspect.signature(type(trunk).forward).parameters)[1:]
 
-    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-        named = dict(zip(self._names, args, strict=False)) | kwargs
-        cache = named.get("past_key_values")
-        past = 0 if cache is None else cache.get_seq_length()
-        return Call(
-            named.get("input_ids"),
-            named.get("inputs_embeds"),
-            named.get("attention_mask"),
-            named.get("position_ids"),
-            # A static cache counts in a tensor that it goes on to change in place.
-            past.clone() if isinstance(past, Tensor) else past,
-        )
+def tokens_read(call: Call, before: int | Tensor | None) -> int | Tensor:
+    """What a recurrent model has read after this call: one number, or [rows, 1]."""
+    inputs = call.inputs_embeds if call.input_ids is None else call.input_ids
+    slots, mask = 0 if inputs is None else inputs.shape[1], call.attention_mask
+    now = slots if mask is None else (mask[:, -slots:] != 0).sum(1, keepdim=True)
+    return now if before is None else before + now
 
 
 def in_backward() -> bool:

@@ -51,12 +51,12 @@ class Batch:
     row: Tensor  # [n]
     #: [n], counting real tokens from 0 in each sequence.
     position: Tensor
-    #: [n], or -1 where the model was given embeddings.
+    #: [n], or -1 where the model was given vectors that are not from its embedding table.
     token_id: Tensor
     #: [n], rising by one with each sequence of the step. A packed row holds several.
     sequence: Tensor
     keep: Tensor | None = None  # [n]
-    #: [n, d], each token's row of the embedding table.
+    #: [n, d], each token's row of the embedding table, or the vector that was given in its place.
     embedding: Tensor | None = None
     #: The user's tags, with one value for each of the `n_rows` rows.
     tags: Mapping[str, tuple[Tag, ...]] = field(default_factory=dict)
@@ -79,7 +79,10 @@ class Observer:
         """The step's tokens are known."""
 
     def update(self, state: int, hidden: Tensor, batch: Batch) -> None:
-        """`hidden` is [n, d_model]. It may alias the model's own tensor: copy what you keep."""
+        """`hidden` is [n, d_model]. It may alias the model's own tensor: copy what you keep.
+
+        The tensors of `batch` are on the same device as `hidden`.
+        """
 
     def end_step(self, batch: Batch, complete: bool) -> None:
         """`complete` is False if the forward stopped before its last state."""

@@ -7,17 +7,27 @@ import torch
 from torch import Tensor, nn
 
 from lenstap.instrument.anatomy import Anatomy
+from lenstap.instrument.hooks import pausing
 
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Eval mode without gradients or autocast; each module gets its own mode back."""
+    """Eval mode without gradients or autocast; each module gets its own mode back.
+
+    Watches entered earlier neither see nor count these forwards, so enter your own watch inside.
+    A compiled model runs eagerly, which spares it a recompile for each of our shapes and hooks.
+    """
     modes = [(module, module.training) for module in model.modules()]
     device_type = next(model.parameters()).device.type
     try:
         for module, _ in modes:
             module.training = False
-        with torch.no_grad(), torch.autocast(device_type, enabled=False):
+        with (
+            pausing(),
+            torch.compiler.set_stance("force_eager"),
+            torch.no_grad(),
+            torch.autocast(device_type, enabled=False),
+        ):
             yield
     finally:
         for module, training in modes:

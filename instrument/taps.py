@@ -88,7 +88,7 @@ class Taps(HookedRootModule):
         return args, {**kwargs, "hidden_states": result}
 
     def _feed_output(self, point: HookPoint, site: Site, _: object, output: Any) -> Any:
-        tensor = output if isinstance(output, Tensor) else output[0]
+        tensor = hidden_output(output)
         result = self._through(point, site, tensor)
         if result is tensor:
             return None
@@ -97,4 +97,9 @@ class Taps(HookedRootModule):
 
 def hidden_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
     tensor: Tensor = args[0] if args else kwargs["hidden_states"]
+    return tensor
+
+
+def hidden_output(output: Any) -> Tensor:
+    tensor: Tensor = output if isinstance(output, Tensor) else output[0]
     return tensor

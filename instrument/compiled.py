@@ -1,0 +1,98 @@
+"""What it takes for hooks to fire inside torch.compile, which has no public interface for it."""
+
+import itertools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch._dynamo
+from torch import Tensor
+from torch._dynamo.eval_frame import set_code_exec_strategy  # type: ignore[attr-defined]
+from torch._dynamo.types import FrameAction, FrameExecStrategy
+from torch._library.effects import EffectType
+
+F = TypeVar("F", bound=Callable[..., Any])
+Values = Sequence[Any]
+#: Gets a function that fetches the values, and calls it only if it wants them.
+Listener = Callable[[Callable[[], Values]], None]
+
+_addresses = itertools.count()
+_relays: "weakref.WeakValueDictionary[int, Relay]" = weakref.WeakValueDictionary()
+_graph_was_broken = False
+
+
+class Relay:
+    """Carries tensors out of a compiled graph as it runs, with no graph break."""
+
+    def __init__(self, listener: Listener) -> None:
+        self.listener = listener
+        number = next(_addresses)
+        _relays[number] = self
+        # An int would be compiled in, and each new watch would compile the model again.
+        self._address = torch.tensor(number, device="cpu")
+
+    def send(self, values: Values) -> None:
+        """Called while tracing. Each value is a tensor, a number or None."""
+        torch.ops.lenstap.relay(self._address, [_as_tensor(value) for value in values])
+
+
+def _as_tensor(value: Any) -> Tensor | None:
+    if isinstance(value, Tensor):
+        return value.detach()
+    return None if value is None else torch.full((), value, dtype=torch.long, device="cpu")
+
+
+@torch.library.custom_op(
+    "lenstap::relay",
+    mutates_args=(),
+    schema="(Tensor address, Tensor?[] values) -> ()",
+    tags=torch.Tag.cudagraph_unsafe,
+)
+def _relay(address: Tensor, values: list[Tensor | None]) -> None:
+    if (relay := _relays.get(int(address))) is not None:
+        # The compiler writes over these buffers as soon as this returns.
+        relay.listener(lambda: [None if value is None else value.clone() for value in values])
+
+
+_relay.register_fake(lambda address, values: None)
+_relay.register_effect(EffectType.ORDERED)
+
+
+def make_compiler_notice_hooks() -> None:
+    """Have compiled code check for hooks, which by default it does only if it began with some.
+
+    The setting stays, so that watched and unwatched graphs live side by side from here on, and
+    what was compiled without the check is dropped only once.
+    """
+    if torch._dynamo.config.skip_nnmodule_hook_guards:
+        torch._dynamo.config.skip_nnmodule_hook_guards = False
+        torch._dynamo.reset_code_caches()
+
+
+def never_compiled_alone(function: F) -> F:
+    """A compiled caller may inline this function; any other caller runs it as plain Python."""
+    set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+    return function
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def note_graph_break() -> None:
+    """Runs while tracing, and not in the graph."""
+    global _graph_was_broken
+    _graph_was_broken = True
+
+
+@torch.compiler.disable(  # type: ignore[untyped-decorator]
+    reason="lenstap's patches and memory profile cannot run under fullgraph=True"
+)
+def outside_graph(function: Callable[..., Any], *args: Any) -> Any:
+    return function(*args)
+
+
+def forget_graph_breaks() -> None:
+    """A break inside the loop over blocks would leave that loop uncompiled for good."""
+    global _graph_was_broken
+    if _graph_was_broken:
+        _graph_was_broken = False
+        torch._dynamo.reset_code_caches()
