@@ -31,7 +31,10 @@ _HOMES = {
     "Windowed": "probes.splitting",
     "WithoutSinks": "probes.splitting",
     "WordInContext": "instrument.targets",
+    "check": "studies.check.study",
     "load": "instrument.store.run",
+    "compare_models": "studies.drift.comparison",
+    "drift": "studies.drift.study",
     "load_model": "instrument.loading",
     "read_contexts": "readers.contexts",
     "save": "report.saving",
@@ -65,6 +68,9 @@ if TYPE_CHECKING:
     from lenstap.probes.splitting import WithoutSinks as WithoutSinks
     from lenstap.readers.contexts import read_contexts as read_contexts
     from lenstap.report.saving import save as save
+    from lenstap.studies.check.study import check as check
+    from lenstap.studies.drift.comparison import compare_models as compare_models
+    from lenstap.studies.drift.study import drift as drift
 
 
 def __getattr__(name: str) -> Any:

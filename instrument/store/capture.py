@@ -1,0 +1,208 @@
+"""The observer that streams states to disk."""
+
+import atexit
+import json
+import math
+import os
+from collections.abc import Mapping
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lenstap.instrument import ranks
+from lenstap.instrument.errors import InputError, require_choice, warn
+from lenstap.instrument.head import Head
+from lenstap.instrument.observer import Batch, Observer, Source
+from lenstap.instrument.store.catalog import Catalog
+from lenstap.instrument.store.folder import Claim, shard_paths
+from lenstap.instrument.store.format import HEAD_FILE, Description
+from lenstap.instrument.store.step import Step
+from lenstap.instrument.store.stored_head import keep_head
+from lenstap.instrument.store.writer import Tail, Writer
+
+STORAGE_DTYPES = ("float32", "bfloat16", "float16", "float64")
+
+
+class Capture(Observer):
+    """Stream the watched states to a folder of HDF5 shards, which `lt.load` opens.
+
+        with lt.watch(model, lt.Capture("runs/a")):
+            trainer.train()
+
+    Under torch.distributed, give every rank the same path.
+
+    Args:
+        dtype: Store states as this dtype and not as the model's. An overflow is an error.
+        max_bytes: Stop storing, with a warning, before the run's arrays pass this size.
+        append: Add to an existing run. Step numbers are raised, if need be, to follow its last.
+        resume: Add to an existing run, skipping the step numbers that it holds.
+        embeddings: Keep the tokens' embeddings, which `lt.Identity` needs over the stored run.
+        unembedding: Keep the unembedding as it is at the start, for probes that read logits.
+        recipe: Plain JSON values that say how the inputs are made. A run goes on only with the
+            recipe that it began with.
+        tail_bytes: A kill loses at most this much, or one step if that is larger.
+        tail_seconds: A kill loses steps of at most this long a stretch of time.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        dtype: str | torch.dtype | None = None,
+        max_bytes: float | None = None,
+        append: bool = False,
+        resume: bool = False,
+        embeddings: bool = True,
+        unembedding: bool = False,
+        recipe: Mapping[str, Any] | None = None,
+        tail_bytes: float = 64e6,
+        tail_seconds: float = 10.0,
+    ) -> None:
+        # Absolute, since the loop may change its working directory.
+        self.path = Path(path).expanduser().absolute()
+        self._dtype = None if dtype is None else str(dtype).removeprefix("torch.")
+        require_choice("dtype", self._dtype, (None, *STORAGE_DTYPES))
+        if append and resume:
+            raise InputError("append renumbers the new steps and resume skips old ones; choose one")
+        self._max_bytes = math.inf if max_bytes is None else _positive("max_bytes", max_bytes)
+        self._tail = Tail(
+            _positive("tail_bytes", tail_bytes), _positive("tail_seconds", tail_seconds)
+        )
+        self._append, self._resume = append, resume
+        self._embeddings, self._unembedding = embeddings, unembedding
+        self._recipe = _plain_recipe(recipe or {})
+        self._session: _Session | None = None
+
+    def start(self, source: Source) -> None:
+        if self._session is not None:
+            raise InputError(f"another capture is writing to {self.path}")
+        wanted = Description(
+            source.name,
+            source.n_layers,
+            source.d_model,
+            source.states,
+            self._dtype,
+            ranks.world_size(),
+            self._recipe,
+        )
+        claim = Claim(self.path, wanted, ranks.rank(), go_on=self._append or self._resume)
+        try:
+            if self._unembedding:
+                with claim.turn():
+                    keep_head(self.path / HEAD_FILE, claim.description, _head_of(source))
+            self._session = _Session(claim, self._tail, self._max_bytes, resume=self._resume)
+        except BaseException:
+            claim.release(index=False)
+            raise
+        # The same capture in a second `with` block goes on where the first one ended.
+        self._append = not self._resume
+        atexit.register(self.close)
+
+    def before_forward(self, step: int, watched: bool) -> None:
+        if session := self._own_session():
+            session.report()
+
+    def begin_step(self, batch: Batch) -> None:
+        if not (session := self._own_session()):
+            return
+        session.step = None
+        session.report()
+        if self._unembedding and batch.training:
+            session.warn_once(f"{self.path} keeps the unembedding as it was before any training")
+        number = session.number_for(batch.step)
+        if number is not None:
+            session.step = Step(batch, number, session.claim.rank, embeddings=self._embeddings)
+
+    def update(self, state: int, hidden: Tensor, batch: Batch) -> None:
+        if (session := self._own_session()) and session.step is not None:
+            session.step.add(state, hidden, self._dtype and getattr(torch, self._dtype))
+
+    def end_step(self, batch: Batch, complete: bool) -> None:
+        if session := self._own_session():
+            step, session.step = session.step, None
+            if step is not None and complete:
+                session.writer.put(step)
+
+    def close(self) -> None:
+        session, self._session = self._own_session(), None
+        atexit.unregister(self.close)
+        if session:
+            session.close()
+
+    def _own_session(self) -> "_Session | None":
+        """None in a forked child, such as a DataLoader worker, which has no writer thread."""
+        session = self._session
+        return session if session is not None and session.pid == os.getpid() else None
+
+
+class _Session:
+    """A capture between `start` and `close`."""
+
+    def __init__(self, claim: Claim, tail: Tail, max_bytes: float, *, resume: bool) -> None:
+        self.claim, self.pid = claim, os.getpid()
+        self.step: Step | None = None
+        own = [shard for shard in claim.shards if shard[0] == claim.rank]
+        catalog = Catalog(claim.description, shard_paths(claim.folder, own)).require_whole()
+        stored = catalog.steps["step"].tolist()
+        self._skipped = set(stored if resume else ())
+        self._last, self._shift = -1 if resume else max(stored, default=-1), 0
+        self._warned: set[str] = set()
+        used = sum(catalog.spec(name).nbytes for name in catalog.names)
+        self.writer = Writer(claim, tail, max_bytes / ranks.world_size() - used)
+
+    def number_for(self, step: int) -> int | None:
+        """The number to store this step under, or None if it is not to be stored."""
+        if self.writer.failed or self.writer.full_at is not None:
+            return None
+        if step in self._skipped:
+            self.warn_once(f"{self.claim.folder} already holds some of these steps, which it skips")
+            return None
+        self._shift = max(self._shift, self._last + 1 - step)
+        self._last = step + self._shift
+        return self._last
+
+    def report(self) -> None:
+        self.writer.raise_error()
+        if (step := self.writer.full_at) is not None:
+            self.warn_once(
+                f"{self.claim.folder} reached max_bytes: steps from {step} on are not stored"
+            )
+
+    def warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warn(message)
+
+    def close(self) -> None:
+        self.writer.close()
+        try:
+            self.claim.release(index=True)
+        except Exception:
+            # On a full disk the index fails too, and the first failure is the one to tell.
+            if not self.writer.failed:
+                raise
+        self.report()
+
+
+def _head_of(source: Source) -> Head:
+    if source.anatomy is not None:
+        return Head.of(source.anatomy)
+    if source.head is None:
+        raise InputError("unembedding=True, but the run that is being read kept none")
+    return source.head
+
+
+def _plain_recipe(recipe: Mapping[str, Any]) -> dict[str, Any]:
+    try:
+        return dict(json.loads(json.dumps(dict(recipe), allow_nan=False)))
+    except (TypeError, ValueError) as error:
+        raise InputError(f"recipe must be a dict of plain JSON values: {error}") from error
+
+
+def _positive(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not float(value) > 0:
+        raise InputError(f"{name} must be a number above 0; got {value!r}")
+    return float(value)

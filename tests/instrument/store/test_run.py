@@ -1,0 +1,186 @@
+import json
+import random
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+import torch
+
+import lenstap as lt
+from lenstap.instrument import ranks
+from lenstap.instrument.store.array_file import ArrayFile
+from tests.instrument.store.runs import SOURCE, assert_planted, planted, show, store
+
+FORMAT_1 = Path(__file__).parent / "format-1"
+
+
+@pytest.fixture
+def run(tmp_path):
+    return store(tmp_path / "run", range(4))
+
+
+def shard(run, number):
+    return run.path / f"shard-000-{number:06d}.h5"
+
+
+def flip(path, offset):
+    data = bytearray(path.read_bytes())
+    data[offset] ^= 0x10
+    path.write_bytes(data)
+
+
+def test_selections_are_rows_of_the_whole(run):
+    whole, table = run.states(1), run.tokens
+    mask = (table.position % 3 == 0).to_numpy().copy()
+    for rows in (slice(3, 40, 2), slice(None, None, -1), [30, 2, 2, -1], [], mask, np.arange(4)):
+        assert torch.equal(run.states(1, rows), whole[np.arange(len(whole))[rows].copy()])
+    for rows in (table.position % 3 == 0, table[mask], torch.from_numpy(mask)):
+        assert torch.equal(run.states(1, rows), whole[mask])
+    assert torch.equal(run.states(1, step=2), planted(2, 1))
+    assert torch.equal(run.states(-2, mask, at=[2, 99], token_id=3), planted(2, 1)[[3]])
+    assert run.states(1, token_id=999).shape == (0, SOURCE.d_model)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "columns", "message"),
+    [
+        ((3,), {}, r"no state 3; it has \[0, 1, 2\]"),
+        ((0, [62]), {}, "no row 62"),
+        ((0, [True]), {}, "62 tokens"),
+        ((0, [0.5]), {}, "rows must be"),
+        ((0,), {"word": 1}, "no column 'word'"),
+    ],
+)
+def test_bad_selections_are_named(run, arguments, columns, message):
+    with pytest.raises(lt.InputError, match=message):
+        run.states(*arguments, **columns)
+
+
+def test_only_the_blocks_that_are_wanted_are_read(tmp_path, monkeypatch):
+    store(tmp_path, range(300), tail_bytes=64e6)
+    read, read_block = [], ArrayFile._read_block
+
+    def spy(file, spec, number):
+        read.append((spec.name, number))
+        return read_block(file, spec, number)
+
+    monkeypatch.setattr(ArrayFile, "_read_block", spy)
+    run = lt.load(tmp_path)
+    assert not read
+    assert len(run.tokens) > 8192 and not [name for name, _ in read if "states" in name]
+    read.clear()
+    assert torch.equal(run.states(2, step=299), planted(299, 2))
+    assert read == [("states/2", 2)]
+    assert_planted(run, range(300))
+
+
+def test_ranks_read_as_one_run_in_lenstap_in_h5py_and_packed(tmp_path, monkeypatch):
+    monkeypatch.setattr(ranks, "world_size", lambda: 2)
+    captures = [lt.Capture(tmp_path / "run", tail_bytes=200_000) for _ in range(2)]
+    for rank, capture in enumerate(captures):
+        monkeypatch.setattr(ranks, "rank", lambda rank=rank: rank)
+        capture.start(SOURCE)
+    owners = [0, 1, 1, 0, 0, 0, 1, 0, 1, 1] * 2
+    for step, rank in enumerate(owners):
+        show(captures[rank], step)
+    for capture in captures:
+        assert not (tmp_path / "run" / "index.h5").exists()
+        capture.close()
+    # The folder is moved, since the index must find its shards from anywhere.
+    run = lt.load(shutil.move(tmp_path / "run", tmp_path / "100% moved"))
+    packed = run.pack(tmp_path / "packed.h5")
+    assert run.steps["rank"].tolist() == owners
+    for path in (run.path / "index.h5", packed):
+        assert_planted(lt.load(path), range(20))
+        with h5py.File(path) as file:
+            np.testing.assert_array_equal(file["states/1"][:], run.states(1))
+            np.testing.assert_array_equal(file["tokens"]["rank"], run.tokens["rank"])
+
+
+def test_the_index_and_the_description_can_be_lost(run):
+    (run.path / "index.h5").write_bytes(b"rubbish")
+    (run.path / "run.json").unlink()
+    run = lt.load(run.path)
+    assert_planted(run, range(4))
+    assert not run.index_is_current
+    run.reindex()
+    assert run.index_is_current
+    with h5py.File(run.path / "index.h5") as index:
+        np.testing.assert_array_equal(index["states/2"][:], run.states(2))
+
+
+@pytest.mark.parametrize(
+    ("number", "damage", "message"),
+    [
+        (2, lambda path: flip(path, path.stat().st_size // 2), "fail their checksum"),
+        (2, lambda path: path.write_bytes(path.read_bytes()[:-100]), "is damaged"),
+        (2, lambda path: path.write_bytes(b""), "is damaged"),
+        (3, Path.unlink, "is missing"),
+        (1, lambda path: (path.unlink(), path.with_name("index.h5").unlink()), "is missing"),
+        (1, lambda path: shutil.copy(shard(store(path.parent / "b", [1]), 0), path), "another run"),
+        (1, lambda path: shutil.copy(path.with_name("shard-000-000000.h5"), path), "repeats"),
+    ],
+)
+def test_damage_is_named_never_read_and_can_be_skipped(run, number, damage, message, tmp_path):
+    name = shard(run, number).name
+    damage(shard(run, number))
+    run = lt.load(run.path)
+    assert list(run.verify()) == [name] and message in run.verify()[name]
+    for read in (
+        lambda: [run.states(state) for state in SOURCE.states],
+        lambda: run.feed(lt.Observer()),
+        lambda: run.pack(tmp_path / "packed.h5"),
+    ):
+        with pytest.raises(lt.DamagedRunError, match=name):
+            read()
+    assert [path.name for path in tmp_path.iterdir()] == ["run"]
+    with pytest.warns(lt.LenstapWarning, match=name):
+        rest = lt.load(run.path, skip_damaged=True)
+    assert_planted(rest, [step for step in range(4) if step != number])
+
+
+def test_no_flipped_bit_changes_what_is_read_without_an_error(tmp_path):
+    path = shard(store(tmp_path, [0]), 0)
+    offsets = random.Random(0).sample(range(path.stat().st_size), 200)
+    caught = 0
+    for offset in offsets:
+        flip(path, offset)
+        if lt.load(tmp_path).verify():
+            caught += 1
+        else:
+            assert_planted(lt.load(tmp_path), [0])
+        flip(path, offset)
+    assert caught > 0.9 * len(offsets)
+
+
+def test_plain_h5py_sees_a_lost_shard_as_nan_until_the_loss_is_accepted(run):
+    shard(run, 0).unlink()
+    with h5py.File(run.path / "index.h5") as index:
+        assert np.isnan(index["states/0"][:5]).all() and not np.isnan(index["states/0"][5:]).any()
+        assert index["tokens"]["step"][:6].tolist() == [-1] * 5 + [1]
+    lt.load(run.path).reindex()
+    assert_planted(store(run.path, [0], resume=True), range(4))
+
+
+def test_what_is_no_run_is_refused(run, tmp_path):
+    (tmp_path / "text.h5").write_text("hello")
+    for path, message in [("gone", "does not exist"), (".", "no lenstap run"), ("text.h5", "not")]:
+        with pytest.raises(lt.InputError, match=message):
+            lt.load(tmp_path / path)
+    with pytest.raises(lt.InputError, match="exists already"):
+        run.pack(tmp_path / "text.h5")
+    description = json.loads((run.path / "run.json").read_text())
+    (run.path / "run.json").write_text(json.dumps(description | {"version": 2}))
+    with pytest.raises(lt.InputError, match="lenstap-run 2"):
+        lt.load(run.path)
+
+
+def test_tokens_and_verification_need_no_torch(run):
+    code = "import sys, lenstap; r = lenstap.load(sys.argv[1]); r.verify()\n"
+    code += "print(len(r.tokens), 'torch' in sys.modules)"
+    printed = subprocess.check_output([sys.executable, "-c", code, run.path], text=True)
+    assert printed.split() == ["62", "False"]
