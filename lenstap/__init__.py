@@ -40,6 +40,7 @@ _HOMES = {
     "save": "report.saving",
     "patch": "interventions.patch",
     "sweep": "interventions.sweep",
+    "causal": "studies.causal.study",
     "watch": "instrument.watch",
 }
 __all__ = sorted(_HOMES)
@@ -68,6 +69,7 @@ if TYPE_CHECKING:
     from lenstap.probes.splitting import WithoutSinks as WithoutSinks
     from lenstap.readers.contexts import read_contexts as read_contexts
     from lenstap.report.saving import save as save
+    from lenstap.studies.causal.study import causal as causal
     from lenstap.studies.check.study import check as check
     from lenstap.studies.drift.comparison import compare_models as compare_models
     from lenstap.studies.drift.study import drift as drift

@@ -1,0 +1,98 @@
+"""`lenstap drift FILE`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from lenstap.cli import options
+from lenstap.cli.options import ModelChoice
+from lenstap.cli.output import Output
+from lenstap.readers.contexts import FORMATS
+from lenstap.readers.corpus import read_corpus
+from lenstap.studies.builtin import load_contexts
+from lenstap.studies.drift import settings
+
+
+def _count(flag: str, default: int, least: int, help: str) -> Any:
+    kind = click.IntRange(least)
+    return click.option(flag, type=kind, metavar="N", default=default, show_default=True, help=help)
+
+
+@click.command("drift")
+@click.argument("file", type=options.INPUT)
+@options.model(multiple=True)
+@click.option("--format", type=click.Choice(FORMATS), help="Layout of FILE.  [default: detected]")
+@click.option(
+    "--pooling",
+    type=click.Choice(settings.POOLINGS),
+    default="last",
+    show_default=True,
+    help="Where to read a word of several tokens.",
+)
+@click.option(
+    "--threshold",
+    type=click.FloatRange(-1, 1),
+    default=0.1,
+    show_default=True,
+    help="The identity that defines the half-life.",
+)
+@click.option(
+    "--baseline",
+    type=options.INPUT,
+    metavar="CORPUS",
+    help="Ordinary text for the adjusted and z-scored forms.  [default: FILE's other tokens]",
+)
+@_count("--baseline-tokens", settings.BASELINE_TOKENS, 2, "Tokens sampled for the baseline.")
+@_count(
+    "--detail", settings.DETAIL, 0, "Contexts for the lens, attribution and trajectory picture."
+)
+@_count("--max-pairs", settings.MAX_PAIRS, 1, "Pairs in context.csv; more are sampled.")
+@_count("--permutations", settings.PERMUTATIONS, 1, "Shuffles of the senses behind each p.")
+@options.bos
+@options.seed
+@options.skip_bad_rows
+@options.output
+def command(
+    file: Path,
+    models: tuple[ModelChoice, ...],
+    format: str | None,
+    baseline: Path | None,
+    skip_bad_rows: bool,
+    out: Output,
+    **choices: Any,
+) -> None:
+    """Follow marked words through every state of a model.
+
+    FILE is a table with the columns text and word, and optionally sense, id, occurrence, start
+    and group; or RAW-C, WiC or CoarseWSD-20; or builtin:light or builtin:lead-bank.
+    """
+    contexts = load_contexts(file, format=format, skip_bad_rows=skip_bad_rows)
+    settings.require_within_limit(contexts)
+    corpus = baseline and read_corpus(baseline, skip_bad_rows=skip_bad_rows)
+    out.check()
+
+    from lenstap.instrument.loading import load_config
+    from lenstap.studies.drift.comparison import compare_models
+    from lenstap.studies.drift.study import DriftResult, drift
+
+    for model in models[1:]:  # A misspelt last model should not cost the runs before it.
+        load_config(model.name, revision=model.revision, trust_remote_code=model.trust_remote_code)
+
+    def study(model: ModelChoice) -> DriftResult:
+        network, tokenizer = model.load()
+        return drift(
+            network,
+            contexts,
+            tokenizer=tokenizer,
+            baseline=corpus,
+            skip_bad_rows=skip_bad_rows,
+            progress=out.progress,
+            **choices,
+        )
+
+    results = [study(models[0])]
+    for model in models[1:]:
+        out.keep(*results)
+        results.append(study(model))
+    out.finish(*([compare_models(results)] if models[1:] else []), *results)

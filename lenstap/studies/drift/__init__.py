@@ -1,0 +1,1 @@
+"""The drift study: marked words, followed through every state of a model."""

@@ -1,0 +1,82 @@
+"""What ordinary tokens look like: the yardstick for adjusted and z-scored measures."""
+
+import random
+from collections.abc import Iterable, Sequence
+from itertools import islice
+from typing import Any
+
+import pandas as pd
+import torch
+from tqdm.auto import tqdm
+
+from lenstap.instrument.anatomy import Anatomy
+from lenstap.instrument.errors import InputError
+from lenstap.instrument.running import by_length, pad_right, run_trunk
+from lenstap.instrument.targets import Target
+from lenstap.instrument.tokens import encode
+from lenstap.instrument.watch import watch
+from lenstap.probes.baseline import Baseline, Moments
+from lenstap.readers.corpus import Corpus
+from lenstap.studies.drift.word_batch import BATCH_TOKENS
+
+_LONGEST = 128
+_CHARACTERS_A_TOKEN = (
+    16  # Far above the usual 4, so that a book on one line is not tokenised whole.
+)
+#: A text's tokens, and the positions that are left out.
+Sample = tuple[Sequence[int], range]
+
+
+def corpus_sample(
+    corpus: Corpus, tokenizer: Any, anatomy: Anatomy, *, bos: bool | None, tokens: int, seed: int
+) -> list[Sample]:
+    """The openings of randomly chosen texts."""
+    order = random.Random(seed).sample(range(len(corpus)), min(len(corpus), tokens))
+    texts = dict.fromkeys(order, "")
+    for index, text in enumerate(islice(corpus, max(order) + 1)):
+        if index in texts:
+            texts[index] = text[: _LONGEST * _CHARACTERS_A_TOKEN]
+    longest = min(_LONGEST, anatomy.context_length or _LONGEST)
+    encoded = (encode(tokenizer, text, bos=bos)[:longest] for text in texts.values())
+    return _enough(((token_ids, range(0)) for token_ids in encoded), tokens)
+
+
+def own_sample(targets: Sequence[Target], *, tokens: int, seed: int) -> list[Sample]:
+    """Randomly chosen texts of the study, without their words."""
+    distinct = list(dict.fromkeys(targets))
+    random.Random(seed).shuffle(distinct)
+    return _enough(((t.token_ids[:_LONGEST], range(t.first, t.last + 1)) for t in distinct), tokens)
+
+
+def measure_baseline(
+    anatomy: Anatomy, samples: Sequence[Sample], progress: bool
+) -> tuple[Baseline, pd.DataFrame]:
+    """With fewer than two ordinary tokens, the baseline is NaN and its table is empty."""
+    moments = Moments()
+    batches = list(by_length([len(token_ids) for token_ids, _ in samples], BATCH_TOKENS))
+    if batches:
+        with watch(anatomy.model, moments) as watching:
+            for indices in tqdm(batches, desc="Baseline", unit="batch", disable=not progress):
+                token_ids, mask = pad_right([samples[i][0] for i in indices], anatomy.device)
+                wanted = torch.ones(token_ids.shape, dtype=torch.bool)
+                for row, index in enumerate(indices):
+                    wanted[row, samples[index][1].start : samples[index][1].stop] = False
+                watching.select(wanted)
+                run_trunk(anatomy, token_ids, mask)
+    table = moments.compute()[["state", "site", "anisotropy", "n"]]
+    try:
+        return moments.baseline(), table
+    except InputError:
+        blank = torch.full((anatomy.n_states, anatomy.d_model), torch.nan, dtype=torch.float64)
+        return Baseline(tuple(range(anatomy.n_states)), blank[:, 0], blank, blank), table[:0]
+
+
+def _enough(samples: Iterable[Sample], tokens: int) -> list[Sample]:
+    kept = []
+    for token_ids, left_out in samples:
+        if count := sum(position not in left_out for position in range(1, len(token_ids))):
+            kept.append((token_ids, left_out))
+            tokens -= count
+        if tokens <= 0:
+            break
+    return kept

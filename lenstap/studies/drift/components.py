@@ -1,0 +1,152 @@
+"""Each head's and MLP's share of the drift, and the tokens that the main heads draw on."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from lenstap.instrument.anatomy import Anatomy
+from lenstap.probes import formulas
+from lenstap.probes.attribution import head_writes, identity_reader, separation_reader
+from lenstap.probes.last_step import AffineNorm
+from lenstap.probes.separations import cosine_separation
+from lenstap.readers.contexts import Contexts
+from lenstap.studies.drift.predictions import spelled
+from lenstap.studies.drift.separation import labelled_words
+from lenstap.studies.drift.trajectories import Trajectories
+from lenstap.studies.drift.writes import Writes
+
+#: Sources are listed for this many heads of each word and measure, and this many tokens of each.
+TOP_HEADS, TOP_SOURCES = 3, 8
+_TOKENS_AT_ONCE = 64
+_ATTRIBUTION = ["word", "state", "layer", "component", "head", "identity", "separation", "n"]
+_SOURCES = ["id", "word", "sense", "measure", "layer", "head", "position", "token", "attention"]
+Component = tuple[str, int | None]
+
+
+def attribution_table(
+    anatomy: Anatomy, paths: Trajectories, indices: Sequence[int], writes: Writes
+) -> pd.DataFrame:
+    """A word's rows of one state sum to the change of its measures on reaching that state."""
+    contexts, rows = paths.contexts.subset(indices), []
+    embedding, words = paths.embedding[indices], contexts.by_word()
+    for layer in range(anatomy.n_layers):
+        before, after = paths.states[layer : layer + 2, indices].double()
+        readers = _readers(contexts, before, after, embedding)
+        components, shares = _shares(anatomy, layer, writes, readers)
+        whole = (readers * (after - before)).sum(-1, keepdim=True)
+        shares = torch.cat([shares, whole - shares.sum(-1, keepdim=True)], -1)
+        for word, members in words.items():
+            identity, separation = shares[0, members].mean(0), shares[1, members].sum(0)
+            rows += [
+                (word, layer + 1, layer, *component, float(a), float(b), len(members))
+                for component, a, b in zip(
+                    [*components, ("other", None)], identity, separation, strict=True
+                )
+            ]
+    ends = paths.states[-2:, indices].double()
+    identities = formulas.identity(ends, embedding).diff(dim=0)[0]
+    changes = {
+        word: cosine_separation(ends[1, members], senses).separation
+        - cosine_separation(ends[0, members], senses).separation
+        for word, members, senses in labelled_words(contexts)
+    }
+    for word, members in words.items():
+        change = (float(identities[members].mean()), changes.get(word, torch.nan))
+        rows.append((word, paths.n_states - 1, None, "final_norm", None, *change, len(members)))
+    table = pd.DataFrame(rows, columns=_ATTRIBUTION).astype({"layer": "Int64", "head": "Int64"})
+    order = table["word"].map({word: number for number, word in enumerate(words)})
+    return paths.name_sites(table.iloc[order.argsort(kind="stable")].reset_index(drop=True))
+
+
+def sources_table(
+    tokenizer: Any,
+    paths: Trajectories,
+    indices: Sequence[int],
+    writes: Writes,
+    attribution: pd.DataFrame,
+) -> pd.DataFrame:
+    """For the heads that add most separation, and those that take most identity away."""
+    heads, rows = attribution[attribution["component"] == "head"], []
+    contexts = paths.contexts.subset(indices)
+    words = contexts.by_word()
+    for word, own in heads.groupby("word", sort=False):
+        main = {
+            "separation": own[own["separation"] > 0].nlargest(TOP_HEADS, "separation"),
+            "identity": own[own["identity"] < 0].nsmallest(TOP_HEADS, "identity"),
+        }
+        chosen = [(m, *at) for m, top in main.items() for at in top[["layer", "head"]].to_numpy()]
+        for member in words[word]:
+            context, target = contexts[member], paths.targets[indices[member]]
+            for measure, layer, head in chosen:
+                if (pattern := writes.patterns.get((member, layer))) is not None:
+                    top = pattern[head].topk(min(TOP_SOURCES, pattern.shape[1]))
+                    about = (context.id, word, context.sense, measure, layer, head)
+                    rows += [
+                        (*about, position, target.token_ids[position], weight)
+                        for position, weight in sorted(
+                            zip(top.indices.tolist(), top.values.tolist(), strict=True)
+                        )
+                    ]
+    table = pd.DataFrame(rows, columns=_SOURCES)
+    return table.assign(token=spelled(tokenizer, torch.tensor(table["token"].tolist())))
+
+
+def _readers(contexts: Contexts, before: Tensor, after: Tensor, embedding: Tensor) -> Tensor:
+    """[2, n, d]: for identity, and for each word's separation."""
+    separation, words = torch.full_like(before, torch.nan), contexts.by_word()
+    for word, members, senses in labelled_words(contexts):
+        separation[words[word]] = 0  # Unlabelled contexts take no part.
+        separation[members] = separation_reader(before[members], after[members], senses)
+    return torch.stack([identity_reader(before, after, embedding), separation])
+
+
+def _shares(
+    anatomy: Anatomy, layer: int, writes: Writes, readers: Tensor
+) -> tuple[list[Component], Tensor]:
+    """The block's components, and their shares as [2, n, components]."""
+    parts, components = [], []
+    for tokens in torch.arange(len(writes.owner)).split(_TOKENS_AT_ONCE):
+        written = _written(anatomy, layer, writes, tokens)
+        if not written:
+            return [], readers[..., :0]
+        components = list(written)
+        weighted = torch.stack(list(written.values()), 1) * writes.weight[tokens, None, None]
+        parts.append(torch.einsum("tkd,rtd->rtk", weighted, readers[:, writes.owner[tokens]]))
+    shares = readers.new_zeros(*readers.shape[:2], len(components))
+    return components, shares.index_add_(1, writes.owner, torch.cat(parts, 1))
+
+
+def _written(
+    anatomy: Anatomy, layer: int, writes: Writes, tokens: Tensor
+) -> dict[Component, Tensor]:
+    """What each component adds to the residual stream, [tokens, d]."""
+    written: dict[Component, Tensor] = {}
+    if ("attn_out", layer) in writes.values:
+        attention = writes.values["attn_out", layer][tokens].double()
+        heads = _heads(anatomy, layer, writes, tokens)
+        if heads is None:
+            written["attention", None] = attention
+        else:
+            written |= {("head", head): heads[:, head] for head in range(heads.shape[1])}
+            written["attention_bias", None] = attention - heads.sum(1)
+    if ("mlp_out", layer) in writes.values:
+        written["mlp", None] = writes.values["mlp_out", layer][tokens].double()
+    scale = getattr(anatomy.config, "residual_multiplier", None) or 1.0
+    return {name: scale * v for name, v in written.items() if v.shape[-1] == anatomy.d_model}
+
+
+def _heads(anatomy: Anatomy, layer: int, writes: Writes, tokens: Tensor) -> Tensor | None:
+    block, key = anatomy.blocks[layer], ("head", layer)
+    if block.head_mixer is None or key not in writes.values:
+        return None
+    z = writes.values[key][tokens].to(writes.devices[key])
+    heads = head_writes(block.head_mixer, z)
+    if block.attention_writer is block.head_mixer:
+        return heads
+    # Gemma 2 and OLMo 2 put a norm between the heads and the residual stream.
+    mixed = block.head_mixer.forward(z.flatten(1)[None])[0]
+    norm = AffineNorm.of(block.attention_writer, mixed)
+    return None if norm is None else norm.normalise(heads, mixed[:, None]) * norm.gain

@@ -1,0 +1,129 @@
+"""Identity, context and norms by state, and what sums them up for each context."""
+
+import math
+import random
+from collections.abc import Sequence
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from lenstap.probes import formulas
+from lenstap.probes.baseline import Baseline
+from lenstap.probes.separations import number_labels
+from lenstap.readers.contexts import Contexts, Pair
+from lenstap.studies.drift.trajectories import Trajectories
+
+#: However many words share `max_pairs`, each may have those of six contexts.
+_PAIRS_FOR_ANY_WORD = 15
+_PAIRS_AT_ONCE = 4096
+
+
+def context_curves(paths: Trajectories, baseline: Baseline) -> dict[str, Tensor]:
+    """Each [states, n]. A context's `context` is its mean cosine with the word's other senses.
+
+    Without a second sense, it is the mean with all the word's other contexts.
+    """
+    raw, z_scored = (torch.empty(paths.states.shape[:2], dtype=torch.float64) for _ in range(2))
+    for indices in paths.contexts.by_word().values():
+        senses = [paths.contexts[index].sense for index in indices]
+        # Unlabelled contexts, or those of a word's only sense, each stand alone.
+        several = len(set(senses) - {None}) > 1
+        cells = [s if several and s is not None else i for i, s in enumerate(senses)]
+        cell = number_labels("senses", cells, len(cells))
+        for state, vectors in enumerate(paths.states):
+            raw[state, indices] = _with_other_cells(vectors[indices], cell)
+            z_scored[state, indices] = _with_other_cells(
+                baseline.z_scored(state, vectors[indices]), cell
+            )
+    return {
+        "identity": torch.stack(
+            [formulas.identity(state.double(), paths.embedding) for state in paths.states]
+        ),
+        **_context_columns(raw, z_scored, baseline),
+        "norm": torch.stack([state.norm(dim=-1).double() for state in paths.states]),
+    }
+
+
+def summary_table(paths: Trajectories, curves: dict[str, Tensor], threshold: float) -> pd.DataFrame:
+    identity, states = curves["identity"], formulas.state_column
+    phases = formulas.three_phases(curves["context"])
+    table = paths.labels()
+    table["half_life"] = states(formulas.half_life(identity, threshold))
+    for form in ("", "_adjusted", "_z_scored"):
+        dominance = formulas.context_dominance(curves[f"context{form}"], identity)
+        table[f"context_dominance{form}"] = states(dominance)
+    return table.assign(
+        final_identity=identity[-1].numpy(),
+        lowest_context_state=states(
+            torch.where(phases.lowest.isnan(), formulas.NEVER, phases.lowest_state)
+        ),
+        lowest_context=phases.lowest.numpy(),
+        context_recovery=phases.recovery.numpy(),
+        position=[target.last for target in paths.targets],
+        n_tokens=[target.last - target.first + 1 for target in paths.targets],
+        text=[context.text for context in paths.contexts],
+    )
+
+
+def norms_table(identity: pd.DataFrame) -> pd.DataFrame:
+    groups = identity.groupby(["word", "sense", "state", "site"], sort=False, dropna=False)
+    return groups["norm"].agg(norm="mean", std="std", n="size").reset_index()
+
+
+def choose_pairs(contexts: Contexts, max_pairs: int, seed: int) -> tuple[Sequence[Pair], int]:
+    """A data set's own pairs, or each word's: all, or a sample. Also how many there are."""
+    if contexts.pairs:
+        return contexts.pairs, len(contexts.pairs)
+    words = [indices for indices in contexts.by_word().values() if len(indices) > 1]
+    counts = [len(indices) * (len(indices) - 1) // 2 for indices in words]
+    pairs, generator = [], random.Random(seed)
+    for indices, count in zip(words, counts, strict=True):
+        quota = count if sum(counts) <= max_pairs else max_pairs // len(words)
+        numbers = generator.sample(range(count), min(count, max(quota, _PAIRS_FOR_ANY_WORD)))
+        pairs += [Pair(indices[a], indices[b]) for a, b in sorted(map(_nth_pair, numbers))]
+    return pairs, sum(counts)
+
+
+def pair_curves(
+    paths: Trajectories, pairs: Sequence[Pair], baseline: Baseline
+) -> dict[str, Tensor]:
+    """Each [states, pairs]."""
+    raw, z_scored = torch.empty(2, paths.n_states, len(pairs), dtype=torch.float64)
+    for start in range(0, len(pairs), _PAIRS_AT_ONCE):
+        part = slice(start, start + _PAIRS_AT_ONCE)
+        ends = torch.tensor([(pair.a, pair.b) for pair in pairs[part]]).T
+        for state, vectors in enumerate(paths.states):
+            raw[state, part] = formulas.context(*vectors[ends].double())
+            z_scored[state, part] = formulas.context(*baseline.z_scored(state, vectors[ends]))
+    return _context_columns(raw, z_scored, baseline)
+
+
+def pair_labels(contexts: Contexts, pairs: Sequence[Pair]) -> pd.DataFrame:
+    rows = []
+    for pair in pairs:
+        a, b = contexts[pair.a], contexts[pair.b]
+        labelled = a.sense == b.sense if a.sense and b.sense else None
+        rows.append((a.id, b.id, a.lemma, labelled if pair.same is None else pair.same))
+    table = pd.DataFrame(rows, columns=["id_a", "id_b", "word", "same_sense"])
+    return table.astype({"same_sense": "boolean"})
+
+
+def _context_columns(raw: Tensor, z_scored: Tensor, baseline: Baseline) -> dict[str, Tensor]:
+    # Equal states must tie at exactly 1, or rounding would rank them.
+    raw, z_scored = raw.round(decimals=12), z_scored.round(decimals=12)
+    adjusted = formulas.anisotropy_adjusted(raw, baseline.anisotropy[:, None])
+    return {"context": raw, "context_adjusted": adjusted, "context_z_scored": z_scored}
+
+
+def _with_other_cells(vectors: Tensor, cell: Tensor) -> Tensor:
+    units, sizes = formulas.unit(vectors), cell.bincount()
+    own = units.new_zeros(len(sizes), units.shape[1]).index_add_(0, cell, units)[cell]
+    others = len(cell) - sizes[cell]
+    return torch.where(others > 0, (units * (units.sum(0) - own)).sum(1) / others, torch.nan)
+
+
+def _nth_pair(number: int) -> tuple[int, int]:
+    """Pairs in the order (0, 1), (0, 2), (1, 2), (0, 3), ..., without listing them."""
+    b = (1 + math.isqrt(1 + 8 * number)) // 2
+    return number - b * (b - 1) // 2, b

@@ -1,0 +1,62 @@
+"""From trajectory to output: the next tokens after each word, and the logit lens."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from lenstap.instrument.anatomy import Anatomy
+from lenstap.instrument.head import Head
+from lenstap.probes.formulas import top_next_tokens
+from lenstap.probes.logit_lens import Lens, logit_lens
+from lenstap.studies.drift.trajectories import Trajectories
+
+_ROWS_AT_ONCE = 128
+
+
+def next_tokens_table(anatomy: Anatomy, tokenizer: Any, paths: Trajectories) -> pd.DataFrame:
+    head = Head.of(anatomy)
+    parts = [top_next_tokens(head, part) for part in paths.at_last[-1].split(_ROWS_AT_ONCE)]
+    probability, token_id = (torch.cat(column).cpu() for column in zip(*parts, strict=True))
+    labels, (n, top) = paths.labels(), token_id.shape
+    return (
+        labels.loc[labels.index.repeat(top)]
+        .reset_index(drop=True)
+        .assign(
+            rank=np.tile(np.arange(1, top + 1), n),
+            token=spelled(tokenizer, token_id.flatten()),
+            token_id=token_id.flatten().numpy(),
+            probability=probability.flatten().double().numpy(),
+        )
+    )
+
+
+def lens_table(
+    anatomy: Anatomy, tokenizer: Any, paths: Trajectories, indices: Sequence[int], progress: bool
+) -> pd.DataFrame:
+    batches = torch.tensor(indices).split(_ROWS_AT_ONCE)
+    parts = [
+        logit_lens(anatomy, paths.at_last[:, batch])
+        for batch in tqdm(batches, desc="Logit lens", unit="batch", disable=not progress)
+    ]
+    lens = Lens(*(torch.cat(column, 1) for column in zip(*parts, strict=True)))
+    table = paths.by_state(paths.labels(indices), **lens._asdict())
+    tokens = spelled(tokenizer, lens.token_id.T.flatten())
+    table.insert(table.columns.get_loc("token_id"), "token", tokens)
+    return table
+
+
+def spelled(tokenizer: Any, token_ids: Tensor) -> list[str]:
+    """Each token as text, with its leading space."""
+    # SentencePiece drops the space of a text's first token, so each is decoded after another.
+    anchor = tokenizer("a", add_special_tokens=False)["input_ids"]
+    skip = len(tokenizer.decode(anchor))
+    texts = {
+        token_id: tokenizer.decode([*anchor, token_id], clean_up_tokenization_spaces=False)[skip:]
+        for token_id in token_ids.unique().tolist()
+    }
+    return [texts[token_id] for token_id in token_ids.tolist()]
