@@ -17,27 +17,42 @@ __version__ = "0.1.0"
 _HOMES = {
     "Anisotropy": "probes.anisotropy",
     "Batch": "instrument.observer",
+    "Context": "probes.context",
+    "ExplainableVariance": "probes.explainable_variance",
+    "DriftTracker": "studies.tracking",
     "Grouped": "probes.splitting",
+    "HalfLife": "probes.half_life",
     "Identity": "probes.identity",
     "Capture": "instrument.store.capture",
     "DamagedRunError": "instrument.store.format",
     "InputError": "instrument.errors",
+    "IntraSentence": "probes.intra_sentence",
     "LenstapError": "instrument.errors",
     "LenstapWarning": "instrument.errors",
+    "Memory": "instrument.memory.profile",
     "Moments": "probes.baseline",
+    "NextTokens": "probes.next_tokens",
+    "Norms": "probes.norms",
     "Observer": "instrument.observer",
     "Probe": "probes.probe",
     "RogueDimensions": "probes.anisotropy",
+    "SelfSimilarity": "probes.context",
+    "Separation": "probes.separation",
     "Windowed": "probes.splitting",
     "WithoutSinks": "probes.splitting",
     "WordInContext": "instrument.targets",
     "check": "studies.check.study",
+    "capture_corpus": "studies.capture",
     "load": "instrument.store.run",
     "compare_models": "studies.drift.comparison",
     "drift": "studies.drift.study",
+    "estimate_memory": "instrument.memory.estimate",
     "load_model": "instrument.loading",
     "read_contexts": "readers.contexts",
+    "decide": "decisions.experiment",
     "save": "report.saving",
+    "score_decisions": "decisions.scoring",
+    "show": "report.notebook",
     "patch": "interventions.patch",
     "sweep": "interventions.sweep",
     "causal": "studies.causal.study",
@@ -46,10 +61,14 @@ _HOMES = {
 __all__ = sorted(_HOMES)
 
 if TYPE_CHECKING:
+    from lenstap.decisions.experiment import decide as decide
+    from lenstap.decisions.scoring import score_decisions as score_decisions
     from lenstap.instrument.errors import InputError as InputError
     from lenstap.instrument.errors import LenstapError as LenstapError
     from lenstap.instrument.errors import LenstapWarning as LenstapWarning
     from lenstap.instrument.loading import load_model as load_model
+    from lenstap.instrument.memory.estimate import estimate_memory as estimate_memory
+    from lenstap.instrument.memory.profile import Memory as Memory
     from lenstap.instrument.observer import Batch as Batch
     from lenstap.instrument.observer import Observer as Observer
     from lenstap.instrument.store.capture import Capture as Capture
@@ -62,17 +81,28 @@ if TYPE_CHECKING:
     from lenstap.probes.anisotropy import Anisotropy as Anisotropy
     from lenstap.probes.anisotropy import RogueDimensions as RogueDimensions
     from lenstap.probes.baseline import Moments as Moments
+    from lenstap.probes.context import Context as Context
+    from lenstap.probes.context import SelfSimilarity as SelfSimilarity
+    from lenstap.probes.explainable_variance import ExplainableVariance as ExplainableVariance
+    from lenstap.probes.half_life import HalfLife as HalfLife
     from lenstap.probes.identity import Identity as Identity
+    from lenstap.probes.intra_sentence import IntraSentence as IntraSentence
+    from lenstap.probes.next_tokens import NextTokens as NextTokens
+    from lenstap.probes.norms import Norms as Norms
     from lenstap.probes.probe import Probe as Probe
+    from lenstap.probes.separation import Separation as Separation
     from lenstap.probes.splitting import Grouped as Grouped
     from lenstap.probes.splitting import Windowed as Windowed
     from lenstap.probes.splitting import WithoutSinks as WithoutSinks
     from lenstap.readers.contexts import read_contexts as read_contexts
+    from lenstap.report.notebook import show as show
     from lenstap.report.saving import save as save
+    from lenstap.studies.capture import capture_corpus as capture_corpus
     from lenstap.studies.causal.study import causal as causal
     from lenstap.studies.check.study import check as check
     from lenstap.studies.drift.comparison import compare_models as compare_models
     from lenstap.studies.drift.study import drift as drift
+    from lenstap.studies.tracking import DriftTracker as DriftTracker
 
 
 def __getattr__(name: str) -> Any:

@@ -84,6 +84,16 @@ def rebuild_index(folder: Path, description: Description) -> None:
         write_index(folder, Catalog(description, shards).require_whole())
 
 
+def discard_shards(folder: Path) -> None:
+    """Empty a run. The description stays, so that the folder is still known as a run's."""
+    with _turn(folder):
+        if _has_writer(folder):
+            raise InputError(f"another capture is writing to {folder}")
+        # With the last shards first, an interruption leaves a shorter run and no gap.
+        for path in (folder / INDEX_FILE, *shard_paths(folder, present_shards(folder))[::-1]):
+            path.unlink(missing_ok=True)
+
+
 @contextmanager
 def _turn(folder: Path) -> Iterator[None]:
     """Ranks arrive and leave one at a time."""

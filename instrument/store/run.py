@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
+from tqdm.auto import tqdm
 
 from lenstap.instrument.errors import InputError, warn
 from lenstap.instrument.sites import state_sites
@@ -141,10 +142,11 @@ class Run:
             device=device,
         )
 
-    def verify(self) -> dict[str, str]:
+    def verify(self, *, progress: bool = False) -> dict[str, str]:
         """Read everything against its checksum. Returns what is wrong, by file name."""
         damage = dict(Catalog(self._description, self._files).damage)
-        for path in dict.fromkeys(filter(None, (*self._files, self._head_file))):
+        paths = dict.fromkeys(filter(None, (*self._files, self._head_file)))
+        for path in tqdm(paths, "verify", unit="file", delay=1, leave=False, disable=not progress):
             try:
                 with ArrayFile(path) as file:
                     file.verify()

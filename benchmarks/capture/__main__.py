@@ -1,0 +1,36 @@
+"""What capture costs in time and memory, beside the plain loop and the usual alternatives."""
+
+import argparse
+import tempfile
+import warnings
+from pathlib import Path
+
+from benchmarks.capture import disk, forward, memory, training
+from benchmarks.capture.setting import Setting
+from benchmarks.timing import hardware
+
+# Memory goes first, while the process holds no large model.
+PARTS = {"memory": memory, "disk": disk, "forward": forward, "training": training}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--random-weights", action="store_true", help="download nothing")
+    parser.add_argument("--folder", type=Path, help="on the disk to measure (default: temporary)")
+    parser.add_argument("--layers", type=int, default=12, help="fewer, for a quick trial")
+    parser.add_argument("--steps", type=int, default=4, help="forward calls in a timed loop")
+    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--no-peers", action="store_true")
+    options = vars(parser.parse_args())
+    warnings.simplefilter("ignore", FutureWarning)
+    only, parent = options.pop("only"), options.pop("folder")
+    print(hardware(options["device"]))
+    for name in (name for name in PARTS if name in only):
+        with tempfile.TemporaryDirectory(dir=parent) as folder:
+            print(f"\n## {name}\n", flush=True)
+            PARTS[name].report(Setting(folder=Path(folder), **options))
+
+
+main()

@@ -1,0 +1,105 @@
+import itertools
+import json
+import subprocess
+import sys
+
+import pandas as pd
+import pytest
+import torch
+from click.testing import CliRunner
+
+import lenstap as lt
+from lenstap.cli.main import main
+from lenstap.studies.corpus_batches import TokenBatch
+
+TEXTS = [f"The {'light ' * (i % 9)}bank number {i} will lead" for i in range(24)]
+
+
+def lenstap(*arguments, exit_code=0):
+    result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == exit_code, result.output
+    return result.output
+
+
+@pytest.fixture
+def capture(tmp_path, model_folder):
+    """The command's arguments, but for --out."""
+    (tmp_path / "corpus.txt").write_text("\n\n".join(TEXTS))
+    return ["capture", tmp_path / "corpus.txt", "--model", model_folder, "--batch-tokens", 64]
+
+
+def assert_same(first, second):
+    a, b = lt.load(first), lt.load(second)
+    pd.testing.assert_frame_equal(a.tokens.drop(columns="rank"), b.tokens.drop(columns="rank"))
+    for state in a.stored_states:
+        torch.testing.assert_close(a.states(state), b.states(state))
+    tables = [pd.read_csv(folder / "identity.csv") for folder in (first, second)]
+    pd.testing.assert_frame_equal(*tables, rtol=1e-6)
+
+
+def test_text_json_lines_and_parquet_give_one_run_with_its_report(capture, tmp_path):
+    frame = pd.DataFrame({"body": TEXTS})
+    frame.to_json(tmp_path / "c.jsonl", orient="records", lines=True)
+    frame.to_parquet(tmp_path / "c.parquet")
+    printed = lenstap(*capture, "--states", "0,2-3,-1", "--out", tmp_path / "text")
+    run = lt.load(tmp_path / "text")
+    assert f"{len(run):,} tokens" in printed and run.stored_states == (0, 2, 3, 4)
+    assert "<img" in (tmp_path / "text" / "report.html").read_text()
+    assert json.loads((tmp_path / "text" / "manifest.json").read_text())["results"]
+    for name in ("jsonl", "parquet"):
+        rest = [*capture[2:], "--states", "0,2-4", "--column", "body", "--out", tmp_path / name]
+        lenstap("capture", tmp_path / f"c.{name}", *rest)
+        assert_same(tmp_path / "text", tmp_path / name)
+
+
+def test_an_interrupted_overwrite_resumes_without_the_flag(capture, tmp_path, monkeypatch):
+    calls, run = itertools.count(), TokenBatch.run
+
+    def interrupt(*arguments):
+        if next(calls) == 2:
+            raise KeyboardInterrupt
+        run(*arguments)
+
+    out = ["--out", tmp_path / "run"]
+    lenstap(*capture, "--out", tmp_path / "whole")
+    lenstap(*capture, "--store-dtype", "float16", *out)
+    assert "store-dtype" in lenstap(*capture, *out, exit_code=2)
+    assert "states must be" in lenstap(*capture, *out, "--overwrite", "--states", 9, exit_code=2)
+    assert lt.load(tmp_path / "run").states(0).dtype == torch.float16
+    monkeypatch.setattr(TokenBatch, "run", interrupt)
+    lenstap(*capture, *out, "--overwrite", exit_code=130)
+    assert len(lt.load(tmp_path / "run").steps) == 2
+    assert "already stored" in lenstap(*capture, *out)
+    assert_same(tmp_path / "whole", tmp_path / "run")
+
+
+def test_two_ranks_give_the_rows_and_probe_values_of_one(capture, tmp_path):
+    lenstap(*capture, "--out", tmp_path / "one")
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2]
+    local = [
+        "--rdzv-backend",
+        "c10d",
+        "--rdzv-endpoint",
+        "127.0.0.1:0",
+        "--local-addr",
+        "127.0.0.1",
+    ]
+    script = tmp_path / "command.py"
+    script.write_text("from lenstap.cli.main import main\nmain()\n")
+    command = [*torchrun, *local, script, *capture, "--device", "cpu", "--out", tmp_path / "two"]
+    subprocess.run(list(map(str, command)), check=True, timeout=240)
+    run = lt.load(tmp_path / "two")
+    assert set(run.tokens["rank"]) == {0, 1} and run.index_is_current
+    assert_same(tmp_path / "one", tmp_path / "two")
+
+
+def test_bad_input_is_reported_before_the_model_loads(capture, tmp_path):
+    (tmp_path / "empty.txt").write_text("\n")
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine" / "notes.txt").write_text("mine")
+    absent = ["--model", tmp_path / "mine", "--out"]
+    printed = lenstap("capture", tmp_path / "empty.txt", *absent, tmp_path / "out", exit_code=2)
+    assert "empty.txt" in printed and not (tmp_path / "out").exists()
+    for flags in ([], ["--overwrite"]):
+        assert "notes.txt" in lenstap(*capture[:2], *absent, tmp_path / "mine", *flags, exit_code=2)
+    assert "0,4-6" in lenstap(*capture, "--states", "6-4", exit_code=2)
