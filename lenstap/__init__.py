@@ -18,6 +18,7 @@ _HOMES = {
     "Anisotropy": "probes.anisotropy",
     "Batch": "instrument.observer",
     "Context": "probes.context",
+    "CorpusResult": "studies.corpus_probes",
     "ExplainableVariance": "probes.explainable_variance",
     "DriftTracker": "studies.tracking",
     "Grouped": "probes.splitting",
@@ -43,6 +44,7 @@ _HOMES = {
     "WordInContext": "instrument.targets",
     "check": "studies.check.study",
     "capture_corpus": "studies.capture",
+    "corpus": "studies.corpus",
     "load": "instrument.store.run",
     "compare_models": "studies.drift.comparison",
     "drift": "studies.drift.study",
@@ -100,6 +102,8 @@ if TYPE_CHECKING:
     from lenstap.studies.capture import capture_corpus as capture_corpus
     from lenstap.studies.causal.study import causal as causal
     from lenstap.studies.check.study import check as check
+    from lenstap.studies.corpus import corpus as corpus
+    from lenstap.studies.corpus_probes import CorpusResult as CorpusResult
     from lenstap.studies.drift.comparison import compare_models as compare_models
     from lenstap.studies.drift.study import drift as drift
     from lenstap.studies.tracking import DriftTracker as DriftTracker

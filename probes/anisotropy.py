@@ -33,7 +33,8 @@ class Anisotropy(Probe):
 class RogueDimensions(Probe):
     """The `top` dimensions of each state by their share of the anisotropy."""
 
-    columns = ("rank", "dimension", "share")
+    columns = ("rank", "share", "dimension")
+    key_columns = ("rank",)
 
     def __init__(self, *, top: int = 5) -> None:
         require_count("top", top)

@@ -40,6 +40,8 @@ class Probe(Observer):
 
     #: What `compute` gives after `state` and `site`.
     columns: tuple[str, ...] = ()
+    #: The columns that tell apart the rows of one state.
+    key_columns: tuple[str, ...] = ()
 
     def __init__(self, **settings: Any) -> None:
         """Probes merge only if their `settings`, which are plain JSON values, are equal."""
@@ -147,6 +149,11 @@ class Probe(Observer):
     def totals(self) -> dict[int, Totals]:
         """By state, on the CPU. For reading only."""
         return {state: moved(self._totals[state], "cpu") for state in sorted(self._totals)}
+
+    @property
+    def headline(self) -> str:
+        """The column that a plot or a log shows."""
+        return next(name for name in self.columns if name not in self.key_columns)
 
     @property
     def source(self) -> Source:

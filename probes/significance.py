@@ -75,6 +75,8 @@ def separation_with_interval(
         "standard_error": error,
         "low": separation - margin,
         "high": separation + margin,
+        # Below zero where groups hold matched contexts of different senses.
+        "chance": table.nanmean(1),
         "p": _max_statistic_p(table),
     }
     arrays = {name: column.numpy() for name, column in columns.items()}

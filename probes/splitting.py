@@ -1,14 +1,15 @@
 """Any probe, kept apart by window of steps or by tag, or blind to attention sinks."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pandas as pd
 import torch
 from torch import Tensor
 
-from lenstap.instrument.errors import InputError, require_count
+from lenstap.instrument.errors import InputError, require_choice, require_count, warn
 from lenstap.instrument.observer import Batch, Source, Tag
+from lenstap.instrument.result import Result, make_manifest
 from lenstap.instrument.selection import can_compact, to_device
 from lenstap.probes.composite import Composite
 from lenstap.probes.probe import Probe
@@ -24,8 +25,13 @@ class _Split(Composite):
         if column in ("state", "site", *template.columns):
             raise InputError(f"{template!r} already has a column named {column!r}")
         self._template, self._column = template.empty(), column
-        self.columns = template.columns if column is None else (column, *template.columns)
+        own = () if column is None else (column,)
+        self.columns, self.key_columns = (*own, *template.columns), (*own, *template.key_columns)
         super().__init__(probe=self._template, **settings)
+
+    @property
+    def headline(self) -> str:
+        return self._template.headline
 
     def new_part(self, key: Tag) -> Probe:
         return self._template.empty()
@@ -36,17 +42,26 @@ class _Split(Composite):
         super().start(source)
 
     def compute(self) -> pd.DataFrame:
-        keys = sorted(self.parts, key=lambda key: (isinstance(key, str), key))
-        tables = [self._labelled(self.parts[key].compute(), key) for key in keys]
+        tables = [self._labelled(self.parts[key].compute(), key) for key in self.sorted_keys()]
         filled = [table for table in tables if len(table)]
         if not filled:
             return self._labelled(self._template.compute(), "")
         return pd.concat(filled, ignore_index=True)
 
+    def sorted_keys(self) -> list[Tag]:
+        return sorted(self.parts, key=lambda key: (isinstance(key, str), key))
+
     def _labelled(self, table: pd.DataFrame, key: Tag) -> pd.DataFrame:
         if self._column is not None:
             table.insert(0, self._column, key)
         return table
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class WindowsResult(Result):
+    kind = "windows"
+    #: `step`, then the probe's own table.
+    windows: pd.DataFrame
 
 
 class Windowed(_Split):
@@ -67,6 +82,17 @@ class Windowed(_Split):
 
     def end_step(self, batch: Batch, complete: bool) -> None:
         self._window(batch).end_step(batch, complete)
+
+    def result(self, *, value: str | None = None) -> WindowsResult:
+        """For `lt.save`, which plots a column (by default the main one) by state and step."""
+        value, table = value or self.headline, self.compute()
+        require_choice("value", value, tuple(c for c in self.columns if c not in self.key_columns))
+        if table.empty:
+            raise InputError(f"{self.describe()} has measured nothing yet")
+        about = {"model": self.source.name, "n_layers": self.source.n_layers, "steps": self.steps}
+        plot = {"probe": self.describe(), "value": value, "keys": list(self.key_columns[1:])}
+        manifest = make_manifest(None, None, **about, **plot)
+        return WindowsResult(windows=table, manifest=manifest)
 
     def _window(self, batch: Batch) -> Probe:
         return self.part(batch.step - batch.step % self.steps)
@@ -126,12 +152,12 @@ class Grouped(_Split):
         self._batch, self._shares = None, {}
 
     def compute(self) -> pd.DataFrame:
-        self._require_tag()
+        self._warn_if_untagged()
         return super().compute()
 
-    def _require_tag(self) -> None:
+    def _warn_if_untagged(self) -> None:
         if not self.parts and self._other_tags is not None:
-            raise InputError(
+            warn(
                 f"no step had a tag named {self.by!r} (tags seen: {sorted(self._other_tags)}); "
                 f"call watch.tag({self.by}=...) before the forward"
             )

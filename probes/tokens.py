@@ -83,9 +83,19 @@ class Tokens:
 
     def where(self, wanted: Tensor) -> Tensor | slice:
         """An index that covers the wanted tokens, and the rest too if dropping them would wait."""
-        if self.batch.keep is None and can_compact(self.device):
-            return wanted.nonzero()[:, 0]
-        return slice(None)
+        return wanted.nonzero()[:, 0] if self._can_count else slice(None)
+
+    def sums_by_sequence(self, wanted: Tensor, *values: Tensor) -> list[Tensor]:
+        """Each of [n, ...] `values`, summed over the wanted tokens. Rows of zeros may follow."""
+        sequence = self.sequence
+        row = (sequence.diff(prepend=sequence[:1]) != 0).cumsum(0)
+        spare = int(row[-1]) + 1 if self._can_count else len(row)
+        row = torch.where(wanted, row, spare)
+        return [v.new_zeros(spare + 1, *v.shape[1:]).index_add_(0, row, v)[:-1] for v in values]
+
+    @property
+    def _can_count(self) -> bool:
+        return self.batch.keep is None and can_compact(self.device)
 
     @property
     def hidden(self) -> Tensor:

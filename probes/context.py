@@ -1,0 +1,189 @@
+"""How alike one word is in different texts."""
+
+from collections.abc import Iterator
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from lenstap.instrument.errors import require_count
+from lenstap.instrument.observer import Source
+from lenstap.probes import formulas
+from lenstap.probes.baseline import Baseline
+from lenstap.probes.probe import Row, Totals
+from lenstap.probes.sampling import token_id_of
+from lenstap.probes.tokens import Tokens
+from lenstap.probes.words import WordProbe
+
+MAX_WORDS = 1024
+# Totals with this prefix have a row for each word.
+_BY_WORD = "word_"
+
+
+class _AcrossTexts(WordProbe):
+    """Mean cosines between a word's occurrences in different sequences, exactly."""
+
+    def __init__(self, *, min_texts: int, max_words: int, seed: int, **settings: object) -> None:
+        require_count("min_texts", min_texts, least=2)
+        self._min_texts = min_texts
+        super().__init__(max_words=max_words, seed=seed, **settings)
+
+    def clear(self, totals: Totals, slots: Tensor) -> None:
+        for name, table in totals.items():
+            if name.startswith(_BY_WORD):
+                table.index_fill_(0, slots, 0)
+
+    def directions(self, state: int, tokens: Tokens, chosen: Tensor | slice) -> Totals:
+        return {"raw": tokens.unit[chosen]}
+
+    def extras(self, tokens: Tokens, chosen: Tensor | slice) -> Totals:
+        return {}
+
+    def add(self, state: int, totals: Totals, slot: Tensor, tokens: Tokens) -> None:
+        chosen = tokens.where(slot < self._max_words)
+        slot = slot[chosen]
+        word_in_text = tokens.sequence[chosen] * (self._max_words + 1) + slot
+        ordered = word_in_text.sort().values
+        cell = torch.searchsorted(ordered, word_in_text)
+        repeats = (torch.searchsorted(ordered, word_in_text, right=True) - cell).double()
+        sums = {"word_counts": torch.stack([torch.ones_like(repeats), 1 / repeats, repeats], 1)}
+        for form, unit in self.directions(state, tokens, chosen).items():
+            in_text = torch.zeros_like(unit).index_add_(0, cell, unit)[cell]
+            sums |= {f"word_{form}": unit, f"word_{form}_same_text": (unit * in_text).sum(1)}
+        self._add_sums(totals, slot, sums | self.extras(tokens, chosen))
+
+    def add_totals(self, totals: Totals, slot: Tensor, theirs: Totals) -> None:
+        sums = {n: t[:-1] if n.startswith(_BY_WORD) else t for n, t in theirs.items()}
+        del sums["words"]
+        self._add_sums(totals, slot, sums)
+
+    def _add_sums(self, totals: Totals, slot: Tensor, sums: Totals) -> None:
+        for name, new in sums.items():
+            if not name.startswith(_BY_WORD):
+                totals[name] = totals.get(name, 0) + new
+                continue
+            if name not in totals:
+                totals[name] = new.new_zeros(self._max_words + 1, *new.shape[1:])
+            totals[name].index_add_(0, slot, new)
+
+    def _common_words(self, totals: Totals) -> Tensor:
+        """The slots of the words that were seen in enough texts, in order of token id."""
+        slots = (totals["word_counts"][:-1, 1].round() >= self._min_texts).nonzero()[:, 0]
+        return slots[token_id_of(totals["words"][slots]).argsort()]
+
+    def _similarity(self, totals: Totals, slots: Tensor, form: str) -> Tensor:
+        n, _, same_text_pairs = totals["word_counts"][slots].T
+        unit_sum, same_text = totals[f"word_{form}"], totals[f"word_{form}_same_text"]
+        return formulas.self_similarity(unit_sum[slots], n, same_text[slots], same_text_pairs)
+
+    def _measures(self, state: int, totals: Totals, slots: Tensor) -> Totals:
+        raise NotImplementedError
+
+    def summarise(self, state: int, totals: Totals) -> Iterator[Row]:
+        if len(slots := self._common_words(totals)):
+            measures = self._measures(state, totals, slots)
+            yield {name: each.mean() for name, each in measures.items()} | {"n_words": len(slots)}
+
+    def by_token(self) -> pd.DataFrame:
+        """The values that `compute` averages, for each token id, with its `n` occurrences."""
+        rows = []
+        for state, totals in self.totals().items():
+            slots = self._common_words(totals)
+            columns = {
+                "token_id": token_id_of(totals["words"][slots]),
+                "n": totals["word_counts"][slots, 0].long(),
+            } | self._measures(state, totals, slots)
+            values = zip(*(column.tolist() for column in columns.values()), strict=True)
+            place = {"state": state, "site": self.source.sites[state]}
+            rows += [place | dict(zip(columns, row, strict=True)) for row in values]
+        return pd.DataFrame(rows, columns=["state", "site", "token_id", "n", *self.columns[:-1]])
+
+
+class SelfSimilarity(_AcrossTexts):
+    """Ethayarajh's self-similarity, averaged over the words seen in `min_texts` sequences.
+
+    `minus_baseline` subtracts the anisotropy of the same stream.
+    """
+
+    columns = ("self_similarity", "minus_baseline", "n_words")
+
+    def __init__(self, *, min_texts: int = 5, max_words: int = MAX_WORDS, seed: int = 0) -> None:
+        super().__init__(min_texts=min_texts, max_words=max_words, seed=seed)
+
+    def extras(self, tokens: Tokens, chosen: Tensor | slice) -> Totals:
+        weight = tokens.directed.double()
+        return {"n": weight.sum(), "unit_sum": weight @ tokens.unit}
+
+    def _measures(self, state: int, totals: Totals, slots: Tensor) -> Totals:
+        similarity = self._similarity(totals, slots, "raw")
+        anisotropy = formulas.mean_pairwise_cosine(totals["unit_sum"], totals["n"])
+        return {"self_similarity": similarity, "minus_baseline": similarity - anisotropy}
+
+
+class Context(_AcrossTexts):
+    """Context beside identity, averaged over words. `summary` gives dominance and the phases.
+
+    With a `baseline` from `lt.Moments`, context also comes adjusted and z-scored.
+    """
+
+    def __init__(
+        self,
+        *,
+        baseline: Baseline | None = None,
+        min_texts: int = 2,
+        max_words: int = MAX_WORDS,
+        seed: int = 0,
+    ) -> None:
+        self._baseline = baseline
+        self._forms = ("", "_adjusted", "_z_scored") if baseline else ("",)
+        self.columns = (*(f"context{form}" for form in self._forms), "identity", "n_words")
+        fingerprint = baseline and baseline.fingerprint
+        super().__init__(min_texts=min_texts, max_words=max_words, seed=seed, baseline=fingerprint)
+
+    def start(self, source: Source) -> None:
+        if self._baseline:
+            self._baseline.require_covers(source)
+        super().start(source)
+
+    def directions(self, state: int, tokens: Tokens, chosen: Tensor | slice) -> Totals:
+        forms = super().directions(state, tokens, chosen)
+        if self._baseline:
+            forms["z"] = formulas.unit(self._baseline.z_scored(state, tokens.vectors[chosen]))
+        return forms
+
+    def extras(self, tokens: Tokens, chosen: Tensor | slice) -> Totals:
+        return {"word_identity": tokens.identity[chosen]}
+
+    def _measures(self, state: int, totals: Totals, slots: Tensor) -> Totals:
+        measures = {
+            "context": self._similarity(totals, slots, "raw"),
+            "identity": totals["word_identity"][slots] / totals["word_counts"][slots, 0],
+        }
+        if self._baseline:
+            anisotropy = self._baseline.anisotropy_at(state)
+            adjusted = formulas.anisotropy_adjusted(measures["context"], anisotropy)
+            z_scored = self._similarity(totals, slots, "z")
+            measures |= {"context_adjusted": adjusted, "context_z_scored": z_scored}
+        return measures
+
+    def summary(self, *, threshold: float = formulas.HALF_LIFE_THRESHOLD) -> pd.DataFrame:
+        """For each token id: half-life, context dominance layer and the three phases."""
+        dominance = [f"context_dominance{form}" for form in self._forms]
+        names = ["token_id", "half_life", *dominance, *formulas.Phases._fields]
+        wide = self.by_token().pivot(index="token_id", columns="state").dropna()
+        if wide.empty:
+            return pd.DataFrame(columns=names)
+        states = torch.tensor([*wide["identity"].columns, formulas.NEVER])
+        identity, *contexts = (
+            torch.tensor(wide[name].to_numpy(float).T)
+            for name in ("identity", *(f"context{form}" for form in self._forms))
+        )
+        lowest_state, lowest, recovery = formulas.three_phases(contexts[0])
+        reached = [
+            formulas.half_life(identity, threshold),
+            *(formulas.context_dominance(context, identity) for context in contexts),
+            lowest_state,
+        ]
+        layers = [formulas.state_column(states[index]) for index in reached]
+        columns = [wide.index.to_numpy(), *layers, lowest.numpy(), recovery.numpy()]
+        return pd.DataFrame(dict(zip(names, columns, strict=True)))

@@ -1,0 +1,127 @@
+"""The distribution of the state at which tokens lose their identity."""
+
+import hashlib
+import math
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from lenstap.instrument.errors import InputError, require_choice, require_count
+from lenstap.instrument.observer import Batch
+from lenstap.instrument.selection import to_device
+from lenstap.probes.formulas import HALF_LIFE_THRESHOLD, NEVER, half_life, state_column
+from lenstap.probes.probe import Probe, Totals, moved
+from lenstap.probes.tokens import Tokens
+from lenstap.probes.word_pieces import PIECES, letter_edges, piece_kinds
+
+#: Token ids from here on share one row, with id -1.
+MAX_VOCABULARY = 2**18
+_OCTAVES = 32
+# A half-life belongs to no one state, so the histogram is filed under this one.
+_HOME = 0
+
+
+class HalfLife(Probe):
+    """How many tokens have their half-life at each state. `state` is empty for never.
+
+    `by` adds a column: "token_id"; "frequency" (in this stream, from 1, 10, 100, ...);
+    "position" (from 0, 1, 2, 4, 8, ...); or "piece", which needs the `tokenizer`.
+    """
+
+    def __init__(
+        self,
+        *,
+        threshold: float = HALF_LIFE_THRESHOLD,
+        by: str | None = None,
+        tokenizer: Any = None,
+        max_vocabulary: int = MAX_VOCABULARY,
+    ) -> None:
+        require_choice("by", by, (None, "token_id", "frequency", "position", "piece"))
+        require_count("max_vocabulary", max_vocabulary)
+        if not -1 <= threshold <= 1:
+            raise InputError(f"threshold is a cosine, from -1 to 1; got {threshold!r}")
+        if by == "piece" and tokenizer is None:
+            raise InputError('by="piece" needs tokenizer=, to tell where words begin')
+        self._threshold, self._by = float(threshold), by
+        self._edges = letter_edges(tokenizer) if by == "piece" else None
+        rows = {None: 1, "position": _OCTAVES, "piece": len(PIECES)}
+        self._n_rows = rows.get(by, int(max_vocabulary) + 1)
+        self.key_columns = () if by is None else (by,)
+        self.columns = ("share", "n", *self.key_columns)
+        edges = b"" if self._edges is None else self._edges.numpy().tobytes()
+        super().__init__(
+            threshold=self._threshold,
+            by=by,
+            rows=self._n_rows,
+            **({"tokenizer": hashlib.sha256(edges).hexdigest()[:12]} if edges else {}),
+        )
+
+    def reset(self) -> None:
+        super().reset()
+        self._step: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def observe(self, state: int, tokens: Tokens) -> None:
+        self._step[state] = (tokens.identity, tokens.keep)
+
+    def end_step(self, batch: Batch, complete: bool) -> None:
+        step, self._step = dict(sorted(self._step.items())), {}
+        if complete and step:
+            with torch.inference_mode():
+                self._count(step, batch)
+
+    def compute(self) -> pd.DataFrame:
+        counts = self.totals().get(_HOME, {}).get("counts", torch.zeros(0, 1, dtype=torch.long))
+        labels, counts = self._labelled(counts)
+        row, column = counts.nonzero().T
+        states = torch.where(column == counts.shape[1] - 1, NEVER, column)
+        table = pd.DataFrame({"state": state_column(states)})
+        table["site"] = [None if s == NEVER else self.source.sites[s] for s in states.tolist()]
+        table["share"] = (counts[row, column].double() / counts.sum(1)[row]).numpy()
+        table["n"] = counts[row, column].numpy()
+        if self._by is not None:
+            table[self._by] = [labels[index] for index in row.tolist()]
+        return table
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_step": {}}
+
+    def _count(self, step: dict[int, tuple[Tensor, Tensor]], batch: Batch) -> None:
+        device, width = batch.position.device, self.source.n_layers + 3
+        identity, keep = (
+            torch.stack([t.to(device) for t in c]) for c in zip(*step.values(), strict=True)
+        )
+        column = to_device(torch.tensor([*step, width - 1]), device)[
+            half_life(identity, self._threshold)
+        ]
+        blank: Totals = self._totals.get(_HOME) or {"counts": column.new_zeros(self._n_rows, width)}
+        totals = self._totals[_HOME] = moved(blank, device)
+        cell = self._row(batch) * width + column
+        totals["counts"].view(-1).index_add_(0, cell, keep.all(0).long())
+
+    def _row(self, batch: Batch) -> Tensor:
+        position, token_id = batch.position, batch.token_id
+        if self._by is None:
+            return torch.zeros_like(position)
+        if self._by == "position":
+            starts = 2 ** torch.arange(_OCTAVES - 1, device=position.device)
+            return torch.searchsorted(starts, position.contiguous(), right=True)
+        if self._edges is None:
+            return torch.where(token_id < 0, self._n_rows - 1, token_id.clamp(max=self._n_rows - 1))
+        keep = torch.ones_like(position, dtype=torch.bool) if batch.keep is None else batch.keep
+        edges = to_device(self._edges, position.device)
+        return piece_kinds(edges, token_id, position, batch.sequence, keep)
+
+    def _labelled(self, counts: Tensor) -> tuple[list[Any], Tensor]:
+        """The value of the `by` column for each row of the counts that are returned."""
+        if self._by == "piece":
+            return list(PIECES), counts
+        if self._by == "position":
+            return [2**octave // 2 for octave in range(_OCTAVES)], counts
+        if self._by == "frequency":
+            seen = counts[:-1][counts[:-1].any(1)]
+            decade = torch.tensor([int(math.log10(n)) for n in seen.sum(1).tolist()]).long()
+            by_decade = seen.new_zeros(19, seen.shape[1]).index_add_(0, decade, seen)
+            return [10**power for power in range(19)], by_decade
+        return [*range(self._n_rows - 1), -1], counts
