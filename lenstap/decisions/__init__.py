@@ -1,1 +1,1 @@
-"""Fixed choice against generated labels."""
+"""Fixed choice against generated labels. Nothing else in lenstap depends on this."""
