@@ -45,8 +45,9 @@ def load_model(
     place = resolve_device(device)
     config = load_config(str(name), revision=revision, trust_remote_code=trust_remote_code)
     try:
-        model: Any = AutoModelForCausalLM.from_pretrained(
+        model, report = AutoModelForCausalLM.from_pretrained(
             name,
+            output_loading_info=True,
             config=config,
             dtype=getattr(torch, dtype),
             revision=revision,
@@ -54,6 +55,11 @@ def load_model(
         )
     except Exception as error:
         raise InputError(f"cannot load the weights of {name!r}: {first_line(error)}") from error
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(
+            f"{name} lacks {len(missing)} of its weights, such as {missing[0]}, so the model would "
+            "be partly random"
+        )
     return model.to(place).eval()
 
 

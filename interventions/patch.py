@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from lenstap.instrument.anatomy import Anatomy
+from lenstap.instrument.calls import Call, CallReader
 from lenstap.instrument.errors import InputError, warn
 from lenstap.instrument.hooks import Hooks
-from lenstap.instrument.layout import Call, CallReader
+from lenstap.instrument.layout import layout_of
 from lenstap.instrument.selection import to_device
 from lenstap.instrument.sites import find_site, state_sites
 from lenstap.instrument.taps import Taps
@@ -107,7 +108,7 @@ class _Editor:
     def _chosen(self, activation: Tensor, positions: Tensor) -> Tensor:
         if len(positions) not in (1, len(activation)):
             raise InputError(f"got {len(positions)} positions for {len(activation)} rows")
-        layout = self._call.layout(activation)
+        layout = layout_of(self._call, activation)
         position = layout.position
         if layout.real is not None:
             position = position.masked_fill(~layout.real, -1)

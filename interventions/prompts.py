@@ -30,7 +30,7 @@ class Speller:
             raise InputError(f"{name} must be texts or token ids; got {given!r}")
         if isinstance(listed, str) or isinstance(listed[0], int):
             listed = [listed]
-        return [self._prompt(item, f"{name} prompt {n}") for n, item in enumerate(listed, 1)]
+        return [self.prompt(item, f"{name} prompt {n}") for n, item in enumerate(listed, 1)]
 
     def token(self, given: Any, name: str) -> int:
         if not isinstance(given, str):
@@ -65,7 +65,7 @@ class Speller:
             return str(token_id)
         return str(self.tokenizer.decode([token_id]))
 
-    def _prompt(self, given: Any, name: str) -> list[int]:
+    def prompt(self, given: Any, name: str) -> list[int]:
         if not isinstance(given, str):
             if self._bos:
                 raise InputError("bos=True applies to text; token ids are used as they are")

@@ -1,0 +1,1 @@
+"""Patching beside TransformerLens and nnsight, on GPT-2."""

@@ -1,0 +1,1 @@
+"""Does the separation between a word's senses drive the logits?"""

@@ -1,0 +1,93 @@
+"""Who is patched into whom, and who is held out from what.
+
+Contexts are dealt into small sets that each hold whole groups and at least two senses. Pairs
+form only inside a set, so sets share no context and are the units of every interval and test.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from lenstap.instrument.errors import InputError
+
+Indices = NDArray[np.int64]
+_ATTEMPTS = 100
+
+
+@dataclass(frozen=True, eq=False)
+class Design:
+    sense: Tensor  # [contexts]
+    unit: Tensor  # [contexts], the set that each belongs to
+    fold: Tensor  # [contexts]
+    #: [pairs]. Each pair appears in both directions.
+    recipient: Tensor
+    donor: Tensor
+
+    @property
+    def n_senses(self) -> int:
+        return int(self.sense.max()) + 1
+
+    @property
+    def n_units(self) -> int:
+        return int(self.unit.max()) + 1
+
+    @property
+    def n_folds(self) -> int:
+        return int(self.fold.max()) + 1
+
+
+def make_design(sense: Indices, group: Indices, folds: int, seed: int) -> Design:
+    """`sense` and `group` number each context's from 0."""
+    rng = np.random.default_rng(seed)
+    for _ in range(_ATTEMPTS):
+        unit = _deal(sense, group, rng)
+        fold = unit % folds
+        if all(len(set(fold[sense == label])) > 1 for label in set(sense)):
+            pairs = torch.tensor(_pairs(sense, unit, rng))
+            recipient, donor = torch.cat([pairs, pairs.flip(1)]).T
+            return Design(*map(torch.tensor, (sense, unit, fold)), recipient, donor)  # type: ignore[call-arg]
+    raise InputError("its groups cannot be split so that every sense has held-out contexts")
+
+
+def shuffled_labels(sense: Tensor, generator: torch.Generator) -> Tensor:
+    """A permutation that spreads each true sense evenly over the labels.
+
+    An ordinary one leaves a chance imbalance, and so a share of the true direction.
+    """
+    counts = sense.bincount()
+    places = torch.cat([(torch.arange(count) + 0.5) / count for count in counts.tolist()])
+    interleaved = torch.repeat_interleave(counts)[places.argsort(stable=True)]
+    order = (sense + torch.rand(len(sense), generator=generator, dtype=torch.float64)).argsort()
+    return interleaved[order.argsort()]
+
+
+def _deal(sense: Indices, group: Indices, rng: np.random.Generator) -> Indices:
+    mixed: list[int] = []
+    pure: dict[int, list[int]] = {label: [] for label in np.unique(sense)}
+    for member in rng.permutation(group.max() + 1):
+        labels = np.unique(sense[group == member])
+        (mixed if len(labels) > 1 else pure[labels[0]]).append(member)
+    # The two commonest senses can each put a group into this many sets.
+    n_dealt = sorted(map(len, pure.values()))[-2]
+    unit = np.empty(group.max() + 1, dtype=np.int64)
+    unit[mixed] = n_dealt + np.arange(len(mixed))
+    for members in pure.values():
+        unit[members] = np.arange(len(members)) % (n_dealt or len(mixed))
+    return unit[group]
+
+
+def _pairs(sense: Indices, unit: Indices, rng: np.random.Generator) -> list[tuple[int, int]]:
+    """Give each context a partner of another sense, the least used in its set."""
+    pairs, uses = [], np.zeros(len(sense))
+    for context in rng.permutation(len(sense)):
+        if not uses[context]:
+            others = rng.permutation(
+                np.flatnonzero((unit == unit[context]) & (sense != sense[context]))
+            )
+            partner = others[uses[others].argmin()]
+            uses[[context, partner]] += 1
+            pairs.append((int(context), int(partner)))
+    return pairs

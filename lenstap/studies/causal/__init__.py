@@ -1,0 +1,1 @@
+"""The causal test, from contexts to tables."""

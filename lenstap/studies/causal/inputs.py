@@ -1,0 +1,36 @@
+"""What the causal test asks of its contexts. This is checked before any model loads."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from lenstap.instrument.errors import InputError
+from lenstap.readers.contexts import Contexts
+from lenstap.readers.rows import gather
+
+
+def check_senses(
+    contexts: Contexts, contrast: Mapping[str, Any] | None, *, skip_bad_rows: bool
+) -> Contexts:
+    """The contexts that have a sense."""
+    if all(context.sense is None for context in contexts):
+        raise InputError(f"{contexts.name} has no senses; the causal test needs a sense column")
+
+    def labelled(index: int) -> int:
+        if contexts[index].sense is None:
+            raise contexts[index].error("sense is empty")
+        return index
+
+    indices = range(len(contexts))
+    kept, skipped = gather(indices, labelled, name=contexts.name, skip_bad_rows=skip_bad_rows)
+    if skipped:
+        contexts = replace(contexts.subset(kept), skipped=(*contexts.skipped, *skipped))
+    senses = {str(context.sense) for context in contexts}
+    if contrast is not None and not (
+        isinstance(contrast, Mapping) and senses == set(map(str, contrast))
+    ):
+        raise InputError(
+            f"the contrast must give tokens for each sense of {contexts.name}, which are "
+            f"{sorted(senses)}; got {contrast!r}"
+        )
+    return contexts

@@ -1,0 +1,40 @@
+import pytest
+import torch
+from transformers import AutoConfig
+
+import lenstap as lt
+from lenstap.instrument.loading import tokenizer_for
+from tests.models import tiny_model
+
+
+def test_a_half_precision_checkpoint_loads_in_float32(tmp_path):
+    tiny_model().half().save_pretrained(tmp_path)
+    assert lt.load_model(str(tmp_path)).dtype == torch.float32
+
+
+@pytest.mark.parametrize(
+    ("kind", "cause"), [("t5", "encoder-decoder"), ("bert", "both directions"), ("vit", "causal")]
+)
+def test_an_unsupported_model_is_refused_from_its_config(kind, cause, tmp_path):
+    AutoConfig.for_model(kind).save_pretrained(tmp_path)
+    with pytest.raises(lt.InputError, match=cause):
+        lt.load_model(str(tmp_path))
+
+
+def test_missing_weights_are_refused(tmp_path):
+    tiny_model("llama").model.save_pretrained(tmp_path)
+    with pytest.raises(lt.InputError, match="partly random"):
+        lt.load_model(str(tmp_path))
+
+
+def test_an_unknown_model_or_device_is_named(tmp_path):
+    with pytest.raises(lt.InputError, match="cannot load model"):
+        lt.load_model(str(tmp_path / "absent"))
+    with pytest.raises(lt.InputError, match="device 'abacus'"):
+        lt.load_model(str(tmp_path), device="abacus")
+
+
+def test_a_folder_without_a_tokenizer_says_so(tmp_path):
+    tiny_model().save_pretrained(tmp_path)
+    with pytest.raises(lt.InputError, match="no tokenizer"):
+        tokenizer_for(lt.load_model(str(tmp_path)))
