@@ -1,0 +1,103 @@
+"""Shows a StorageMeter every tensor that an operator makes."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _get_current_dispatch_mode_stack,
+    _pop_mode,
+    _push_mode,
+)
+
+from lenstap.instrument.memory.storage import StorageMeter
+from lenstap.instrument.memory.tensors import dense_tensors, storage_key
+
+
+@cache
+def _effect(operator: Any) -> str:
+    """What an operator does with its result: "view", "write", "make" or "show"."""
+    # torch.tensor() builds its result unseen, and then shows it as an alias of itself.
+    if operator is torch.ops.aten.lift_fresh.default:
+        return "show"
+    returns = getattr(getattr(operator, "_schema", None), "returns", ())
+    aliases = [value.alias_info for value in returns]
+    if not aliases or any(alias is None for alias in aliases):
+        return "make"
+    return "write" if any(alias.is_write for alias in aliases) else "view"
+
+
+class Allocations(TorchDispatchMode):
+    """A dispatch mode that is switched on and off from hooks, and so cannot use `with`.
+
+    It goes beneath the user's modes, which therefore nest as if it were absent.
+    """
+
+    supports_higher_order_operators = True
+
+    def __init__(self, meter: StorageMeter, on_error: Callable[[Exception], None]) -> None:
+        super().__init__()
+        self._meter, self._on_error = meter, on_error
+        self._active = self._stacked = self._stacked_in_inference = False
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Or torch.compile would run the user's compiled code eagerly."""
+        return True
+
+    def switch_on(self) -> None:
+        self._active = True
+        modes = _get_current_dispatch_mode_stack()
+        if self not in modes:
+            self._stacked, self._stacked_in_inference = True, torch.is_inference_mode_enabled()
+            _restack(modes, [self, *modes])
+
+    def switch_off(self) -> None:
+        self._active = False
+        if not self._stacked:
+            return
+        # Leaving inference mode restores the dispatch keys that it found. If those ask for a mode
+        # that is gone, every later operator fails; so there it idles until the next chance.
+        if torch.is_inference_mode_enabled() and not self._stacked_in_inference:
+            return
+        modes = _get_current_dispatch_mode_stack()
+        if self in modes:
+            self._stacked = False
+            _restack(modes, [mode for mode in modes if mode is not self])
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if self._active and (effect := _effect(func)) != "view":
+            try:
+                self._note(effect, args, result)
+            except Exception as error:
+                self._active = False
+                self._on_error(error)
+        return result
+
+    def _note(self, effect: str, args: tuple[Any, ...], result: object) -> None:
+        for tensor in dense_tensors(result):
+            if effect == "write":
+                self._meter.written(tensor)
+            elif effect == "show" or not _aliases(tensor, args):
+                self._meter.allocated(tensor)
+
+
+def _aliases(tensor: torch.Tensor, args: tuple[Any, ...]) -> bool:
+    """Some views, such as _unsafe_view, do not say so in their schema."""
+    key = storage_key(tensor)
+    return any(storage_key(given) == key for given in dense_tensors(args[:1]))
+
+
+def _restack(old: list[TorchDispatchMode], new: list[TorchDispatchMode]) -> None:
+    # torch's own modes, such as the one for fake tensors, have fixed slots below the stack.
+    for mode in old:
+        if not mode.is_infra_mode():
+            _pop_mode()
+    for mode in new:
+        if not mode.is_infra_mode():
+            _push_mode(mode)

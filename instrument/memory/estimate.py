@@ -1,0 +1,226 @@
+"""Memory from a config alone: the model's own code, profiled on tensors that have no data."""
+
+import copy
+import os
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+from unittest import mock
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.overrides import TorchFunctionMode
+from transformers import AutoModelForCausalLM, PreTrainedConfig, masking_utils
+from transformers.initialization import no_init_weights
+
+from lenstap.instrument.anatomy import Anatomy, architecture_of
+from lenstap.instrument.errors import InputError, LenstapError, first_line, require_choice
+from lenstap.instrument.loading import load_config
+from lenstap.instrument.memory.profile import Memory, MemoryResult
+from lenstap.instrument.memory.sizes import parse_size
+from lenstap.instrument.memory.workload import Workload
+from lenstap.instrument.observer import Source
+from lenstap.instrument.result import make_manifest
+
+_CAVEATS = {
+    "cpu": "This is an estimate of tensor storage on a CPU, for one process and no padding.",
+    "cuda": (
+        "This is an estimate of allocated memory on one GPU, with a fused attention kernel and no "
+        "padding. The CUDA context and fragmentation come on top."
+    ),
+}
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class MemoryEstimate(MemoryResult):
+    """The tables of a measured profile, without times."""
+
+    @property
+    def peak_bytes(self) -> int:
+        return int(self.totals["peak_bytes"].max())
+
+    @property
+    def largest_batch(self) -> int | None:
+        """None if no card was given, and 0 if not even one row fits."""
+        largest: int | None = self.manifest["largest_batch"]
+        return largest
+
+
+def estimate_memory(
+    model: str | os.PathLike[str] | PreTrainedConfig,
+    *,
+    batch: int = 1,
+    length: int = 128,
+    mode: Literal["train", "inference", "generate"] = "train",
+    dtype: str | torch.dtype = "float32",
+    optimizer: Literal["adamw", "fused-adamw", "sgd", "none"] = "adamw",
+    checkpointing: bool = False,
+    autocast: str | torch.dtype | None = None,
+    sublayers: bool = False,
+    device: str = "cuda",
+    card: str | int | None = None,
+    headroom: float = 0.1,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+) -> MemoryEstimate:
+    """What a step would need, by layer. Takes no weights and no GPU.
+
+        lt.estimate_memory("gpt2", batch=8, length=1024, card="24GiB").largest_batch
+
+    Args:
+        model: A hub name, a folder, a config.json or a config.
+        mode: "inference" keeps the cache and all logits; "generate" only the last position's.
+        device: Whose kernels to assume, "cuda" or "cpu".
+        card: A size such as "24GiB", for which to find the largest batch.
+        headroom: The share of the card left for the CUDA context and fragmentation.
+    """
+    dtype, target = _name(dtype), str(device).partition(":")[0]
+    require_choice("dtype", dtype, ("float32", "bfloat16", "float16", "float64"))
+    require_choice("device", target, tuple(_CAVEATS))
+    card_bytes = None if card is None else parse_size("card", card)
+    if not isinstance(headroom, int | float) or not 0 <= headroom < 1:
+        raise InputError(f"headroom must be at least 0 and below 1; got {headroom!r}")
+    work = Workload(
+        batch=batch,
+        length=length,
+        mode=mode,
+        optimizer=optimizer,
+        checkpointing=checkpointing,
+        autocast=None if autocast is None else _name(autocast),
+    )
+    config = _config(model, revision, trust_remote_code)
+    with _without_data(config):
+        rehearsal = _Rehearsal(config, work, dtype, target, sublayers, trust_remote_code)
+        traced = rehearsal.profile(batch)
+        largest = None
+        if card_bytes is not None:
+            largest = largest_batch(rehearsal.highs, int(card_bytes * (1 - headroom)), batch)
+    labels = {"device": target, "source": "estimate"}
+    settings = asdict(work) | labels | {"sublayers": sublayers, "headroom": headroom}
+    settings |= {"card_bytes": card_bytes, "largest_batch": largest}
+    return MemoryEstimate(
+        memory=traced.memory.assign(**labels, seconds=np.nan),
+        totals=traced.totals.assign(**labels),
+        timeline=traced.timeline.assign(**labels, start=np.nan, seconds=np.nan),
+        manifest=make_manifest(rehearsal.anatomy, config.to_json_string(), **settings),
+        caveats=(_CAVEATS[target],),
+    )
+
+
+def largest_batch(highs: Callable[[int], NDArray[np.int64]], room: int, known: int) -> int:
+    """`highs` gives the highest total in each stretch of the step, for a batch size.
+
+    Each is a maximum of straight lines, so an extended secant never lies above it. A batch that
+    the secants rule out therefore does not fit, and the largest that they allow needs one trace.
+    """
+    # Views replace copies at a batch of one, which therefore lies off the lines.
+    low, high = (known - 1, known) if known > 2 else (2, 3)
+    while True:
+        slopes = (highs(high) - highs(low)) / (high - low)
+        left, rising = room - highs(high), slopes > 0
+        guess = high + int(np.floor(left[rising] / slopes[rising]).min())
+        if guess < 2 or (left[~rising] < 0).any():
+            return int(highs(1).max() <= room)
+        if highs(guess).max() <= room:
+            return guess
+        low, high = (guess, low) if guess < low else (guess - 1, guess)
+
+
+class _Rehearsal:
+    """A model without weights, which can be stepped at any batch size."""
+
+    def __init__(
+        self, config: Any, work: Workload, dtype: str, target: str, sublayers: bool, trust: bool
+    ) -> None:
+        with no_init_weights():
+            model = AutoModelForCausalLM.from_config(
+                config, dtype=getattr(torch, dtype), trust_remote_code=trust
+            )
+        model.tie_weights()
+        self.anatomy, self._work, self._sublayers = Anatomy.of(model), work, sublayers
+        self._kernels: Callable[[], AbstractContextManager[Any]]
+        self._kernels = _CudaKernels if target == "cuda" else nullcontext
+        self._optimizer = work.prepare(
+            self.anatomy,
+            foreach=target == "cuda",
+            context_fn=lambda: (nullcontext(), self._kernels()),
+        )
+        if self._optimizer is not None:  # Its state exists only after a first step.
+            for parameter in model.parameters():
+                parameter.grad = torch.empty_like(parameter) if parameter.requires_grad else None
+            self._optimizer.step()
+            model.zero_grad()
+        self._profiles: dict[int, MemoryResult] = {}
+
+    def profile(self, batch: int) -> MemoryResult:
+        if batch not in self._profiles:
+            anatomy, memory = self.anatomy, Memory(self._optimizer, sublayers=self._sublayers)
+            tokens = torch.zeros(batch, self._work.length, dtype=torch.long)
+            # No watch: it reads the tokens' values, and here there are none.
+            memory.start(Source(anatomy.name, anatomy.n_layers, anatomy.d_model, (), anatomy))
+            try:
+                memory.before_forward(0, watched=True)
+                with self._kernels():
+                    self._work.step(anatomy, self._optimizer, tokens)
+            finally:
+                memory.close()
+            self._profiles[batch] = memory.result()
+        return self._profiles[batch]
+
+    def highs(self, batch: int) -> NDArray[np.int64]:
+        return np.asarray(self.profile(batch).timeline["highest_bytes"], dtype=np.int64)
+
+
+class _CudaKernels(TorchFunctionMode):
+    """Swaps in the CPU operators that keep what their CUDA counterparts keep."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        # On a CPU, dropout sends attention down the path that stores every attention weight.
+        if func is F.scaled_dot_product_attention and len(args) < 5:
+            kwargs = kwargs | {"dropout_p": 0.0}
+        # And its mask is a float for each element there, against a byte on CUDA.
+        if func is F.dropout and kwargs["training"] and 0 < kwargs["p"] < 1:
+            return torch.native_dropout(args[0], kwargs["p"], True)[0]
+        return func(*args, **kwargs)
+
+
+@contextmanager
+def _without_data(config: Any) -> Iterator[None]:
+    # Unable to read positions, transformers would assume packed rows and build a full mask.
+    unpacked = mock.patch.object(masking_utils, "find_packed_sequence_indices", lambda _: None)
+    try:
+        with unpacked, torch.random.fork_rng([]), torch.inference_mode(False), FakeTensorMode():
+            yield
+    except LenstapError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"cannot estimate this {config.model_type} model, whose code does not run without "
+            f"data ({type(error).__name__}: {first_line(error)}); profile it with its weights"
+        ) from error
+
+
+def _config(model: object, revision: str | None, trust_remote_code: bool) -> Any:
+    if isinstance(model, str | os.PathLike):
+        config = load_config(str(model), revision=revision, trust_remote_code=trust_remote_code)
+    elif isinstance(model, PreTrainedConfig):
+        architecture_of(model)
+        config = copy.deepcopy(model)
+    else:
+        raise InputError(
+            f"expected a hub name, a folder or a config (model.config); got {type(model).__name__}"
+        )
+    if getattr(config, "quantization_config", None):
+        raise InputError("cannot estimate a quantised model; profile it with its weights")
+    return config
+
+
+def _name(dtype: str | torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

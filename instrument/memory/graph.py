@@ -1,0 +1,103 @@
+"""Shares the autograd graph out among the layers, as a forward pass builds it.
+
+Saved tensors are read from the graph's nodes. Saved-tensor hooks would serve less well: they turn
+off autograd's check for changes in place, and they displace those of checkpointing and offloading.
+"""
+
+import weakref
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from lenstap.instrument.memory.holdings import SAVED
+from lenstap.instrument.memory.tensors import dense_tensors
+
+_saved_fields: "weakref.WeakKeyDictionary[type, tuple[str, ...]]" = weakref.WeakKeyDictionary()
+
+
+class NewNodes:
+    """The nodes that are made from now on, each handed out once."""
+
+    def __init__(self) -> None:
+        self._first = torch.autograd._get_sequence_nr()
+        self._seen: set[int] = set()
+
+    def behind(self, value: object) -> list[Node]:
+        """Those that led to `value`, latest first, which is the order that backward runs them."""
+        found, todo = {}, list(_last_nodes(value))
+        while todo:
+            node = todo.pop()
+            if node is None or not node.next_functions:  # A leaf's accumulator has none.
+                continue
+            number = node._sequence_nr()
+            if number >= self._first and number not in self._seen:
+                self._seen.add(number)
+                found[number] = node
+                todo += [earlier for earlier, _ in node.next_functions]
+        return [found[number] for number in sorted(found, reverse=True)]
+
+
+class SavedTensors:
+    """Storages kept for backward, each counted for the first layer that saves it."""
+
+    def __init__(self) -> None:
+        self._waiting: list[tuple[str, weakref.ref[torch.UntypedStorage], int | None]] = []
+        self._counted: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._inputs: dict[str, list[weakref.ref[torch.UntypedStorage]]] = {}
+
+    def exclude(self, value: object) -> None:
+        """These are counted elsewhere, as parameters or as the cache."""
+        self._counted.update(tensor.untyped_storage() for tensor in dense_tensors(value))
+
+    def note_input(self, layer: str, value: object) -> None:
+        self._inputs[layer] = [weakref.ref(t.untyped_storage()) for t in dense_tensors(value)]
+
+    def note_nodes(self, layer: str, nodes: list[Node], device: torch.device) -> None:
+        is_checkpointed = False
+        for packed in (packed for node in nodes for packed in _saved_by(node)):
+            is_checkpointed |= type(packed).__module__ == "torch.utils.checkpoint"
+            for tensor in dense_tensors(packed):
+                if tensor.device == device:
+                    # Token ids are often a slice of a whole data set, which nobody keeps for this.
+                    size = tensor.numel() * 8 if tensor.dtype is torch.long else None
+                    self._waiting.append((layer, weakref.ref(tensor.untyped_storage()), size))
+        if is_checkpointed:
+            # Without reentry, a checkpoint keeps its input outside the graph.
+            self._waiting += [(layer, kept, None) for kept in self._inputs.pop(layer, ())]
+
+    def count(self) -> Counter[tuple[str, str]]:
+        """The bytes noted since the last count that are still alive."""
+        counts = Counter[tuple[str, str]]()
+        for layer, reference, size in self._waiting:
+            if (storage := reference()) is not None and storage not in self._counted:
+                self._counted.add(storage)
+                counts[layer, SAVED] += min(storage.nbytes(), size or storage.nbytes())
+        self._waiting.clear()
+        return counts
+
+
+def _last_nodes(value: object) -> Iterator[Node | None]:
+    if isinstance(value, Tensor):
+        yield value.grad_fn
+    elif isinstance(value, list | tuple | Mapping):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _last_nodes(item)
+
+
+def _saved_by(node: Node) -> Iterator[Any]:
+    """As stored, without unpacking: that would run a checkpoint's recomputation."""
+    kind = type(node)
+    if (names := _saved_fields.get(kind)) is None:
+        names = _saved_fields[kind] = tuple(n for n in dir(kind) if n.startswith("_raw_saved_"))
+    for name in names:
+        try:
+            saved = getattr(node, name)
+        except RuntimeError:  # A backward pass has freed them already.
+            continue
+        for one in saved if isinstance(saved, tuple) else (saved,):
+            if one is not None:
+                yield one.data

@@ -1,0 +1,102 @@
+"""lenstap profile"""
+
+from typing import Any
+
+import click
+
+from lenstap.cli import options
+from lenstap.cli.options import ModelChoice
+from lenstap.cli.output import Output
+from lenstap.cli.ranks import is_first_rank
+from lenstap.cli.terminal import say
+from lenstap.instrument.errors import InputError, LenstapError
+from lenstap.instrument.memory.sizes import parse_size
+
+_TRACE = "memory_trace.json"
+_COUNT: dict[str, Any] = {"type": click.IntRange(1), "metavar": "N", "show_default": True}
+
+
+@click.command("profile")
+@options.model()
+@click.option("--batch", default=1, help="Rows in a step.", **_COUNT)
+@click.option("--length", default=128, help="Tokens in a row.", **_COUNT)
+@click.option(
+    "--mode",
+    type=click.Choice(("train", "inference", "generate")),
+    default="train",
+    show_default=True,
+    help="inference keeps the KV cache and all logits; generate only the last position's.",
+)
+@click.option(
+    "--optimizer",
+    type=click.Choice(("adamw", "fused-adamw", "sgd", "none")),
+    default="adamw",
+    show_default=True,
+    help="For --mode train.",
+)
+@click.option("--checkpointing", is_flag=True, help="Recompute each block in backward.")
+@click.option("--autocast", type=click.Choice(("bfloat16", "float16")), help="Mixed precision.")
+@click.option("--sublayers", is_flag=True, help="Give attention and MLP rows of their own.")
+@click.option("--steps", default=2, help="Steps to measure.", **_COUNT)
+@click.option(
+    "--estimate", is_flag=True, help="From the config alone, for a GPU unless --device is cpu."
+)
+@click.option("--card", metavar="SIZE", help="With --estimate: the largest batch for, say, 24GiB.")
+@options.seed
+@options.output
+def command(
+    model: ModelChoice,
+    sublayers: bool,
+    steps: int,
+    estimate: bool,
+    card: str | None,
+    seed: int,
+    out: Output,
+    **work: Any,
+) -> None:
+    """Memory per layer, measured on random tokens or estimated from the config."""
+    if card is not None:
+        parse_size("--card", card)
+        if not estimate:
+            raise InputError(
+                "--card goes with --estimate, which tries batches without running them"
+            )
+    out.check(own=(_TRACE,))
+
+    from lenstap.instrument.memory.estimate import estimate_memory
+    from lenstap.instrument.memory.failure import Failure
+    from lenstap.instrument.memory.trace import write_trace
+    from lenstap.instrument.memory.workload import Workload
+    from lenstap.studies.profiling import profile_steps
+
+    if estimate:
+        out.finish(
+            estimate_memory(
+                model.name,
+                dtype=model.dtype,
+                device=model.device or "cuda",
+                revision=model.revision,
+                trust_remote_code=model.trust_remote_code,
+                sublayers=sublayers,
+                card=card,
+                **work,
+            )
+        )
+        if out.overwrite:  # An earlier measurement's trace would pass for this result's.
+            (out.path / _TRACE).unlink(missing_ok=True)
+        return
+    workload = Workload(**work)
+    result = profile_steps(
+        model.load_weights(),
+        workload,
+        steps=steps,
+        sublayers=sublayers,
+        seed=seed,
+        progress=out.progress,
+    )
+    out.finish(result)
+    if is_first_rank():
+        write_trace(result.timeline, out.path / _TRACE)
+        say(f"Trace for ui.perfetto.dev: {out.path / _TRACE}")
+    if failure := result.manifest["failure"]:
+        raise LenstapError(f"{Failure(**failure)}; the profile up to there is in {out.path}")

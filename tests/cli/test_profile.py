@@ -1,0 +1,79 @@
+import json
+from itertools import pairwise
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from click.testing import CliRunner
+from transformers.models.gpt2.modeling_gpt2 import GPT2MLP
+
+import lenstap as lt
+from lenstap.cli.main import main
+from tests.models import tiny_model
+from tests.profiling import MIB, leak, nbytes, out_of_memory, profiled, train
+
+
+def profile(model, out, *flags):
+    return CliRunner().invoke(main, ["profile", "--model", str(model), "--out", str(out), *flags])
+
+
+def test_profile_writes_tables_figures_and_a_trace(model_folder, tmp_path):
+    result = profile(model_folder, tmp_path, "--device", "cpu", "--checkpointing", "--sublayers")
+    assert result.exit_code == 0, result.output
+    assert "Memory on cpu peaks at" in result.output
+    table = pd.read_csv(tmp_path / "memory.csv")
+    assert table.parameter_bytes.sum() == nbytes(tiny_model().parameters())
+    assert {"forward", "recompute", "backward", "optimizer"} <= set(table.phase)
+    assert {path.stem for path in tmp_path.glob("*.png")} == {"memory_layers", "memory_timeline"}
+
+    events = json.loads((tmp_path / "memory_trace.json").read_text())["traceEvents"]
+    slices = [event for event in events if event["ph"] == "X"]
+    assert "blocks.1.mlp recompute" in {event["name"] for event in slices}
+    assert all(a["ts"] + a["dur"] == b["ts"] and a["dur"] > 0 for a, b in pairwise(slices))
+    highest = max(event["args"]["bytes"] for event in events if event["ph"] == "C")
+    assert highest == pd.read_csv(tmp_path / "totals.csv").peak_bytes[0]
+
+
+def test_estimate_needs_only_the_config(model_folder, tmp_path):
+    config = tmp_path / "config.json"
+    config.write_text((Path(model_folder) / "config.json").read_text())
+    result = profile(
+        config, tmp_path / "out", "--estimate", "--card", "1GiB", "--mode", "inference"
+    )
+    assert result.exit_code == 0, result.output
+    largest = lt.estimate_memory(config, card="1GiB", mode="inference").largest_batch
+    assert f"is {largest} × 128 tokens" in " ".join(result.output.split())
+    assert set(pd.read_csv(tmp_path / "out" / "memory.csv").source) == {"estimate"}
+
+
+def test_running_out_of_memory_still_gives_the_report(model_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(GPT2MLP, "forward", out_of_memory)
+    result = profile(model_folder, tmp_path, "--device", "cpu")
+    assert result.exit_code == 1
+    assert "failed in blocks.0 (forward)" in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--card", "24GiB"], "goes with --estimate"),
+        (["--estimate", "--card", "big"], "with its unit"),
+        (["--length", "999"], "context of 128"),
+        (["--mode", "generate", "--checkpointing"], "applies to mode"),
+    ],
+)
+def test_bad_flags_write_nothing(flags, message, model_folder, tmp_path):
+    result = profile(model_folder, tmp_path / "out", *flags)
+    assert result.exit_code == 2
+    assert message in " ".join(result.output.split())
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.filterwarnings("ignore:memory allocated in")
+def test_a_profile_from_python_saves_with_its_leak(tmp_path):
+    model = tiny_model()
+    model.transformer.h[1].register_forward_hook(leak(MIB))
+    memory = profiled(model, lambda model: train(model, steps=5))
+    assert "in blocks.1 (by 4 MiB)" in lt.save(memory.result(), tmp_path).read_text()
+    memory.save_trace(tmp_path / "new" / "trace.json")
+    assert json.loads((tmp_path / "new" / "trace.json").read_text())["traceEvents"]
