@@ -82,7 +82,7 @@ def score(file: Path, price: tuple[str, ...], out: Output, **reading: Any) -> No
     help="Run another system too, as FUNCTION(text, labels). MODULE:FUNCTION also works.",
 )
 @_price
-@click.option("--batch-size", type=click.IntRange(1), default=16, show_default=True)
+@click.option("--batch-size", type=click.IntRange(1), default=32, show_default=True)
 @options.bos
 @options.seed
 @options.skip_bad_rows

@@ -1,6 +1,7 @@
 """A command's --out folder: checked before the work, and filled after it."""
 
 import json
+import os
 import shutil
 from collections.abc import Collection
 from fnmatch import fnmatch
@@ -31,7 +32,7 @@ class Output:
         self.path = (path or Path("out", "-".join(command_words(context)))).expanduser()
         self.overwrite = overwrite
         #: Whether this process should draw progress bars.
-        self.progress = is_first_rank()
+        self.progress = is_first_rank() and not os.environ.get("TQDM_DISABLE")
         self._context = context
         self._figure_format = figure_format
         self._request: dict[str, Any] = {}

@@ -46,7 +46,7 @@ def decide(
     readout: bool = True,
     systems: Mapping[str, System] | None = None,
     prices: Prices | None = None,
-    batch_size: int = 16,
+    batch_size: int = 32,
     checkpoint: str | os.PathLike[str] | None = None,
     skip_bad_rows: bool = False,
     tokenizer: Any = None,

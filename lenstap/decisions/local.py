@@ -1,5 +1,6 @@
 """One causal model behind both interfaces. Call its methods inside `evaluating`."""
 
+import math
 from collections.abc import Sequence
 from itertools import takewhile
 from typing import Any
@@ -15,7 +16,7 @@ from lenstap.instrument.head import Head
 from lenstap.instrument.running import by_length
 
 # Every new token of a batch meets every other in attention, so larger batches stop paying.
-_FORWARD_TOKENS, _GENERATION_TOKENS = 512, 1536
+_FORWARD_TOKENS, _GENERATION_TOKENS = 512, 3072
 
 
 class LocalModel:
@@ -42,11 +43,9 @@ class LocalModel:
             "readout": (0, _FORWARD_TOKENS),
         }[purpose]
         lengths = [len(tokens) - len(self._stem) + extra for tokens in self._prompts.tokens]
-        return [
-            batch[start : start + batch_size]
-            for batch in by_length(lengths, budget)
-            for start in range(0, len(batch), batch_size)
-        ]
+        # No message counts for less than this, so at most `batch_size` of them fit.
+        least = math.ceil(budget / batch_size)
+        return list(by_length([max(length, least) for length in lengths], least * batch_size))
 
     def label_log_probabilities(self, batch: Sequence[int]) -> Tensor:
         """[messages, labels]: the sum over each label's tokens and the token that ends it."""

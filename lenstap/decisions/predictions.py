@@ -71,7 +71,10 @@ def read_predictions(
 
 
 def prediction_of(row: Row, system: str, name: str, text: str | None, label: str) -> Prediction:
-    amounts = {column: row.number(column) for column in (*_LATENCY_COLUMNS, *_AMOUNTS)}
+    amounts = {
+        column: row.integer(column) if column.endswith("_tokens") else row.number(column)
+        for column in (*_LATENCY_COLUMNS, *_AMOUNTS)
+    }
     for column, amount in amounts.items():
         if amount is not None and (amount < 0 or (column == "confidence" and amount > 1)):
             expected = "from 0 to 1" if column == "confidence" else "0 or more"

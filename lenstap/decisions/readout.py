@@ -89,7 +89,9 @@ def nearest_mean(fitting: Tensor, labels: Tensor, queries: Tensor) -> Tensor:
     # A dimension that varies only by rounding says nothing.
     scale = torch.where(spread > 1e-5 * fitting.square().mean().sqrt(), 1 / spread, 0)
     means = torch.stack([fitting[labels == label].mean(0) for label in classes])
-    return classes[torch.cdist((queries - centre) * scale, (means - centre) * scale).argmin(1)]
+    distances = torch.cdist((queries - centre) * scale, (means - centre) * scale)
+    nearest: Tensor = classes[distances.argmin(1)]
+    return nearest
 
 
 def _folds(labels: Sequence[str], groups: Sequence[object], seed: int) -> Tensor:

@@ -34,10 +34,13 @@ def _cells(column: pd.Series) -> list[str]:
     """One column shares its number of decimals, so that the points line up."""
     values = [None if gap else v for v, gap in zip(column.tolist(), column.isna(), strict=True)]
     sizes = [abs(v) for v in values if isinstance(v, float) and math.isfinite(v)]
-    decimals = 0
-    if not all(size.is_integer() for size in sizes):
-        decimals = min(max(2 - math.floor(math.log10(max(sizes) / 1.000001)), 1), 6)
-        decimals += 1 <= max(sizes) < 10 and decimals < 3
+    largest, whole = max(sizes, default=0), all(size.is_integer() for size in sizes)
+    if whole and largest > 1:  # Counts with a gap among them are held as floats.
+        decimals = 0
+    elif largest >= 10:
+        decimals = 1
+    else:
+        decimals = min(max(2 - math.floor(math.log10(largest or 1)), 3), 5)
     return [_cell(value, decimals) for value in values]
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import matplotlib
 import numpy as np
-from matplotlib import font_manager
+from matplotlib import font_manager, rcsetup
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
@@ -67,7 +67,7 @@ _STYLE: dict[str, Any] = {
 @contextmanager
 def styled() -> Iterator[None]:
     """Our style in place of the user's, which comes back afterwards. Pages are drawn in this."""
-    cycle = matplotlib.rcsetup.cycler(color=COLORS)
+    cycle = rcsetup.cycler(color=COLORS)
     with matplotlib.rc_context():
         matplotlib.rcdefaults()
         settings: Any = _STYLE | {"axes.prop_cycle": cycle, "font.family": list(_fonts())}
@@ -148,7 +148,8 @@ def heat_map(
         False
     )
     if annotate is not None:
-        for (row, column), value in np.ma.ndenumerate(grid):
+        for row, column in np.argwhere(np.isfinite(grid.data)):
+            value = grid[row, column]
             dark = sum(colors(image.norm(value))[:3]) < 1.5
             ink = "white" if dark else _INK
             ax.text(column, row, format(value, annotate), ha="center", va="center", size=8, c=ink)

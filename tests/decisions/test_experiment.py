@@ -237,3 +237,12 @@ def test_a_message_that_is_too_long_is_named_or_skipped():
 def test_bad_requests_are_refused(settings, cause):
     with pytest.raises(lt.InputError, match=cause):
         run(roomy(), **settings)
+
+
+def test_batches_are_full_and_no_larger_than_asked(monkeypatch):
+    sizes = []
+    monkeypatch.setattr(
+        LocalModel, "generate", lambda _, batch: sizes.append(len(batch)) or [("", 1)] * len(batch)
+    )
+    run(roomy(), messages=MESSAGES * 2, batch_size=5)
+    assert sizes == [5, 5, 2]

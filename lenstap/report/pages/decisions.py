@@ -49,13 +49,10 @@ def _headline(scores: pd.DataFrame, n_labels: int) -> str:
     ranked = scores.sort_values("accuracy", ascending=False, kind="stable")
     each = [f"{row.accuracy:.1%} for {row.system}" for row in ranked.head(4).itertuples()]
     listed = " and ".join(filter(None, [", ".join(each[:-1]), each[-1]]))
-    best = ranked.iloc[0]
-    floor = max(best["chance"], best["majority"])
-    verdict = " No system is clearly above always giving the commonest label."
-    return (
-        f"Strict accuracy is {listed}; chance among {n_labels} labels is {best['chance']:.1%}."
-        + (verdict if (scores["accuracy_low"] <= scores["majority"].clip(floor)).all() else "")
-    )
+    headline = f"Strict accuracy is {listed}; chance among {n_labels} labels is {1 / n_labels:.1%}."
+    if (scores["accuracy_low"] <= scores["majority"]).all():
+        return f"{headline} No system is clearly better than always giving the commonest label."
+    return headline
 
 
 def _comparison(scores: pd.DataFrame, paired: pd.DataFrame) -> Iterator[str]:
@@ -102,7 +99,8 @@ def _readout_finding(readout: pd.DataFrame) -> str:
     where = "At no state do the labels separate significantly."
     if len(separated):
         where = (
-            f"The labels first separate at state {separated['state'].iloc[0]}, and most at state "
+            f"By a permutation test the labels first separate at state "
+            f"{separated['state'].iloc[0]}, and most at state "
             f"{separated.loc[separated['separation'].idxmax(), 'state']}."
         )
     return (
@@ -119,11 +117,12 @@ def _scores(scores: pd.DataFrame) -> Chart:
         ax.barh(places, share, 0.6, color=[color(place) for place in places])
         ax.hlines(places, low, high, color="black", linewidth=1.2)
         for place in places:
-            ax.text(high[place] + 0.03, place, f"{share[place]:.1%}", va="center", size=8.5)
+            ax.text(1.26, place, f"{share[place]:.1%}", ha="right", va="center", size=8.5)
         if column != "validity":
             ax.axvline(scores["chance"].iloc[0], color=GREY, linestyle=":", linewidth=1.2)
         ax.set(title=title, xlim=(0, 1.28), xticks=[0, 0.5, 1], xlabel="share of messages")
         ax.xaxis.set_major_formatter(PercentFormatter(1))
+        ax.spines["bottom"].set_bounds(0, 1)
         ax.grid(False)
     axes[0, 0].set_yticks(places, [label(name) for name in scores["system"]])
     axes[0, 0].invert_yaxis()
