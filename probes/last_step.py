@@ -9,6 +9,7 @@ from torch import Tensor, nn
 STEPS = ("before", "block", "normalise", "gain", "bias")
 # Long enough that epsilon is negligible, and short enough for float16 to square.
 _PROBE_SIZE = 64.0
+_EPSILON = 1e-5  # Torch's default, for a module that does not state its own.
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +37,7 @@ class AffineNorm:
         with torch.no_grad():
             outputs = module.forward(inputs[None])[0].double().cpu()
         inputs, bias = inputs.double().cpu(), outputs[0]
-        epsilon = getattr(module, "eps", None) or getattr(module, "variance_epsilon", 0.0)
+        epsilon = getattr(module, "eps", None) or getattr(module, "variance_epsilon", _EPSILON)
         tolerance = max(1e-4, 4 * torch.finfo(like.dtype).eps)
         for centred in (True, False):
             bare = cls(signs.abs(), 0 * bias, centred, float(epsilon)).normalise(inputs)

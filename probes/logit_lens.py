@@ -27,17 +27,21 @@ def logit_lens(anatomy: Anatomy, states: Tensor) -> Lens:
     device = head.weight.device
     output = head.logits(states[-1]).log_softmax(-1)
     answer, weights = output.argmax(-1, keepdim=True), output.exp()
-    rows = []
-    for state in states[:-1]:
+    columns = torch.empty(len(Lens._fields), *states.shape[:2], dtype=torch.float64)
+    for number, state in enumerate(states[:-1]):
         if norm is not None:
             state = norm.forward(state[None].to(device, anatomy.dtype))[0]
-        rows.append(_read(head.logits(state).log_softmax(-1), output, weights, answer))
-    rows.append(_read(output, output, weights, answer))
-    return Lens(*(torch.stack(column).cpu() for column in zip(*rows, strict=True)))
+        columns[:, number] = _read(head.logits(state).log_softmax(-1), output, weights, answer)
+    columns[:, -1] = _read(output, output, weights, answer)
+    token_id, probability, entropy, kl, output_rank = columns
+    return Lens(token_id.long(), probability, entropy, kl, output_rank.long())
 
 
-def _read(log_p: Tensor, output: Tensor, weights: Tensor, answer: Tensor) -> tuple[Tensor, ...]:
+def _read(log_p: Tensor, output: Tensor, weights: Tensor, answer: Tensor) -> Tensor:
     best, token_id = log_p.max(-1)
-    entropy = -(log_p.exp() * log_p).sum(-1)
-    kl = (weights * (output - log_p)).sum(-1).clamp(min=0)
-    return token_id, best.exp(), entropy, kl, 1 + (log_p > log_p.gather(1, answer)).sum(-1)
+    entropy = -log_p.exp().mul_(log_p).sum(-1)
+    kl = (output - log_p).mul_(weights).sum(-1).clamp(min=0)
+    rank = 1 + (log_p > log_p.gather(1, answer)).count_nonzero(-1)
+    return torch.stack(
+        [column.cpu().double() for column in (token_id, best.exp(), entropy, kl, rank)]
+    )

@@ -1,12 +1,13 @@
 """`lenstap drift FILE`."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import click
 
 from lenstap.cli import options
-from lenstap.cli.options import ModelChoice
+from lenstap.cli.options import Command, ModelChoice
 from lenstap.cli.output import Output
 from lenstap.readers.contexts import FORMATS
 from lenstap.readers.corpus import read_corpus
@@ -14,7 +15,7 @@ from lenstap.studies.builtin import load_contexts
 from lenstap.studies.drift import settings
 
 
-def _count(flag: str, default: int, least: int, help: str) -> Any:
+def _count(flag: str, default: int, least: int, help: str) -> Callable[[Command], Command]:
     kind = click.IntRange(least)
     return click.option(flag, type=kind, metavar="N", default=default, show_default=True, help=help)
 

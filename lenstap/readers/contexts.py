@@ -22,7 +22,10 @@ _COLUMNS = ("text", "word")
 _OPTIONAL = ("sense", "id", "occurrence", "start", "group", "lemma", "split")
 #: As in the experiments.yaml of "Token Identity Drift in Transformer Language Models".
 _PAPER_COLUMNS = ("prompt", "token")
-_LAYOUTS = {"contexts": [_COLUMNS, _PAPER_COLUMNS], "rawc": [datasets.RAWC_COLUMNS]}
+_LAYOUTS: dict[str, list[Sequence[str]]] = {
+    "contexts": [_COLUMNS, _PAPER_COLUMNS],
+    "rawc": [datasets.RAWC_COLUMNS],
+}
 _ODD_SPACE = re.compile("^ |[\u00a0\u200b\u202f\ufeff]")
 _ANY_LAYOUT = [*_LAYOUTS["contexts"], *_LAYOUTS["rawc"]]
 

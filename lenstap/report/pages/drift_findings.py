@@ -15,6 +15,9 @@ from lenstap.report.pages.drift_mechanism import (
 
 LEVEL = 0.05
 _SAME = 1e-9
+_NEVER = "in no context"
+#: Three contexts of each of two senses can be shuffled in only ten ways.
+_TOO_FEW = 6
 
 
 def findings(tables: Tables, n_layers: int, threshold: float) -> list[str]:
@@ -32,14 +35,16 @@ def findings(tables: Tables, n_layers: int, threshold: float) -> list[str]:
 def _scores(tables: Tables) -> Iterator[str]:
     for name, column, table in score_curves(tables):
         if (values := table[column]).notna().any():
-            floor = ""
+            aside = ""
+            if "spearman_noun" in table and "spearman_verb" in table:
+                aside = f" On nouns alone it reaches {table['spearman_noun'].max():.3f}."
             if "majority" in table:
-                floor = (
+                aside = (
                     f" Always giving the commonest answer scores {table['majority'].mean():.3f}."
                 )
             yield (
                 f"{name} is highest at state {values.idxmax()} ({values.max():.3f}), and "
-                f"{values.iloc[-1]:.3f} at the final state.{floor}"
+                f"{values.iloc[-1]:.3f} at the final state.{aside}"
             )
 
 
@@ -53,7 +58,9 @@ def _separation(tables: Tables) -> Iterator[str]:
         yield f"{subject} are no further apart than contexts of one sense, at any state."
         return
     clear = cosine[(cosine["p"] < LEVEL) & (cosine["separation"] > 0)]
-    if len(words) > 1:
+    if clear.empty and cosine["n"].max() <= _TOO_FEW:
+        test = "So few contexts cannot tell that from chance."
+    elif len(words) > 1:
         test = f"It beats shuffled senses (p < {LEVEL}) for {clear['word'].nunique()} of the words."
     elif clear.empty:
         test = f"Shuffled senses could give as much (p = {cosine['p'].min():.2f} at best)."
@@ -64,8 +71,8 @@ def _separation(tables: Tables) -> Iterator[str]:
         )
     yield (
         f"{subject} lie furthest apart at state {mean.idxmax()}, with a "
-        f"{'mean ' * (len(words) > 1)}cosine separation of {mean.max():.3g}; at the final state "
-        f"it is {mean.iloc[-1]:.2g}. {test}"
+        f"{'mean ' * (len(words) > 1)}cosine separation of {mean.max():#.3g}; at the final state "
+        f"it is {mean.iloc[-1]:#.2g}. {test}"
     )
 
 
@@ -90,13 +97,15 @@ def _context(tables: Tables) -> Iterator[str]:
             f"starts at {mean.iloc[0]:.3f}, is lowest at state {mean.idxmin()} "
             f"({mean.min():.3f}) and ends at {mean.iloc[-1]:.3f}"
         )
-    dominance = f"It drops below identity {_when(summary['context_dominance'])}"
-    if not tables["baseline"].empty:
-        dominance += (
-            f"; adjusted for anisotropy, {_when(summary['context_dominance_adjusted'])}; "
-            f"z-scored, {_when(summary['context_dominance_z_scored'])}"
-        )
-    yield f"Context similarity {phases}. {dominance}."
+    forms = {"raw": "", "adjusted for anisotropy": "_adjusted", "z-scored": "_z_scored"}
+    if tables["baseline"].empty:
+        forms = {"raw": ""}
+    when = {name: _when(summary[f"context_dominance{suffix}"]) for name, suffix in forms.items()}
+    dominance = "; ".join(f"{name}, {states}" for name, states in when.items())
+    if set(when.values()) == {_NEVER}:
+        yield f"Context similarity {phases}. It never falls below identity ({', '.join(when)})."
+    else:
+        yield f"Context similarity {phases}. It falls below identity: {dominance}."
 
 
 def _last_step(tables: Tables, n_layers: int) -> Iterator[str]:
@@ -108,7 +117,7 @@ def _last_step(tables: Tables, n_layers: int) -> Iterator[str]:
     closer = values.diff() * (-1 if column == "separation" else 1)
     step = str(closer.fillna(0).idxmax())
     owner = "the" if step in ("block", "final_norm") else "the final norm's"
-    blame = f"{owner} {STEP_NAMES.get(step)} does the most ({values.diff()[step]:+.2g})"
+    blame = f"{owner} {STEP_NAMES.get(step)} does the most ({values.diff()[step]:+#.2g})"
     if column == "between":
         if last > first + _SAME:
             yield f"{span}, context between senses rises from {first:.3f} to {last:.3f}: {blame}."
@@ -117,10 +126,10 @@ def _last_step(tables: Tables, n_layers: int) -> Iterator[str]:
         before, after = cosine.mean().iloc[[-3, -1]]
         adjusted = ""
         if pd.notna(after):
-            adjusted = f" Adjusted for anisotropy, it goes from {before:.2g} to {after:.2g}."
-        yield f"{span}, separation falls from {first:.2g} to {last:.2g}: {blame}.{adjusted}"
+            adjusted = f" Adjusted for anisotropy, it goes from {before:#.2g} to {after:#.2g}."
+        yield f"{span}, separation falls from {first:#.2g} to {last:#.2g}: {blame}.{adjusted}"
     elif last > _SAME:
-        yield f"{span}, no separation is lost: it goes from {first:.2g} to {last:.2g}."
+        yield f"{span}, no separation is lost: it goes from {first:#.2g} to {last:#.2g}."
 
 
 def _components(tables: Tables) -> Iterator[str]:
@@ -132,11 +141,11 @@ def _components(tables: Tables) -> Iterator[str]:
         values = shares[measure]
         if values.abs().max() > _SAME:
             top = shares.loc[values.idxmin() if measure == "identity" else values.idxmax()]
+            attention, mlp = values[is_attention].sum(), values[shares["component"] == "mlp"].sum()
             yield (
-                f"Over all blocks, attention changes {measure} by {values[is_attention].sum():+.2g} "
-                f"and MLPs by {values[shares['component'] == 'mlp'].sum():+.2g}. The largest "
-                f"single {'loss' if measure == 'identity' else 'gain'} comes from {_name(top)} "
-                f"({top[measure]:+.2g})."
+                f"Over all blocks, attention changes {measure} by {attention:+#.2g} and MLPs by "
+                f"{mlp:+#.2g}. The largest single {'loss' if measure == 'identity' else 'gain'} "
+                f"comes from {_name(top)} ({top[measure]:+#.2g})."
             )
     if (sources := main_head(tables)) is not None:
         weights = sources.groupby("token")["attention"].sum() / sources["id"].nunique()
@@ -153,18 +162,20 @@ def _lens(tables: Tables, n_layers: int) -> Iterator[str]:
         agreeing = (tables["lens"]["output_rank"] == 1).groupby(tables["lens"]["state"]).mean()
         settled = max(agreeing.index[agreeing < 0.5], default=-1) + 1
         when = "only after the last block" if settled >= n_layers else f"from state {settled} on"
-        yield f"The logit lens gives the model's own top token in at least half the contexts {when}."
+        yield f"The logit lens gives the model's own top token for half the contexts {when}."
 
 
 def _when(states: "pd.Series[int]") -> str:
     reached = states.dropna()
     if reached.empty:
-        return "in no context"
+        return _NEVER
     low, high = int(reached.min()), int(reached.max())
     where = f"at state {low}"
     if high > low:
         where = f"at states {low} to {high} (median {reached.median():g})"
-    return where if len(reached) == len(states) else f"{where} in {len(reached)} of {len(states)}"
+    if len(reached) < len(states):
+        where += f" in {len(reached)} of {len(states)} contexts"
+    return where
 
 
 def _name(row: "pd.Series[object]") -> str:

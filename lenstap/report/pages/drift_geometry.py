@@ -15,6 +15,7 @@ Tables = Mapping[str, pd.DataFrame]
 #: Beyond this many words, a figure shows their mean, or only the first of them.
 MOST_WORDS = 4
 _MOST_PATHS = 60
+_MOST_NAMED = 4
 _UNLABELLED = "no sense given"
 _METRICS = {
     (0, 0): ("cosine", "Cosine separation", "within − between"),
@@ -169,6 +170,7 @@ def trajectory_chart(tables: Tables, n_layers: int) -> Chart | None:
             ax.set_title(f"{title} ({own[f'{prefix}variance_shown'].iloc[0]:.0%} of variance)")
             ax.set(xlabel="first principal component", ylabel="second principal component")
             ax.grid(False)
+            ax.margins(0.1)
         whole.legend()
     caption = (
         "Each line is one context, from its embedding (ring) to the final state (arrowhead), with "
@@ -190,8 +192,13 @@ def _draw_paths(
             continue
         paths = own[columns].to_numpy().reshape(-1, last + 1, 2)
         shown = paths[: max(_MOST_PATHS // len(colors), 1)]
-        for path in shown:
-            ax.plot(*path.T, color=shade, linewidth=0.9, alpha=0.5 if len(shown) < 10 else 0.25)
+        for name, path in zip(own["id"].unique(), shown, strict=False):
+            ax.plot(*path.T, ".-", c=shade, lw=0.9, ms=3, alpha=0.55 if len(shown) < 10 else 0.25)
+            if prefix and 1 < len(paths) <= _MOST_NAMED:
+                tip = tuple(path[np.argmax(np.hypot(*path.T))])
+                offset = (0, 5 if tip[1] > 0 else -11)
+                note = ax.annotate(label(name, 16), tip, offset, textcoords="offset points")
+                note.set(ha="center", color=shade, size=8)
         mean = paths.mean(0)
         ax.plot(*mean[:-1].T, "o-", color=shade, linewidth=2.2, label=label(sense, 24), zorder=3)
         arrow = {"arrowstyle": "-|>", "color": shade, "lw": 2.2, "shrinkA": 0, "shrinkB": 0}

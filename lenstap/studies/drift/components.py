@@ -30,7 +30,8 @@ def attribution_table(
     anatomy: Anatomy, paths: Trajectories, indices: Sequence[int], writes: Writes
 ) -> pd.DataFrame:
     """A word's rows of one state sum to the change of its measures on reaching that state."""
-    contexts, rows = paths.contexts.subset(indices), []
+    contexts = paths.contexts.subset(indices)
+    rows: list[tuple[object, ...]] = []
     embedding, words = paths.embedding[indices], contexts.by_word()
     for layer in range(anatomy.n_layers):
         before, after = paths.states[layer : layer + 2, indices].double()
@@ -77,7 +78,11 @@ def sources_table(
             "separation": own[own["separation"] > 0].nlargest(TOP_HEADS, "separation"),
             "identity": own[own["identity"] < 0].nsmallest(TOP_HEADS, "identity"),
         }
-        chosen = [(m, *at) for m, top in main.items() for at in top[["layer", "head"]].to_numpy()]
+        chosen = [
+            (measure, int(layer), int(head))
+            for measure, top in main.items()
+            for layer, head in top[["layer", "head"]].to_numpy()
+        ]
         for member in words[word]:
             context, target = contexts[member], paths.targets[indices[member]]
             for measure, layer, head in chosen:

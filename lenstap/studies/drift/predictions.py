@@ -15,14 +15,18 @@ from lenstap.probes.formulas import top_next_tokens
 from lenstap.probes.logit_lens import Lens, logit_lens
 from lenstap.studies.drift.trajectories import Trajectories
 
+TOP = 5
 _ROWS_AT_ONCE = 128
 
 
 def next_tokens_table(anatomy: Anatomy, tokenizer: Any, paths: Trajectories) -> pd.DataFrame:
     head = Head.of(anatomy)
-    parts = [top_next_tokens(head, part) for part in paths.at_last[-1].split(_ROWS_AT_ONCE)]
-    probability, token_id = (torch.cat(column).cpu() for column in zip(*parts, strict=True))
-    labels, (n, top) = paths.labels(), token_id.shape
+    labels, n, top = paths.labels(), len(paths.targets), min(TOP, len(head.weight))
+    # Filled in place: small results kept between the freed logits stop the heap from reusing them.
+    probability, token_id = torch.empty(n, top), torch.empty(n, top, dtype=torch.long)
+    for start in range(0, n, _ROWS_AT_ONCE):
+        part = slice(start, start + _ROWS_AT_ONCE)
+        probability[part], token_id[part] = top_next_tokens(head, paths.at_last[-1, part], top)
     return (
         labels.loc[labels.index.repeat(top)]
         .reset_index(drop=True)

@@ -49,6 +49,8 @@ def pair_accuracy_table(
 ) -> pd.DataFrame | None:
     """Call two senses the same above a threshold of context that was chosen on other pairs."""
     pairs = paths.contexts.pairs
+    if any(pair.rating is not None for pair in pairs):
+        return None
     same = np.array([bool(pair.same) for pair in pairs], dtype=bool)
     rows = []
     for split, folds in _pair_folds(paths.contexts, seed):

@@ -110,7 +110,8 @@ def trace(
             if norm is not None:
                 normalised[into] = batch.pool(norm.normalise(before_norm))[rows]
             bar.update(len(into))
-    return Trajectories(contexts, targets, states, at_last, embedding, norm and normalised, norm)
+    bare = None if norm is None else normalised
+    return Trajectories(contexts, targets, states, at_last, embedding, bare, norm)
 
 
 def _require_finite(anatomy: Anatomy, contexts: Contexts, states: Tensor, rows: list[int]) -> None:

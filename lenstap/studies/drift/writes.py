@@ -48,7 +48,8 @@ def read_writes(
                 sites[block_site(kind, layer)] = (kind, layer)
     batches = list(word_batches(targets, pooling, anatomy.device))
     parts: dict[tuple[str, int], list[Tensor]] = {}
-    devices, patterns, attended = {}, {}, {}
+    attended: dict[int, Tensor] = {}
+    devices, patterns = {}, {}
 
     def keep(key: tuple[str, int], grid: Tensor, **_: object) -> None:
         if grid.shape[:2] == batch.token_ids.shape:
