@@ -11,8 +11,9 @@ from lenstap.instrument.errors import InputError
 if TYPE_CHECKING:
     from lenstap.instrument.anatomy import Anatomy
 
-# Vocabulary rows widened at a time, so that a half-precision matrix is never copied whole.
-_WIDEN_ROWS = 8192
+# Vocabulary rows at a time: a half-precision matrix is never widened whole, and on a CPU blocks
+# that stay in the cache are faster than one product.
+_BLOCK_ROWS = 2048
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,11 +47,9 @@ class Head:
     def logits(self, final: Tensor) -> Tensor:
         """[..., d_model] to [..., vocabulary]."""
         final = final.to(self.weight.device, torch.float32)
-        if self.weight.dtype == torch.float32:
-            raw = final @ self.weight.T
-        else:
-            raw = torch.cat([final @ rows.float().T for rows in self.weight.split(_WIDEN_ROWS)], -1)
-        return self._finish(raw, self.bias)
+        columns = final.reshape(-1, final.shape[-1]).T
+        raw = torch.cat([(rows.float() @ columns).T for rows in self.weight.split(_BLOCK_ROWS)], 1)
+        return self._finish(raw.view(*final.shape[:-1], len(self.weight)), self.bias)
 
     def logits_of(self, final: Tensor, token_ids: Tensor) -> Tensor:
         """[n, d_model] and [n, k] to [n, k], without the rest of the vocabulary."""

@@ -45,7 +45,7 @@ def load_model(
     place = resolve_device(device)
     config = load_config(str(name), revision=revision, trust_remote_code=trust_remote_code)
     try:
-        model, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             name,
             output_loading_info=True,
             config=config,
@@ -55,6 +55,7 @@ def load_model(
         )
     except Exception as error:
         raise InputError(f"cannot load the weights of {name!r}: {first_line(error)}") from error
+    model, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise InputError(
             f"{name} lacks {len(missing)} of its weights, such as {missing[0]}, so the model would "

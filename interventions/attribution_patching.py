@@ -1,6 +1,7 @@
 """Attribution patching: every cell estimated from one gradient, taken by TransformerLens."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,12 +34,16 @@ def gradients(
 ) -> dict[str, Tensor]:
     """Of each prompt's metric, [prompt, position, width] by site."""
     prompts = torch.arange(len(baseline.prompts))
+
+    def total(outputs: Any) -> Tensor:
+        return readout(outputs, prompts).sum()
+
     with torch.enable_grad(), _LastToken(anatomy, sites, baseline) as taps:
         cache = cache_activation_and_gradient(
             taps,
             prompts,
-            lambda outputs: readout(outputs, prompts).sum(),
-            list(sites),  # type: ignore[arg-type]
+            total,
+            list(sites),
         )
     return {
         site: torch.zeros_like(baseline.activations[site]) if found is None else found.flatten(2)

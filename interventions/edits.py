@@ -96,6 +96,7 @@ class Edits:
 
         def write(tensor: Tensor, hook: object) -> Tensor:
             parts = tensor.reshape(*tensor.shape[:2], -1, self.values.shape[-1])
-            return parts.index_put((row, slot, self.part), self.values.to(parts)).view_as(tensor)
+            written: Tensor = parts.index_put((row, slot, self.part), self.values.to(parts))
+            return written.view_as(tensor)
 
         return write

@@ -21,7 +21,7 @@ _USEFUL_TOKENS = {"cpu": 1024, "cuda": 32768}
 # Vectors of d_model that a block holds for each token at its peak, mostly in the MLP.
 _WORKING_VECTORS = 32
 # Vocabulary-sized float32 rows that a readout holds for each cell.
-_READOUT_ROWS = 5
+_READOUT_ROWS = 8
 
 
 class Engine:

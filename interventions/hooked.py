@@ -24,7 +24,7 @@ def run_hooked(anatomy: Anatomy, hooks: Sequence[SiteHook], forward: Callable[[]
     fired: list[str] = []
     with Taps(anatomy, dict.fromkeys(site for site, _ in hooks), first=True) as taps:
         for site, point in taps.hook_dict.items():
-            point.add_hook(lambda tensor, hook, site=site: fired.append(site))  # type: ignore[misc]
+            point.add_hook(lambda tensor, hook, site=site: fired.append(site))
         for site, function in hooks:
             taps.hook_dict[site].add_hook(function)
         result = forward()

@@ -1,6 +1,5 @@
 """Long experiments as units of work: shown, saved as they finish, and split over ranks."""
 
-import hashlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
@@ -14,13 +13,13 @@ from lenstap.instrument import ranks
 from lenstap.instrument.anatomy import Anatomy
 from lenstap.instrument.errors import InputError, LenstapError, warn
 from lenstap.instrument.files import sealed
+from lenstap.instrument.fingerprint import weights_fingerprint
 from lenstap.instrument.result import digest
 
 Unit = TypeVar("Unit")
 
 # Raise this when a saved unit comes to mean something else: old ones are then computed afresh.
 _FORMAT = 1
-_WEIGHTS_SAMPLED = 4096
 
 
 class Journal:
@@ -35,7 +34,7 @@ class Journal:
         split_ranks: bool = False,
     ) -> None:
         self._folder = None if folder is None else Path(folder)
-        self._model = None if folder is None else _fingerprint(anatomy)
+        self._model = folder and [weights_fingerprint(anatomy), anatomy.config.to_json_string()]
         self._progress = progress and ranks.rank() == 0
         self._split = split_ranks
 
@@ -88,13 +87,3 @@ def _write(path: Path, value: Tensor) -> None:
             np.savez(file, value=value.numpy())
     except OSError as error:
         raise LenstapError(f"cannot write {path}: {error}. Earlier work is kept.") from error
-
-
-def _fingerprint(anatomy: Anatomy) -> str:
-    """The config and an even sample of every parameter."""
-    total = hashlib.sha256(anatomy.model.config.to_json_string().encode())
-    for parameter in anatomy.model.parameters():
-        flat = parameter.detach().flatten()
-        sample = flat[:: max(1, len(flat) // _WEIGHTS_SAMPLED) | 1]
-        total.update(sample.float().cpu().numpy().tobytes())
-    return f"{anatomy.dtype} {total.hexdigest()}"

@@ -86,11 +86,11 @@ class _Editor:
     def note_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._call = self._read_call(args, kwargs)
 
-    def edit(self, activation: Tensor, hook: object) -> Tensor:
+    def edit(self, tensor: Tensor, hook: object) -> Tensor:
         if self._head is None:
-            return self._edited(activation)
-        result = activation.clone()
-        result[:, :, self._head] = self._edited(activation[:, :, self._head])
+            return self._edited(tensor)
+        result = tensor.clone()
+        result[:, :, self._head] = self._edited(tensor[:, :, self._head])
         return result
 
     def _edited(self, activation: Tensor) -> Tensor:

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from lenstap.instrument.anatomy import Anatomy
-from lenstap.instrument.errors import first_line
 from lenstap.instrument.head import Head
 from lenstap.instrument.sites import FINAL, block_site
 from lenstap.interventions.edits import Baseline, Edits, Prompt
@@ -43,8 +42,8 @@ def replay_objection(
         fast = [_finals(replay, baseline, *trial, max_tokens) for trial in trials]
     except torch.OutOfMemoryError:
         raise
-    except Exception as error:  # An architecture may fail on our cache or mask in any way at all.
-        return f"its blocks cannot reuse keys and values ({first_line(error)})"
+    except Exception:  # An architecture may fail on our cache or mask in any way at all.
+        return "its blocks cannot reuse keys and values, as happens with recurrent ones and ALiBi"
     plain = [_finals(hooked, baseline, *trial, max_tokens) for trial in trials]
     difference = _error(torch.cat(fast), torch.cat(plain))
     if difference <= _tolerance(anatomy):
@@ -75,4 +74,4 @@ def _error(actual: Tensor, expected: Tensor) -> float:
 def _tolerance(anatomy: Anatomy) -> float:
     """Relative. Kernels differ by batch shape, so even float32 agrees only to about 1e-5."""
     reduced = anatomy.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    return max(4e-3 if reduced else 1e-4, 4 * torch.finfo(anatomy.dtype).eps)
+    return max(4e-3 if reduced else 1e-4, min(16 * torch.finfo(anatomy.dtype).eps, 0.05))

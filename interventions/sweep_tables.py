@@ -34,7 +34,7 @@ class SweepValues:
 
     def summary(self, seed: int) -> pd.DataFrame:
         """One row for each cell, over the pairs that have its position."""
-        weight, count = self._present * 1.0, self._present.sum(1)
+        weight, count = self._present.astype(np.float64), self._present.sum(1)
         patched, clean, corrupt, effect = (
             (values * weight).sum(1) / count
             for values in (self.patched, self.clean, self.corrupt, self._effect)

@@ -34,7 +34,7 @@ def learn_subspace(
         with torch.enable_grad():
             values = own + project(delta, _orthonormal(free)).to(own)
             edits = Edits.one_each(prompt, position, values)
-            slopes = []
+            slopes: list[Tensor] = []
             for cells, outputs in engine.run(baseline, site, edits):
                 loss = torch.nn.functional.softplus(-toward_donor(outputs, cells)).sum()
                 # Not backward(), which would write to the gradients of the user's model.

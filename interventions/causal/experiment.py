@@ -160,7 +160,8 @@ class Experiment:
             added = nudges(
                 vectors[recipient],
                 vectors[donor],
-                *bases[fold].unbind(1),
+                bases[fold, 0],
+                bases[fold, 1],
                 means[fold].float(),
                 noise[pairs],
             )

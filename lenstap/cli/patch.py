@@ -1,12 +1,13 @@
 """lenstap patch"""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import click
 
 from lenstap.cli import options, patching_options
-from lenstap.cli.options import ModelChoice
+from lenstap.cli.options import Command, ModelChoice
 from lenstap.cli.output import Output
 from lenstap.instrument.errors import InputError, warn
 from lenstap.instrument.sites import BLOCK_SITES
@@ -14,7 +15,7 @@ from lenstap.readers.prompt_pairs import PromptPair, read_prompt_pairs
 from lenstap.readers.rows import gather
 
 
-def _choice(name: str, choices: tuple[str, ...], help: str) -> Any:
+def _choice(name: str, choices: tuple[str, ...], help: str) -> Callable[[Command], Command]:
     kind = click.Choice(choices)
     return click.option(name, type=kind, default=choices[0], show_default=True, help=help)
 

@@ -52,7 +52,7 @@ def key_figure(name: str, verdicts: pd.DataFrame, effects: pd.DataFrame, n_layer
         if ax is below and len(marked):
             span = marked.min() - 0.5, n_layers + 1.4
             hatch = {"fill": False, "hatch": "///", "edgecolor": "#C9CED6", "linewidth": 0}
-            ax.axvspan(*span, label="by construction", zorder=0.5, **hatch)  # type: ignore[arg-type]
+            ax.axvspan(*span, label="by construction", zorder=0.5, **hatch)
         ax.legend(loc="upper left", bbox_to_anchor=(1, 1))
     above.set_xlabel("")
     return Chart(
