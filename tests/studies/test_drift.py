@@ -268,3 +268,12 @@ def test_a_gpu_gives_the_cpus_tables():
 
 def test_five_thousand_contexts_build_no_table_of_all_pairs():
     assert 0 < largest_square(5000) <= TABLE_SIZE
+
+
+def test_a_context_without_a_sense_is_compared_with_all_and_counts_for_no_sense():
+    model, extra = tiny_model(), lt.WordInContext("A loan felt light", "light", id="extra")
+    result = run(model, [*CONTEXTS[:5], extra], detail=0)
+    expected = run(model, CONTEXTS[:5], detail=0).identity["context"]
+    np.testing.assert_allclose(result.identity["context"][:-STATES], expected, atol=1e-6)
+    with_all = result.context.query("id_b == 'extra'").groupby("state")["context"].mean()
+    np.testing.assert_allclose(result.identity["context"][-STATES:], with_all, atol=1e-9)

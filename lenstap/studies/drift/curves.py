@@ -12,6 +12,7 @@ from lenstap.probes import formulas
 from lenstap.probes.baseline import Baseline
 from lenstap.probes.separations import number_labels
 from lenstap.readers.contexts import Contexts, Pair
+from lenstap.studies.drift.separation import labelled_words
 from lenstap.studies.drift.trajectories import Trajectories
 
 #: However many words share `max_pairs`, each may have those of six contexts.
@@ -22,14 +23,14 @@ _PAIRS_AT_ONCE = 4096
 def context_curves(paths: Trajectories, baseline: Baseline) -> dict[str, Tensor]:
     """Each [states, n]. A context's `context` is its mean cosine with the word's other senses.
 
-    Without a second sense, it is the mean with all the word's other contexts.
+    Without a sense, or a second one, it is the mean with all the word's other contexts.
     """
     raw, z_scored = (torch.empty(paths.states.shape[:2], dtype=torch.float64) for _ in range(2))
-    for indices in paths.contexts.by_word().values():
-        senses = [paths.contexts[index].sense for index in indices]
-        # Unlabelled contexts, or those of a word's only sense, each stand alone.
-        several = len(set(senses) - {None}) > 1
-        cells = [s if several and s is not None else i for i, s in enumerate(senses)]
+    # Each context first stands alone; those with a sense are then measured again by sense.
+    labelled = [(indices, senses) for _, indices, senses in labelled_words(paths.contexts)]
+    settled = {tuple(indices) for indices, _ in labelled}
+    alone = [(i, i) for i in paths.contexts.by_word().values() if tuple(i) not in settled]
+    for indices, cells in (*alone, *labelled):
         cell = number_labels("senses", cells, len(cells))
         for state, vectors in enumerate(paths.states):
             raw[state, indices] = _with_other_cells(vectors[indices], cell)
