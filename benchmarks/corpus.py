@@ -89,6 +89,7 @@ def main():
     parser.add_argument("--max-tokens", type=int)
     parser.add_argument("--batch-tokens", type=int, default=1024)
     parser.add_argument("--bare-every", type=int, default=1, help="time the twin on every n-th")
+    parser.add_argument("--out", help="also save the study's report here")
     given = parser.parse_args()
     if given.random_weights:
         model = AutoModelForCausalLM.from_config(GPT2Config(n_layer=6)).to(given.device).eval()
@@ -111,6 +112,8 @@ def main():
     print(f"{hardware(given.device)}; {n_tokens:,} tokens in {twin.calls} forward calls")
     print(f"bare blocks {bare:.1f} s, lt.corpus {ours:.1f} s: {ours / bare:.3f}×")
     print(f"peak memory {tenth / 1e6:,.0f} MB after a tenth, {whole / 1e6:,.0f} MB at the end")
+    if given.out:
+        lt.save(result, given.out)
 
 
 if __name__ == "__main__":

@@ -19,9 +19,8 @@ class Anisotropy(Probe):
         super().__init__()
 
     def measure(self, tokens: Tokens) -> Totals:
-        every = tokens.directed
-        among = torch.stack([every, every & (tokens.position != 0), every & ~tokens.sink]).double()
-        return {"n": among.sum(1), "unit_sum": among @ tokens.unit}
+        n, unit_sums = tokens.counts_by_kind(), tokens.unit_sums_by_kind()
+        return {"n": _nested(n), "unit_sum": _nested(unit_sums)}
 
     def summarise(self, state: int, totals: Totals) -> Iterator[Row]:
         n = totals["n"]
@@ -42,11 +41,10 @@ class RogueDimensions(Probe):
         super().__init__()
 
     def measure(self, tokens: Tokens) -> Totals:
-        weight = tokens.directed.double()
         return {
-            "n": weight.sum(),
-            "unit_sum": weight @ tokens.unit,
-            "unit_square_sum": weight @ tokens.unit.square(),
+            "n": tokens.counts_by_kind().sum(),
+            "unit_sum": tokens.unit_sums_by_kind().sum(0),
+            "unit_square_sum": tokens.unit_square_sums_by_kind().sum(0),
         }
 
     def summarise(self, state: int, totals: Totals) -> Iterator[Row]:
@@ -54,3 +52,9 @@ class RogueDimensions(Probe):
             shares = rogue_shares(totals["unit_sum"], totals["unit_square_sum"])
             for rank, dimension in enumerate(shares.argsort(descending=True)[: self._top], 1):
                 yield {"rank": rank, "dimension": dimension, "share": shares[dimension]}
+
+
+def _nested(by_kind: torch.Tensor) -> torch.Tensor:
+    """All tokens, those after position 0, and those that are no sink."""
+    ordinary, later, first = by_kind
+    return torch.stack([ordinary + later + first, ordinary + later, ordinary])

@@ -59,7 +59,7 @@ class Moments(Probe):
         mean = weight @ tokens.vectors / n.clamp(min=1)
         # Squares of deviations, since raw squares cancel when the mean dwarfs the spread.
         squares = weight @ (tokens.vectors - mean).square_()
-        return {"n": n, "mean": mean, "squares": squares, "unit_sum": weight @ tokens.unit}
+        return {"n": n, "mean": mean, "squares": squares, "unit_sum": tokens.unit_sums_by_kind()[0]}
 
     def combine(self, mine: Totals, theirs: Totals) -> Totals:
         both = super().combine(mine, theirs)

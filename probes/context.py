@@ -12,8 +12,8 @@ from lenstap.probes import formulas
 from lenstap.probes.baseline import Baseline
 from lenstap.probes.probe import Row, Totals
 from lenstap.probes.sampling import token_id_of
-from lenstap.probes.tokens import Tokens
-from lenstap.probes.words import WordProbe
+from lenstap.probes.tokens import Picker, Tokens
+from lenstap.probes.words import Admission, WordProbe
 
 MAX_WORDS = 1024
 # Totals with this prefix have a row for each word.
@@ -33,24 +33,25 @@ class _AcrossTexts(WordProbe):
             if name.startswith(_BY_WORD):
                 table.index_fill_(0, slots, 0)
 
-    def directions(self, state: int, tokens: Tokens, chosen: Tensor | slice) -> Totals:
-        return {"raw": tokens.unit[chosen]}
+    def directions(self, state: int, tokens: Tokens, pick: Picker) -> Totals:
+        return {"raw": pick(tokens.unit)}
 
-    def extras(self, tokens: Tokens, chosen: Tensor | slice) -> Totals:
+    def extras(self, tokens: Tokens, pick: Picker) -> Totals:
         return {}
 
-    def add(self, state: int, totals: Totals, slot: Tensor, tokens: Tokens) -> None:
-        chosen = tokens.where(slot < self._max_words)
-        slot = slot[chosen]
-        word_in_text = tokens.sequence[chosen] * (self._max_words + 1) + slot
+    def add(self, state: int, totals: Totals, step: Admission, tokens: Tokens) -> None:
+        slot = torch.where(tokens.directed, step.slot, self._max_words)
+        pick = tokens.picker(slot < self._max_words)
+        slot = pick(slot)
+        word_in_text = pick(tokens.sequence) * (self._max_words + 1) + slot
         ordered = word_in_text.sort().values
         cell = torch.searchsorted(ordered, word_in_text)
         repeats = (torch.searchsorted(ordered, word_in_text, right=True) - cell).double()
         sums = {"word_counts": torch.stack([torch.ones_like(repeats), 1 / repeats, repeats], 1)}
-        for form, unit in self.directions(state, tokens, chosen).items():
-            in_text = torch.zeros_like(unit).index_add_(0, cell, unit)[cell]
+        for form, unit in self.directions(state, tokens, pick).items():
+            in_text = torch.zeros_like(unit).index_add_(0, cell, unit).index_select(0, cell)
             sums |= {f"word_{form}": unit, f"word_{form}_same_text": (unit * in_text).sum(1)}
-        self._add_sums(totals, slot, sums | self.extras(tokens, chosen))
+        self._add_sums(totals, slot, sums | self.extras(tokens, pick))
 
     def add_totals(self, totals: Totals, slot: Tensor, theirs: Totals) -> None:
         sums = {n: t[:-1] if n.startswith(_BY_WORD) else t for n, t in theirs.items()}
@@ -110,9 +111,8 @@ class SelfSimilarity(_AcrossTexts):
     def __init__(self, *, min_texts: int = 5, max_words: int = MAX_WORDS, seed: int = 0) -> None:
         super().__init__(min_texts=min_texts, max_words=max_words, seed=seed)
 
-    def extras(self, tokens: Tokens, chosen: Tensor | slice) -> Totals:
-        weight = tokens.directed.double()
-        return {"n": weight.sum(), "unit_sum": weight @ tokens.unit}
+    def extras(self, tokens: Tokens, pick: Picker) -> Totals:
+        return {"n": tokens.counts_by_kind().sum(), "unit_sum": tokens.unit_sums_by_kind().sum(0)}
 
     def _measures(self, state: int, totals: Totals, slots: Tensor) -> Totals:
         similarity = self._similarity(totals, slots, "raw")
@@ -145,14 +145,14 @@ class Context(_AcrossTexts):
             self._baseline.require_covers(source)
         super().start(source)
 
-    def directions(self, state: int, tokens: Tokens, chosen: Tensor | slice) -> Totals:
-        forms = super().directions(state, tokens, chosen)
+    def directions(self, state: int, tokens: Tokens, pick: Picker) -> Totals:
+        forms = super().directions(state, tokens, pick)
         if self._baseline:
-            forms["z"] = formulas.unit(self._baseline.z_scored(state, tokens.vectors[chosen]))
+            forms["z"] = formulas.unit(self._baseline.z_scored(state, pick(tokens.vectors)))
         return forms
 
-    def extras(self, tokens: Tokens, chosen: Tensor | slice) -> Totals:
-        return {"word_identity": tokens.identity[chosen]}
+    def extras(self, tokens: Tokens, pick: Picker) -> Totals:
+        return {"word_identity": pick(tokens.identity)}
 
     def _measures(self, state: int, totals: Totals, slots: Tensor) -> Totals:
         measures = {

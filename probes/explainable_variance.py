@@ -8,9 +8,9 @@ from torch import Tensor
 from lenstap.instrument.errors import require_count
 from lenstap.probes.formulas import maximum_explainable_variance
 from lenstap.probes.probe import Row, Totals
-from lenstap.probes.sampling import NO_KEY, merge_sample, new_sample, offer, sampled, token_keys
+from lenstap.probes.sampling import NO_KEY, merge_sample, new_sample, offer, sampled
 from lenstap.probes.tokens import Tokens
-from lenstap.probes.words import WordProbe
+from lenstap.probes.words import Admission, WordProbe
 
 # The baseline's pool holds this many samples of a word's size.
 _BASELINE_DRAWS = 16
@@ -45,10 +45,9 @@ class ExplainableVariance(WordProbe):
     def clear(self, totals: Totals, slots: Tensor) -> None:
         totals["occurrences_keys"].index_fill_(0, slots, NO_KEY)
 
-    def add(self, state: int, totals: Totals, slot: Tensor, tokens: Tokens) -> None:
-        key = token_keys(tokens, self._seed)
-        offer(totals, "occurrences", slot, key, tokens)
-        offer(totals, "pool", torch.zeros_like(slot), key, tokens)
+    def add(self, state: int, totals: Totals, step: Admission, tokens: Tokens) -> None:
+        offer(totals, "occurrences", step.slot, step.key, tokens)
+        offer(totals, "pool", torch.zeros_like(step.slot), step.key, tokens)
 
     def add_totals(self, totals: Totals, slot: Tensor, theirs: Totals) -> None:
         merge_sample(totals, theirs, "occurrences", slot)

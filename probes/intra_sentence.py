@@ -21,10 +21,7 @@ class IntraSentence(Probe):
         super().__init__()
 
     def measure(self, tokens: Tokens) -> Totals:
-        counted = tokens.directed
-        n, vector_sum, unit_sum = tokens.sums_by_sequence(
-            counted, counted.double(), tokens.vectors, tokens.unit
-        )
+        n, vector_sum, unit_sum = tokens.sums_by_sequence()
         similarity = torch.where(n > 1, intra_sentence_similarity(vector_sum, unit_sum, n), 0)
         return {
             "sum": similarity.sum(),

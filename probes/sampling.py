@@ -20,14 +20,17 @@ def token_keys(tokens: Tokens, seed: int) -> Tensor:
     """A key for each occurrence, from its step, sequence, position and token id."""
     key = _scrambled(_scrambled(tokens.sequence + (tokens.batch.step << 32)) + seed)
     key = _scrambled(key + (tokens.position << 32) + tokens.token_id)
-    return torch.where(tokens.keep, key & (NO_KEY >> 1), NO_KEY)
+    return key & (NO_KEY >> 1)
 
 
 def word_keys(tokens: Tokens, seed: int) -> Tensor:
     """A key for each token id, which `token_id_of` gives back."""
     token_id = tokens.token_id
     key = (_scrambled(token_id + (seed << _ID_BITS)) & _ID_MASK) << _ID_BITS | token_id
-    return torch.where(tokens.directed & (token_id >= 0), key, NO_KEY)
+    real = token_id >= 0
+    if tokens.batch.keep is not None:
+        real &= tokens.batch.keep.to(tokens.device)
+    return torch.where(real, key, NO_KEY)
 
 
 def token_id_of(word_key: Tensor) -> Tensor:
@@ -50,19 +53,19 @@ def slots_won(held: Tensor, group: Tensor, key: Tensor) -> Tensor:
     return torch.where(wins, group * size + columns.flatten()[match], n_groups * size)
 
 
-def admit_words(held: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
-    """Keep the smallest distinct keys in `held`, whose last slot is the spare.
+def admit_words(held: Tensor, key: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Keep the smallest distinct keys. The last slot of `held` is the spare.
 
-    Returns the slots that changed hands, and each key's slot. A word that is held at the end was
-    held from its first occurrence on, so its sums are complete.
+    Returns the new `held`, the slots that changed hands, and each key's slot. A word that is held
+    at the end was held from its first occurrence on, so its sums are complete.
     """
     distinct = key.sort().values
     is_old = _slot_of(held[:-1], distinct) < len(held) - 1
     is_old[1:] |= distinct[1:] == distinct[:-1]
     newcomers = torch.where(is_old, NO_KEY, distinct)
     taken = slots_won(held[None, :-1], torch.zeros_like(key), newcomers)
-    held.index_copy_(0, taken, newcomers)
-    return taken, _slot_of(held[:-1], key)
+    held = held.index_copy(0, taken, newcomers)
+    return held, taken, _slot_of(held[:-1], key)
 
 
 def new_sample(name: str, n_groups: int, size: int, like: Tensor) -> Totals:
@@ -75,10 +78,11 @@ def new_sample(name: str, n_groups: int, size: int, like: Tensor) -> Totals:
 
 
 def offer(totals: Totals, name: str, group: Tensor, key: Tensor, tokens: Tokens) -> None:
-    """Let a step's tokens into a sample."""
-    slot = slots_won(totals[f"{name}_keys"][:-1], group, key)
-    winners = tokens.where(slot < len(totals[name]) - 1)
-    _write(totals, name, slot[winners], key[winners], tokens.hidden[winners])
+    """Let a step's directed tokens into a sample."""
+    held, key = totals[f"{name}_keys"], torch.where(tokens.directed, key, NO_KEY)
+    hopeful = tokens.picker((group < len(held) - 1) & (key < held.amax(1)[group]))
+    if len(key := hopeful(key)):
+        _write(totals, name, slots_won(held[:-1], hopeful(group), key), key, hopeful(tokens.hidden))
 
 
 def merge_sample(mine: Totals, theirs: Totals, name: str, groups: Tensor) -> None:

@@ -11,7 +11,7 @@ from lenstap.instrument.observer import Source
 from lenstap.probes.baseline import Baseline
 from lenstap.probes.formulas import adjusted_separation, anisotropy_adjusted, unit
 from lenstap.probes.probe import Probe, Totals, moved
-from lenstap.probes.sampling import NO_KEY, merge_sample, new_sample, offer, sampled, token_keys
+from lenstap.probes.sampling import merge_sample, new_sample, offer, sampled, token_keys
 from lenstap.probes.separations import EXACT_SIZE, Gap, cosine_gap, distance_gap
 from lenstap.probes.significance import separation_with_interval
 from lenstap.probes.splitting import Grouped
@@ -38,7 +38,7 @@ class _Sense(Probe):
         held = self._totals.get(state) or new_sample("sample", 1, self._size, tokens.hidden)
         totals = self._totals[state] = moved(held, tokens.device)
         totals |= {name: totals.get(name, 0) + new for name, new in sums.items()}
-        key = torch.where(tokens.directed, token_keys(tokens, self._seed), NO_KEY)
+        key = token_keys(tokens, self._seed)
         offer(totals, "sample", torch.zeros_like(key), key, tokens)
 
     def combine(self, mine: Totals, theirs: Totals) -> Totals:

@@ -143,8 +143,7 @@ class Grouped(_Split):
             self._batch, self._shares = tokens.batch, self._divide(tokens.batch)
         for value, (batch, index) in self._shares.items():
             share = Tokens(tokens.hidden if index is None else tokens.hidden[index], batch)
-            share.keep = share.keep & (tokens.keep if index is None else tokens.keep[index])
-            self.part(value).observe(state, share)
+            self.part(value).observe(state, share if tokens.has_sinks else share.without_sinks())
 
     def end_step(self, batch: Batch, complete: bool) -> None:
         for value, (share, _) in self._shares.items():

@@ -1,6 +1,7 @@
 """One state of one step, in the forms that probes sum. Nothing here waits for the device."""
 
 import copy
+from collections.abc import Callable
 from functools import cached_property
 from typing import Self
 
@@ -13,12 +14,15 @@ from lenstap.instrument.selection import can_compact
 from lenstap.probes.formulas import identity
 from lenstap.probes.sinks import attention_sinks
 
+Picker = Callable[[Tensor], Tensor]
+
 
 class _Forms:
     """What is worth computing once, however many probes read it."""
 
     def __init__(self, hidden: Tensor, batch: Batch) -> None:
         self.hidden, self.batch = hidden, batch
+        self.can_count = batch.keep is None and can_compact(hidden.device)
 
     def blanked(self, values: Tensor) -> Tensor:
         """Masked slots may hold NaN, which a weight of zero would not remove."""
@@ -38,7 +42,11 @@ class _Forms:
 
     @cached_property
     def unit(self) -> Tensor:
-        return self.vectors / self.norm.clamp(min=1e-300)[:, None]
+        return self.vectors * self.inverse_norm[:, None]
+
+    @cached_property
+    def inverse_norm(self) -> Tensor:
+        return torch.where(self.norm != 0, self.norm.reciprocal(), 0)
 
     @cached_property
     def identity(self) -> Tensor:
@@ -64,6 +72,43 @@ class _Forms:
         position, sequence = self.batch.position.to(device), self.batch.sequence.to(device)
         return attention_sinks(self.norm, position, sequence, self.keep)
 
+    @cached_property
+    def kinds(self) -> Tensor:
+        """[3, n]: ordinary tokens, sinks after position 0, and position 0. No zero vectors."""
+        first = self.batch.position.to(self.hidden.device) == 0
+        kinds = torch.stack([self.keep & ~self.sink, self.sink & ~first, self.sink & first])
+        return (kinds & (self.norm != 0)).double()
+
+    @cached_property
+    def unit_sums(self) -> Tensor:
+        return self._by_kind(self.vectors, self.inverse_norm)
+
+    @cached_property
+    def unit_square_sums(self) -> Tensor:
+        return self._by_kind(self.vectors.square(), self.inverse_norm.square())
+
+    @cached_property
+    def sequence_sums(self) -> tuple[Tensor, ...]:
+        """Count, vector sum and unit sum, each [sequences, 2, ...] with the sinks second."""
+        sequence = self.batch.sequence.to(self.hidden.device)
+        row = (sequence.diff(prepend=sequence[:1]) != 0).cumsum(0)
+        rows = int(row[-1]) + 1 if self.can_count else len(row)
+        cell = 2 * row + self.sink
+        return tuple(
+            v.new_zeros(2 * rows, *v.shape[1:]).index_add_(0, cell, v).unflatten(0, (rows, 2))
+            for v in (self.kinds.sum(0), self.vectors, self.unit)
+        )
+
+    def picker(self, wanted: Tensor) -> Picker:
+        if not self.can_count:
+            return lambda values: values
+        index = wanted.nonzero()[:, 0]
+        return lambda values: values.index_select(0, index)
+
+    def _by_kind(self, values: Tensor, scale: Tensor) -> Tensor:
+        weights, sinks = self.kinds * scale, self.picker(self.sink)
+        return torch.cat([(weights[0] @ values)[None], sinks(weights[1:].T).T @ sinks(values)])
+
 
 class Tokens:
     """The n tokens of a step at one state. Only those where `keep` is true may be counted.
@@ -74,28 +119,35 @@ class Tokens:
     def __init__(self, hidden: Tensor, batch: Batch) -> None:
         self.batch, self.device = batch, hidden.device
         self._forms = _Forms(hidden, batch)
-        self.keep = self._forms.keep
+        self.keep, self.has_sinks = self._forms.keep, True
 
     def without_sinks(self) -> Self:
         narrowed = copy.copy(self)
-        narrowed.keep = self.keep & ~self.sink
+        narrowed.keep, narrowed.has_sinks = self.keep & ~self._forms.sink, False
         return narrowed
 
-    def where(self, wanted: Tensor) -> Tensor | slice:
-        """An index that covers the wanted tokens, and the rest too if dropping them would wait."""
-        return wanted.nonzero()[:, 0] if self._can_count else slice(None)
+    def picker(self, wanted: Tensor) -> Picker:
+        """Takes the wanted rows of a tensor, and the rest too where dropping them would wait."""
+        return self._forms.picker(wanted)
 
-    def sums_by_sequence(self, wanted: Tensor, *values: Tensor) -> list[Tensor]:
-        """Each of [n, ...] `values`, summed over the wanted tokens. Rows of zeros may follow."""
-        sequence = self.sequence
-        row = (sequence.diff(prepend=sequence[:1]) != 0).cumsum(0)
-        spare = int(row[-1]) + 1 if self._can_count else len(row)
-        row = torch.where(wanted, row, spare)
-        return [v.new_zeros(spare + 1, *v.shape[1:]).index_add_(0, row, v)[:-1] for v in values]
+    def counts_by_kind(self) -> Tensor:
+        """[3]: the directed tokens that are ordinary, later sinks, and at position 0."""
+        return self._shown(self._forms.kinds.sum(1))
 
-    @property
-    def _can_count(self) -> bool:
-        return self.batch.keep is None and can_compact(self.device)
+    def unit_sums_by_kind(self) -> Tensor:
+        return self._shown(self._forms.unit_sums)
+
+    def unit_square_sums_by_kind(self) -> Tensor:
+        return self._shown(self._forms.unit_square_sums)
+
+    def sums_by_sequence(self) -> list[Tensor]:
+        """Each sequence's count, sum of vectors and sum of unit vectors. Zeros may follow."""
+        return [s.sum(1) if self.has_sinks else s[:, 0] for s in self._forms.sequence_sums]
+
+    def _shown(self, by_kind: Tensor) -> Tensor:
+        if self.has_sinks:
+            return by_kind
+        return torch.cat([by_kind[:1], torch.zeros_like(by_kind[1:])])
 
     @property
     def hidden(self) -> Tensor:

@@ -47,7 +47,9 @@ def stream(offset=0.0, dtype="float32"):
                 ids = rng.integers(VOCAB, size=length)
                 records += [(step, row, sequence, p, i, sense) for p, i in enumerate(ids)]
                 sequence += 1
-    tokens = pd.DataFrame(records, columns="step row sequence position token_id sense".split())
+    tokens = pd.DataFrame(
+        records, columns=["step", "row", "sequence", "position", "token_id", "sense"]
+    )
     embedding = rng.normal(size=(VOCAB, WIDTH))[tokens.token_id]
     steps = rng.normal(size=(len(STATES), len(tokens), WIDTH)) + rng.normal(
         size=(len(STATES), 1, WIDTH)

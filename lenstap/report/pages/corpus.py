@@ -73,6 +73,11 @@ def _findings(tables: Mapping[str, pd.DataFrame], n_tokens: int) -> Iterator[str
             f"context falls below identity for {raw:.0%} of {len(words):,} sampled words on raw "
             f"cosines, {adjusted:.0%} after adjusting for anisotropy and {z_scored:.0%} z-scored."
         )
+        if at_once := int(words["context_dominance_adjusted"].eq(0).sum()):
+            yield (
+                f"for {at_once / len(words):.0%} of the words the adjusted crossing is at state 0, "
+                "before any block has run, so it reflects position and not context."
+            )
 
 
 def _half_life_finding(medians: pd.DataFrame) -> str:

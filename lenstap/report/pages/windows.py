@@ -36,9 +36,11 @@ def page(tables: Mapping[str, pd.DataFrame], manifest: Mapping[str, Any]) -> Pag
         _draw_map(left, grid, value)
         _draw_lines(right, grid, value, manifest["n_layers"])
         left.set_title(label(name or value, 60))
-    caption = f"Each point covers {manifest['steps']:,} forward calls, from the step shown."
+    caption, caveats = "The same contexts were measured at each step shown.", []
+    if manifest["steps"] is not None:
+        caption = f"Each point covers {manifest['steps']:,} forward calls, from the step shown."
+        caveats = ["Each window sees other tokens, so a change of data also moves these values."]
     changes = pd.concat(_changes(grid).assign(of=name) for name, grid in grids.items())
-    caveats = ["Each window sees other tokens, so a change of data also moves these values."]
     if len(grids) > len(shown):
         caveats.append(f"The figure shows the first {len(shown)} of {len(grids)} series.")
     return Page(
