@@ -1,5 +1,6 @@
 """Shows a StorageMeter every tensor that an operator makes."""
 
+import traceback
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -40,7 +41,7 @@ class Allocations(TorchDispatchMode):
     def __init__(self, meter: StorageMeter, on_error: Callable[[Exception], None]) -> None:
         super().__init__()
         self._meter, self._on_error = meter, on_error
-        self._active = self._stacked = self._stacked_in_inference = False
+        self._active = self._stacked = self._stacked_in_scope = False
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -51,21 +52,23 @@ class Allocations(TorchDispatchMode):
         self._active = True
         modes = _get_current_dispatch_mode_stack()
         if self not in modes:
-            self._stacked, self._stacked_in_inference = True, torch.is_inference_mode_enabled()
+            self._stacked, self._stacked_in_scope = True, _in_restoring_scope()
             _restack(modes, [self, *modes])
 
     def switch_off(self) -> None:
         self._active = False
-        if not self._stacked:
-            return
-        # Leaving inference mode restores the dispatch keys that it found. If those ask for a mode
-        # that is gone, every later operator fails; so there it idles until the next chance.
-        if torch.is_inference_mode_enabled() and not self._stacked_in_inference:
-            return
+        if not self._stacked or (not self._stacked_in_scope and _in_restoring_scope()):
+            return  # In the second case it idles until the next chance.
         modes = _get_current_dispatch_mode_stack()
         if self in modes:
             self._stacked = False
             _restack(modes, [mode for mode in modes if mode is not self])
+
+    def leave_forward(self) -> bool:
+        """Whether the mode can stay on for the loss and the backward pass."""
+        if self._stacked and self._stacked_in_scope:
+            self.switch_off()
+        return self._active
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -85,6 +88,17 @@ class Allocations(TorchDispatchMode):
                 self._meter.written(tensor)
             elif effect == "show" or not _aliases(tensor, args):
                 self._meter.allocated(tensor)
+
+
+def _in_restoring_scope() -> bool:
+    """Inference mode and a compiled call put back, as they end, the dispatch keys that they found.
+
+    So the mode must be as it was by then. With keys that ask for a mode that is gone, every later
+    operator would fail.
+    """
+    return torch.is_inference_mode_enabled() or any(
+        frame.f_code.co_name == "compile_wrapper" for frame, _ in traceback.walk_stack(None)
+    )
 
 
 def _aliases(tensor: torch.Tensor, args: tuple[Any, ...]) -> bool:

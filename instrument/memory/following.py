@@ -5,8 +5,8 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import torch
 from torch import Tensor
+from torch.compiler import disable as uncompiled
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
@@ -38,8 +38,8 @@ from lenstap.instrument.memory.recorder import Recorder
 
 _CACHE_NAMES = ("past_key_values", "cache_params")
 UNSEEN = (
-    "Compiled kernels allocate out of sight of the storage source, so peaks and totals are too "
-    "low. Profile the model uncompiled, or on CUDA."
+    "Compiled code allocates out of sight of the storage source, so peaks and totals are too low. "
+    "Profile the model uncompiled, or with the CUDA allocator."
 )
 
 Arguments = tuple[Any, ...]
@@ -145,8 +145,8 @@ class Follower:
         self._saved.exclude([value for _, _, value in weights])
         self._backward.new_graph()
         self._optimizer_hooks = [
-            register_optimizer_step_pre_hook(self._safely(self._enter_optimizer)),
-            register_optimizer_step_post_hook(self._safely(self._leave_optimizer)),
+            register_optimizer_step_pre_hook(uncompiled(self._safely(self._enter_optimizer))),
+            register_optimizer_step_post_hook(uncompiled(self._safely(self._leave_optimizer))),
         ]
         self.recorder.begin(step, shape, weights + lasting)
 
@@ -194,7 +194,8 @@ class Follower:
         elif self._callers:
             caller = self._callers.pop()
             self._claim(output)
-            self._check_seen(output[0] if isinstance(output, tuple) else output)
+            if not self.recorder.saw_being_made(output[0] if isinstance(output, tuple) else output):
+                self._warn_unseen()
             # The few operators between two layers count for the first.
             if self._callers:
                 self.recorder.move(caller)
@@ -203,8 +204,8 @@ class Follower:
                     self.recorder.move(Place(LOSS, FORWARD))
                 self._rest()
 
-    def _check_seen(self, output: object) -> None:
-        if UNSEEN not in self.caveats and not self.recorder.saw_being_made(output):
+    def _warn_unseen(self) -> None:
+        if UNSEEN not in self.caveats:
             self.caveats.append(UNSEEN)
             warn(UNSEEN)
 
@@ -230,10 +231,13 @@ class Follower:
         if self.recorder.record is None or in_backward():
             return
         self.recorder.record.held.update(self._saved.count())
-        goes_on = self._backward.is_awaited and not torch.is_inference_mode_enabled()
-        if not (self._in_model or goes_on):
+        if self._in_model:
+            return
+        if not self._backward.is_awaited:
             self.recorder.move(None)
             self._switch()
+        elif not self.recorder.leave_forward():
+            self._warn_unseen()
 
     def _claim(self, value: object) -> None:
         """Give the running layer the part of the graph that has led to `value` since last time."""

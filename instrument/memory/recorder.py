@@ -87,6 +87,10 @@ class Recorder:
         else:
             self._allocations.switch_off()
 
+    def leave_forward(self) -> bool:
+        """Whether what follows can still be measured."""
+        return self._allocations.leave_forward() or self.meter is not self._storages
+
     def saw_being_made(self, value: object) -> bool:
         is_only_source = self.meter is self._storages
         return not is_only_source or all(map(self._storages.knows, dense_tensors(value)))

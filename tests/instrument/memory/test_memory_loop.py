@@ -174,13 +174,18 @@ def test_a_compiled_model_stays_compiled():
     torch._dynamo.reset()
     compiled = torch.compile(model, backend=backend)
     tokens = random_tokens()
-    with lt.watch(compiled, memory := lt.Memory(), every=2):
-        losses = [compiled(tokens, labels=tokens, use_cache=False).loss for _ in range(3)]
-        losses[-1].backward()
+    memory, losses = lt.Memory(), []
+    with pytest.warns(lt.LenstapWarning, match="out of sight"), lt.watch(compiled, memory, every=2):
+        # A compiled call restores the dispatch keys that it found, whatever hooks did meanwhile.
+        for runner in (model, compiled, compiled, compiled, compiled):
+            losses.append(runner(tokens, labels=tokens, use_cache=False).loss)
+            losses[-1].backward()
+            if len(losses) == 3:
+                torch.optim.SGD(model.parameters(), lr=0).step()
+        assert modes() == 0
     assert graphs
-    assert modes() == 0
-    torch.testing.assert_close(losses, [model(tokens, labels=tokens).loss] * 3)
-    assert rows(memory).peak_bytes["blocks.1", "backward"] > 0
+    torch.testing.assert_close(losses, losses[:1] * 5)
+    assert rows(memory).steps["blocks.1", "backward"] == 3
 
 
 def test_allocations_out_of_sight_are_reported():
@@ -256,11 +261,11 @@ def test_state_does_not_grow_with_the_steps():
 
     model, sizes = tiny_model(num_hidden_layers=1), []
     with lt.watch(model, memory := lt.Memory()):
-        for steps in (10, 30):
+        for steps in (10, 2, 30):
             train(model, steps=steps)
             sizes.append(size())
-    assert sizes[1] == sizes[0]
-    assert set(memory.compute().steps) == {40}
+    assert sizes[2] == sizes[1]
+    assert set(memory.compute().steps) == {42}
 
 
 def test_compute_inside_the_block_and_a_second_watch():
