@@ -149,6 +149,9 @@ def architecture_of(config: Any) -> str:
         raise InputError(f"{kind} is an encoder-decoder model; lenstap needs a causal one")
     if kind in ("bert", "roberta") and not config.is_decoder:
         raise InputError(f"{kind} reads text in both directions; lenstap needs a causal model")
+    text = config.get_text_config()
+    if (streams := getattr(text, "hc_mult", 0) or getattr(text, "altup_num_inputs", 0)) > 1:
+        raise InputError(f"{kind} keeps {streams} residual streams; lenstap follows a single one")
     declared = getattr(config, "architectures", None) or ()
     for name in (MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(kind), *declared):
         if name in SUPPORTED_ARCHITECTURES and not name.endswith("MaskedLM"):

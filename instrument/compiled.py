@@ -8,8 +8,7 @@ from typing import Any, TypeVar
 import torch
 import torch._dynamo
 from torch import Tensor
-from torch._dynamo.eval_frame import set_code_exec_strategy  # type: ignore[attr-defined]
-from torch._dynamo.types import FrameAction, FrameExecStrategy
+from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
 from torch._library.effects import EffectType
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -72,7 +71,8 @@ def make_compiler_notice_hooks() -> None:
 
 def never_compiled_alone(function: F) -> F:
     """A compiled caller may inline this function; any other caller runs it as plain Python."""
-    set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+    skip = _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP)
+    set_code_exec_strategy(function.__code__, skip)
     return function
 
 

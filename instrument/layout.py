@@ -28,7 +28,7 @@ class Layout:
 def to_device(values: Tensor, device: torch.device) -> Tensor:
     """Move a small tensor without waiting for the device."""
     if device.type == "cuda" and values.device.type == "cpu":
-        return values.pin_memory().to(device, non_blocking=True)
+        return values.contiguous().pin_memory().to(device, non_blocking=True)
     return values.to(device)
 
 

@@ -75,6 +75,9 @@ class Observer:
     def before_forward(self, step: int, watched: bool) -> None:
         """The model has been called and has computed nothing yet. Live only, on every step."""
 
+    def observing(self, active: bool) -> None:
+        """lenstap's own work inside a hook begins or ends. Live only, for observers of cost."""
+
     def begin_step(self, batch: Batch) -> None:
         """The step's tokens are known."""
 

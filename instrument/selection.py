@@ -117,6 +117,7 @@ def _identify(call: Call, lookup: Lookup | None, hidden: Tensor) -> tuple[Tensor
     """Each slot's token id, or -1 where that is unknown, and its embedding."""
     grid, device = hidden.shape[:2], hidden.device
     token_id = torch.full(grid, -1, device=device)
+    embedding: Tensor | None
     looked_up = None if lookup is None else lookup.token_ids
     if call.inputs_embeds is not None and call.inputs_embeds.shape[:2] == grid:
         embedding = to_device(call.inputs_embeds, device)

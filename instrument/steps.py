@@ -3,7 +3,7 @@
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -139,7 +139,7 @@ class Steps:
             self.outcomes["skipped"] += 1
             return
         self._step = step = _Step(number, Call(), set(self._states))
-        with _unseen():
+        with self._own_work():
             call = Call(*fetch())
             step.call = call._replace(inputs_embeds=_copy(call.inputs_embeds))
         if call.inputs_embeds is not None:
@@ -150,10 +150,10 @@ class Steps:
         if not self._in_trunk:
             self._lookups += 1
             if self.next % self._every == 0:
-                self._lookup = _copied_lookup(fetch)
+                self._lookup = self._copied_lookup(fetch)
         # GPT-2 embeds token types with the same table, after the tokens.
         elif step is not None and step.lookup is None and step.call.inputs_embeds is None:
-            step.lookup = _copied_lookup(fetch)
+            step.lookup = self._copied_lookup(fetch)
 
     def _reach(self, state: int, point: Callable[[Tensor], object], fetch: Fetch) -> None:
         step, last_block = self._step, self._anatomy.n_layers
@@ -164,7 +164,7 @@ class Steps:
         if state > last_block and not step.left_last_block:
             return
         if state in step.pending or step.chosen is None:
-            with _unseen():
+            with self._own_work():
                 point(fetch()[0].detach())
         if not step.pending and not self._in_trunk:
             self._end()
@@ -201,7 +201,9 @@ class Steps:
         )
         if self.kept_a_token is not True:
             keep = chosen.batch.keep
-            self.kept_a_token |= len(chosen.batch.row) > 0 if keep is None else keep.any()
+            kept = len(chosen.batch.row) > 0 if keep is None else keep.any()
+            # Not in place: the earlier value may have been made in inference mode.
+            self.kept_a_token = self.kept_a_token | kept
         return chosen
 
     def _end(self) -> None:
@@ -212,22 +214,26 @@ class Steps:
         self.outcomes["whole" if complete else "broken"] += 1
         if step.chosen is not None:
             batch = step.chosen.batch
-            with _unseen(), torch.autocast(_autocast_type(batch.row), enabled=False):
+            with self._own_work(), torch.autocast(_autocast_type(batch.row), enabled=False):
                 self._audience.tell(
                     step.number, lambda observer: observer.end_step(batch, complete)
                 )
 
+    @contextmanager
+    def _own_work(self) -> Iterator[None]:
+        """Keep our arithmetic out of autograd, and out of what selective checkpointing replays."""
+        modes, step = _get_current_dispatch_mode_stack(), self.next - 1
+        selective = any(isinstance(mode, _CachingTorchDispatchMode) for mode in modes)
+        try:
+            self._audience.tell(step, lambda observer: observer.observing(True))
+            with torch.no_grad(), _disable_current_modes() if selective else nullcontext():
+                yield
+        finally:
+            self._audience.tell(step, lambda observer: observer.observing(False))
 
-@contextmanager
-def _unseen() -> Iterator[None]:
-    """Keep our arithmetic out of autograd, and out of what selective checkpointing replays."""
-    with ExitStack() as stack:
-        stack.enter_context(torch.no_grad())
-        if any(
-            isinstance(m, _CachingTorchDispatchMode) for m in _get_current_dispatch_mode_stack()
-        ):
-            stack.enter_context(_disable_current_modes())
-        yield
+    def _copied_lookup(self, fetch: Fetch) -> Lookup:
+        with self._own_work():
+            return Lookup(*map(_copy, fetch()))
 
 
 def _autocast_type(tensor: Tensor) -> str:
@@ -237,11 +243,6 @@ def _autocast_type(tensor: Tensor) -> str:
 def _copy(value: Any) -> Any:
     """The model may go on to change its embeddings in place."""
     return None if value is None else value.detach().clone()
-
-
-def _copied_lookup(fetch: Fetch) -> Lookup:
-    with _unseen():
-        return Lookup(*map(_copy, fetch()))
 
 
 def _pick_lookup(args: tuple[Any, ...], output: Tensor) -> Values:

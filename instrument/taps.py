@@ -33,6 +33,7 @@ class Taps(HookedRootModule):
         self._first = first
         self._feeds = Hooks()
         self._grid: tuple[int, ...] = ()
+        self._early = False
         for name in self._sites:
             *path, leaf = name.split(".")
             owner: nn.Module = self
@@ -53,6 +54,10 @@ class Taps(HookedRootModule):
             point = self.hook_dict[name]
             if site.kind in ("attn_out", "mlp_out"):
                 self._feeds.before(self.anatomy.blocks[site.layer].module, self._note_grid)
+            if site.kind == "final" and site.module is self.anatomy.final_norm:
+                self._feeds.before(self.anatomy.trunk, partial(self._note_early, True))
+                for module in (self.anatomy.blocks[-1].module, self.anatomy.trunk):
+                    self._feeds.after(module, partial(self._note_early, False), always=True)
             if site.is_input:
                 feed = partial(self._feed_input, point, site)
                 self._feeds.before(site.module, feed, first=self._first)
@@ -64,10 +69,16 @@ class Taps(HookedRootModule):
     def __exit__(self, *_: object) -> None:
         self._feeds.remove()
 
+    def _note_early(self, early: bool, *_: object) -> None:
+        """A logit lens calls the final norm before the last block is done, and so does nanochat."""
+        self._early = early
+
     def _note_grid(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._grid = tuple(hidden_input(args, kwargs).shape[:2])
 
     def _through(self, point: HookPoint, site: Site, tensor: Tensor) -> Tensor:
+        if site.kind == "final" and self._early:
+            return tensor
         shaped = tensor
         if site.kind == "head":
             shaped = tensor.unflatten(-1, (self.anatomy.n_heads, -1))

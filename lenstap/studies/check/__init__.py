@@ -1,0 +1,1 @@
+"""What lenstap can do on a model, found by trying."""

@@ -1,0 +1,90 @@
+"""Run every self-check on a model."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import pandas as pd
+import torch
+from torch import nn
+from tqdm.auto import tqdm
+
+from lenstap.instrument.anatomy import Anatomy
+from lenstap.instrument.errors import LenstapError, LenstapWarning, first_line, require_count
+from lenstap.instrument.result import Result, make_manifest
+from lenstap.instrument.running import evaluating
+from lenstap.studies.check import patching, reading
+from lenstap.studies.check.trial import ROWS, SLOTS, Outcome, Trial
+
+_CHECKS: tuple[Callable[[Trial], Outcome], ...] = (
+    reading.states,
+    reading.padding,
+    patching.self_patch,
+    patching.full_patch,
+    patching.sublayers,
+    patching.fast_replay,
+    reading.precision,
+)
+_TO_CAPTURE = ("states", "padding")
+_TO_PATCH = (*_TO_CAPTURE, "self_patch", "full_patch", "fast_replay")
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class CheckResult(Result):
+    kind = "check"
+    #: check, status ("passed", "limited" or "failed"), error, detail
+    checks: pd.DataFrame
+
+    @property
+    def can_capture(self) -> bool:
+        return bool(self.manifest["can_capture"])
+
+    @property
+    def can_patch(self) -> bool:
+        return bool(self.manifest["can_patch"])
+
+
+def check(model: nn.Module, *, seed: int = 0, progress: bool = False) -> CheckResult:
+    """Say what lenstap can do on this model, by trying it on a few random tokens.
+
+        lt.check(model).checks
+
+    A model that cannot be mapped at all raises InputError, with the reason.
+    """
+    require_count("seed", seed, least=0)
+    trial = Trial(Anatomy.of(model), seed)
+    # The table says all that the warnings would.
+    with evaluating(trial.anatomy.model), warnings.catch_warnings():
+        warnings.simplefilter("ignore", LenstapWarning)
+        outcomes = {
+            each.__name__: _attempt(each, trial)
+            for each in tqdm(_CHECKS, desc="checks", disable=not progress, leave=False)
+        }
+    failed = {name for name, outcome in outcomes.items() if outcome.status == "failed"}
+    table = pd.DataFrame([{"check": name, **o._asdict()} for name, o in outcomes.items()])
+    return CheckResult(
+        checks=table[["check", "status", "error", "detail"]].astype({"error": float}),
+        manifest=make_manifest(
+            trial.anatomy,
+            trial.tokens.tolist(),
+            architecture=type(trial.anatomy.model).__name__,
+            can_capture=failed.isdisjoint(_TO_CAPTURE),
+            can_patch=failed.isdisjoint(_TO_PATCH),
+            tolerance=trial.tolerance,
+            seed=seed,
+        ),
+        caveats=(
+            f"The checks use {ROWS} rows of {SLOTS} random tokens. Sweeps check their fast path "
+            "again on your own prompts, which may be longer than an attention window.",
+        ),
+    )
+
+
+def _attempt(one_check: Callable[[Trial], Outcome], trial: Trial) -> Outcome:
+    try:
+        return one_check(trial)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # An architecture may fail in any way, and that is the finding.
+        kind = "" if isinstance(error, LenstapError) else f"{type(error).__name__}: "
+        return Outcome("failed", f"It cannot run: {kind}{first_line(error).rstrip('.')}.")

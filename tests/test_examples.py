@@ -1,0 +1,84 @@
+"""The examples and the README's Python run as they stand, each in an empty folder."""
+
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import lenstap as lt
+
+ROOT = Path(__file__).parents[1]
+EXAMPLES = ROOT / "examples"
+pytestmark = pytest.mark.pretrained
+
+
+@pytest.fixture(autouse=True)
+def empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["example"])
+
+
+def run(name):
+    return runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+
+
+def test_every_example_is_run_here():
+    source = Path(__file__).read_text()
+    assert [file.name for file in EXAMPLES.glob("*.py") if f'"{file.name}"' not in source] == []
+
+
+def test_a_training_loop_and_reading_its_run_with_h5py():
+    run("training_loop.py")
+    stored = lt.load("out/training/run")
+    assert list(stored.tokens.step.unique()) == [0, 2, 4]
+    assert Path("out/training/report/state_by_step.png").exists()
+    assert torch.equal(torch.from_numpy(run("read_with_h5py.py")["hidden"]), stored.states(7))
+
+
+def test_the_trainer():
+    assert list(run("trainer.py")["tracker"].compute().step.unique()) == [0, 2, 4]
+    (events,) = Path("out/trainer").rglob("events.out.*")
+    assert b"lenstap/identity/state_03" in events.read_bytes()
+
+
+def test_your_own_word():
+    separation = run("own_word.py")["drift"].separation.query("metric == 'cosine'")
+    assert separation.separation.max() > 0.01
+    assert Path("out/bat/effects.csv").exists()
+
+
+def test_an_ioi_sweep():
+    cells = run("ioi_sweep.py")["stream"].patching
+    # The prompts differ in one token, so restoring it before the first block restores all.
+    assert sorted(cells[cells.layer == 0].recovery.round(3))[-2:] == [0, 1]
+
+
+def test_a_memory_profile():
+    names = run("memory_profile.py")
+    forward = names["memory"].compute().query("phase == 'forward'")
+    assert forward.parameter_bytes.sum() == 4 * names["model"].num_parameters()
+
+
+def test_torchrun():
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+    command = [
+        *launcher,
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+        EXAMPLES / "many_ranks.py",
+    ]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    assert lt.load("out/ranks").tokens.groupby("rank").text.nunique().to_dict() == {0: 2, 1: 2}
+
+
+def test_the_readme():
+    text = (ROOT / "README.md").read_text(encoding="utf-8").replace("pythia-160m", "pythia-70m")
+    blocks, names = re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE), {}
+    assert blocks
+    for number, block in enumerate(blocks, 1):
+        exec(compile(block, f"README.md, Python block {number}", "exec"), names)
