@@ -91,6 +91,7 @@ def test_the_only_head_that_writes_gets_the_whole_change_and_shows_its_attention
     pattern = model(torch.tensor([token_ids]), output_attentions=True).attentions[1][0, 2, -1]
     rows = result.sources.query("id == 'c0' and measure == 'identity' and layer == 1 and head == 2")
     assert list(rows["token"]) == ["The", " suitcase", " felt", " light"]
+    assert list(rows["in_word"]) == [False, False, False, True]
     np.testing.assert_allclose(rows["attention"], pattern.detach(), atol=1e-5)
 
 

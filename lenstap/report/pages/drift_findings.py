@@ -28,6 +28,7 @@ def findings(tables: Tables, n_layers: int, threshold: float) -> list[str]:
         *_context(tables),
         *_last_step(tables, n_layers),
         *_components(tables),
+        *_sources(tables),
         *_lens(tables, n_layers),
     ]
 
@@ -147,13 +148,18 @@ def _components(tables: Tables) -> Iterator[str]:
                 f"{mlp:+#.2g}. The largest single {'loss' if measure == 'identity' else 'gain'} "
                 f"comes from {_name(top)} ({top[measure]:+#.2g})."
             )
-    if (sources := main_head(tables)) is not None:
-        weights = sources.groupby("token")["attention"].sum() / sources["id"].nunique()
-        listed = ", ".join(f"“{t.strip()}” ({w:.0%})" for t, w in weights.nlargest(3).items())
-        top = sources.iloc[0]
+
+
+def _sources(tables: Tables) -> Iterator[str]:
+    if (sources := main_head(tables)) is None:
+        return
+    top, inner = sources.iloc[0], sources[~sources["in_word"] & (sources["position"] > 0)]
+    weights = inner.groupby("token")["attention"].sum() / sources["id"].nunique()
+    if listed := ", ".join(f"“{t.strip()}” ({w:.0%})" for t, w in weights.nlargest(3).items()):
         yield (
             f"For “{top['word']}”, the main head for {top['measure']} is "
-            f"{top['layer']}.{top['head']}, which draws most on {listed}."
+            f"{top['layer']}.{top['head']}. Apart from the word and each text's first token, it "
+            f"attends most to {listed}."
         )
 
 

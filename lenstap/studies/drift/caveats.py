@@ -25,7 +25,7 @@ def input_caveats(contexts: Contexts, targets: Sequence[Target], bos: bool) -> I
         yield (
             f"Few contexts: a sense has fewer than {FEW_CONTEXTS} for {_some(few)}. Separation "
             "then describes these sentences, wording and all, and not the senses in general. "
-            "It needs two contexts of a sense, and three of each of two cannot give p below 0.1."
+            "It is undefined with one context a sense, and six contexts cannot reach significance."
         )
     if first := [c.id for c, t in zip(contexts, targets, strict=True) if t.first <= bos]:
         sink = "" if bos else " Position 0 is also an attention sink, with a huge norm."

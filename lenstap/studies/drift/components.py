@@ -96,7 +96,11 @@ def sources_table(
                         )
                     ]
     table = pd.DataFrame(rows, columns=_SOURCES)
-    return table.assign(token=spelled(tokenizer, torch.tensor(table["token"].tolist())))
+    first = table["id"].map({paths.contexts[i].id: paths.targets[i].first for i in indices})
+    return table.assign(
+        token=spelled(tokenizer, torch.tensor(table["token"].tolist())),
+        in_word=table["position"] >= first,
+    )
 
 
 def _readers(contexts: Contexts, before: Tensor, after: Tensor, embedding: Tensor) -> Tensor:
