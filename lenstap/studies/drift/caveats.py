@@ -50,7 +50,8 @@ def input_caveats(contexts: Contexts, targets: Sequence[Target], bos: bool) -> I
     if mixed := [word for word, spellings in spelled.items() if len(spellings) > 1]:
         yield (
             f"The same word has different tokens (by case, inflection or a leading space) for "
-            f"{_some(mixed)}. Such contexts differ from state 0 on, before any context is read."
+            f"{_some(mixed)}. Such contexts may differ before any context is read, which shows as "
+            "context dominance at state 0."
         )
 
 
