@@ -129,7 +129,8 @@ def test_a_crash_closes_the_watch(fit, tmp_path):
 
 def test_which_probes_are_logged_and_under_what_names():
     model = tiny_model()
-    probes = [lt.Identity(), lt.WithoutSinks(lt.Identity()), lt.Anisotropy(), lt.Separation()]
+    separation = lt.Separation(by="sense")
+    probes = [lt.Identity(), lt.WithoutSinks(lt.Identity()), lt.Anisotropy(), separation]
     session = Session([*probes, lt.HalfLife(), lt.RogueDimensions()], None, {"states": [2]})
     session.begin(model)
     session.mark_training_step(True)
