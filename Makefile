@@ -26,6 +26,7 @@ gpu-check: $(if $(GPU_PYTHON),,.venv/.dev)
 	$(CHECKED) -m benchmarks.capture --device cuda --random-weights --steps 16 --repeats 3
 	$(CHECKED) -m benchmarks.memory --device cuda --random-weights
 	$(CHECKED) -m benchmarks.patching --device cuda --random-weights
+	$(CHECKED) -m benchmarks.corpus --device cuda --random-weights --max-tokens 200000
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

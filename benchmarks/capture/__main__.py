@@ -2,15 +2,22 @@
 
 import argparse
 import tempfile
-import warnings
 from pathlib import Path
 
-from benchmarks.capture import disk, forward, memory, training
+from transformers.utils import logging
+
+from benchmarks.capture import disk, memory, peers, twins
 from benchmarks.capture.setting import Setting
 from benchmarks.timing import hardware
 
 # Memory goes first, while the process holds no large model.
-PARTS = {"memory": memory, "disk": disk, "forward": forward, "training": training}
+PARTS = {
+    "memory": memory.report,
+    "disk": disk.report,
+    "peers": peers.report,
+    "forward": twins.report_forward,
+    "training": twins.report_training,
+}
 
 
 def main() -> None:
@@ -20,17 +27,17 @@ def main() -> None:
     parser.add_argument("--random-weights", action="store_true", help="download nothing")
     parser.add_argument("--folder", type=Path, help="on the disk to measure (default: temporary)")
     parser.add_argument("--layers", type=int, default=12, help="fewer, for a quick trial")
-    parser.add_argument("--steps", type=int, default=4, help="forward calls in a timed loop")
+    parser.add_argument("--steps", type=int, default=3, help="calls in each loop beside peers")
     parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument("--no-peers", action="store_true")
     options = vars(parser.parse_args())
-    warnings.simplefilter("ignore", FutureWarning)
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
     only, parent = options.pop("only"), options.pop("folder")
     print(hardware(options["device"]))
     for name in (name for name in PARTS if name in only):
         with tempfile.TemporaryDirectory(dir=parent) as folder:
             print(f"\n## {name}\n", flush=True)
-            PARTS[name].report(Setting(folder=Path(folder), **options))
+            PARTS[name](Setting(folder=Path(folder), **options))
 
 
 main()

@@ -6,9 +6,8 @@ The model is small and fast, so that states come faster than the slow disk takes
 import os
 import shutil
 import stat
-import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -20,6 +19,7 @@ from transformers import GPT2Config, GPT2LMHeadModel
 
 import lenstap as lt
 from benchmarks.capture.setting import Setting
+from benchmarks.resident import peak_resident
 from benchmarks.timing import timed
 
 STEPS, SLOW_BYTES_PER_SECOND = 30, 40e6
@@ -43,7 +43,7 @@ def report(setting: Setting) -> None:
         peaks = []
         for steps in (STEPS, 10 * STEPS):
             with disk():
-                seconds, peak = timed(partial(_peak_memory, partial(capture, steps)))
+                seconds, peak = timed(partial(peak_resident, partial(capture, steps)))
             peaks.append(peak)
             print(
                 f"| {name} | {steps} | {_size(path) / 1e6:.0f} MB | {seconds:.1f} s "
@@ -65,25 +65,6 @@ def report(setting: Setting) -> None:
 
 def _size(folder: Path) -> int:
     return sum(path.stat().st_size for path in folder.iterdir())
-
-
-def _peak_memory(work: Callable[[], None]) -> int:
-    """The process's resident bytes, sampled every 5 ms."""
-    process, done, peak = psutil.Process(), threading.Event(), 0
-
-    def sample() -> None:
-        nonlocal peak
-        while not done.wait(0.005):
-            peak = max(peak, process.memory_info().rss)
-
-    sampler = threading.Thread(target=sample)
-    sampler.start()
-    try:
-        work()
-    finally:
-        done.set()
-        sampler.join()
-    return peak
 
 
 @contextmanager

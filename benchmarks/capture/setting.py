@@ -26,7 +26,6 @@ class Setting:
     layers: int
     steps: int
     repeats: int
-    no_peers: bool
 
     @property
     def on_gpu(self) -> bool:

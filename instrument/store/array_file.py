@@ -35,14 +35,13 @@ def write_arrays(
 ) -> None:
     *gaps, before_checksums, end = skeleton(tuple(contents), description.to_json()).gaps
     checksums: list[int] = []
-    with writing(path), sealed(path) as file:
-        out = DirectWriter(file.fileno(), new_stage() if stage is None else stage)
+    stage = new_stage() if stage is None else stage
+    with writing(path), sealed(path) as file, DirectWriter(file.fileno(), stage) as out:
         for gap, (spec, pieces) in zip(gaps, contents.items(), strict=True):
             out.write(np.frombuffer(gap, np.uint8))
             checksums += _write_blocks(out, spec, pieces)
         tail = before_checksums + np.array(checksums, CHECKSUM).tobytes() + end
         out.write(np.frombuffer(tail, np.uint8))
-        out.finish()
 
 
 def whole(arrays: Mapping[str, Array]) -> Contents:

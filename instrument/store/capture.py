@@ -18,7 +18,7 @@ from lenstap.instrument.head import Head
 from lenstap.instrument.observer import Batch, Observer, Source
 from lenstap.instrument.store.catalog import Catalog
 from lenstap.instrument.store.folder import Claim, shard_paths
-from lenstap.instrument.store.format import HEAD_FILE, Description
+from lenstap.instrument.store.format import HEAD_FILE, DamagedRunError, Description
 from lenstap.instrument.store.step import Step
 from lenstap.instrument.store.stored_head import keep_head
 from lenstap.instrument.store.writer import Tail, Writer
@@ -118,7 +118,7 @@ class Capture(Observer):
 
     def update(self, state: int, hidden: Tensor, batch: Batch) -> None:
         if (session := self._own_session()) and session.step is not None:
-            session.step.add(state, hidden, self._dtype and getattr(torch, self._dtype))
+            session.step.add(state, hidden, getattr(torch, self._dtype) if self._dtype else None)
 
     def end_step(self, batch: Batch, complete: bool) -> None:
         if session := self._own_session():
@@ -131,6 +131,9 @@ class Capture(Observer):
         atexit.unregister(self.close)
         if session:
             session.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_session": None}
 
     def _own_session(self) -> "_Session | None":
         """None in a forked child, such as a DataLoader worker, which has no writer thread."""
@@ -180,6 +183,8 @@ class _Session:
         self.writer.close()
         try:
             self.claim.release(index=True)
+        except DamagedRunError as error:
+            warn(f"the new steps are stored, but the index was not rebuilt: {error}")
         except Exception:
             # On a full disk the index fails too, and the first failure is the one to tell.
             if not self.writer.failed:

@@ -64,7 +64,13 @@ class Catalog:
             self.damage[second.name] = f"{second} repeats steps of {first.name}"
 
     def require_whole(self) -> "Catalog":
-        require_no_damage(self.damage)
+        if self.damage:
+            shown, hidden = list(self.damage.values())[:5], len(self.damage) - 5
+            raise DamagedRunError(
+                f"{'; '.join(shown)}{f'; and {hidden} more' if hidden > 0 else ''}. Open the rest "
+                "with skip_damaged=True, or remove what is damaged and run 'lenstap inspect RUN "
+                "--reindex'."
+            )
         return self
 
     @cached_property
@@ -139,12 +145,3 @@ def _groups(keys: Array) -> Iterator[tuple[int, Array]]:
     order = np.argsort(keys, kind="stable")
     distinct, firsts = np.unique(keys[order], return_index=True)
     return zip(distinct.tolist(), np.split(order, firsts)[1:], strict=True)
-
-
-def require_no_damage(damage: dict[str, str]) -> None:
-    if damage:
-        shown = list(damage.values())[:5]
-        more = f"; and {len(damage) - len(shown)} more" if len(damage) > len(shown) else ""
-        raise DamagedRunError(
-            f"{'; '.join(shown)}{more}. lt.load(path, skip_damaged=True) opens the rest."
-        )

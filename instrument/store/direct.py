@@ -7,12 +7,14 @@ import errno
 import mmap
 import os
 import sys
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Self
 
 import numpy as np
 
 from lenstap.instrument.store.format import Array
 
-_STAGE_BYTES = 8 << 20
+_STAGE_BYTES = 16 << 20
 _ALIGNMENT = 4096
 
 
@@ -22,26 +24,50 @@ def new_stage() -> Array:
 
 
 class DirectWriter:
-    """Gathers bytes in an aligned buffer and writes it whole. No step of this holds the GIL."""
+    """Gathers bytes in one half of an aligned buffer while the other half goes to the disk.
+
+    Neither the copy nor the write holds the GIL.
+    """
 
     def __init__(self, descriptor: int, stage: Array) -> None:
-        self._descriptor, self._stage, self._filled = descriptor, stage, 0
+        self._descriptor, self._filled = descriptor, 0
+        self._filling, self._spare = np.split(stage, 2)
         self._direct = _set_direct(descriptor, True)
+        self._sender = ThreadPoolExecutor(1, "lenstap-disk")
+        self._sending: Future[None] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        self._sender.shutdown()
+        if error_type is None:
+            self._wait()
+            aligned = self._filled - self._filled % _ALIGNMENT
+            self._send(self._filling[:aligned])
+            self._stop_direct()
+            self._send(self._filling[aligned : self._filled])
 
     def write(self, data: Array) -> None:
         while len(data):
-            size = min(len(data), len(self._stage) - self._filled)
-            self._stage[self._filled : self._filled + size] = data[:size]
+            size = min(len(data), len(self._filling) - self._filled)
+            self._filling[self._filled : self._filled + size] = data[:size]
             self._filled, data = self._filled + size, data[size:]
-            if self._filled == len(self._stage):
-                self._send(self._stage)
-                self._filled = 0
+            if self._filled == len(self._filling):
+                self._swap()
 
-    def finish(self) -> None:
-        aligned = self._filled - self._filled % _ALIGNMENT
-        self._send(self._stage[:aligned])
-        self._stop_direct()
-        self._send(self._stage[aligned : self._filled])
+    def _swap(self) -> None:
+        self._wait()
+        try:
+            self._sending = self._sender.submit(self._send, self._filling)
+        except RuntimeError:  # The interpreter is exiting, and starts no more threads.
+            self._sender.shutdown(cancel_futures=True)
+            self._send(self._filling)
+        self._filling, self._spare, self._filled = self._spare, self._filling, 0
+
+    def _wait(self) -> None:
+        if self._sending is not None:
+            self._sending.result()
 
     def _send(self, data: Array) -> None:
         while len(data):

@@ -92,19 +92,17 @@ class Description:
             )
         try:
             values = {item.name: saved[item.name] for item in fields(cls)}
-            return cls(**values | {"states": tuple(values["states"])})
+            values["states"] = tuple(values["states"])
+            return cls(**values)
         except (KeyError, TypeError) as error:
             raise DamagedRunError(f"{origin} is an incomplete description ({error})") from error
 
     def differences(self, other: "Description") -> list[str]:
         """Why the steps of `other` would not belong in this run."""
         names = ("n_layers", "d_model", "states", "dtype")
-        ours, theirs = ({n: getattr(d, n) for n in names} | d.recipe for d in (self, other))
-        return [
-            f"{name} was {ours.get(name)!r} and is now {theirs.get(name)!r}"
-            for name in ours | theirs
-            if ours.get(name) != theirs.get(name)
-        ]
+        pairs = [(name, getattr(self, name), getattr(other, name)) for name in names]
+        pairs += [(n, self.recipe.get(n), other.recipe.get(n)) for n in self.recipe | other.recipe]
+        return [f"{name} was {old!r} and is now {new!r}" for name, old, new in pairs if old != new]
 
 
 def state_array(state: int) -> str:

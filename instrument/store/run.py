@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 from lenstap.instrument.errors import InputError, warn
 from lenstap.instrument.sites import state_sites
 from lenstap.instrument.store.array_file import ArrayFile, write_arrays
-from lenstap.instrument.store.catalog import Catalog, require_no_damage
+from lenstap.instrument.store.catalog import Catalog
 from lenstap.instrument.store.folder import (
     expected_shards,
     read_description,
@@ -198,9 +198,7 @@ class Run:
 
     @cached_property
     def _catalog(self) -> Catalog:
-        catalog = Catalog(self._description, self._files)
-        require_no_damage(catalog.damage)
-        return catalog
+        return Catalog(self._description, self._files).require_whole()
 
     def _resolve(self, state: int) -> int:
         n_states = self.n_layers + 2

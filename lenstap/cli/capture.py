@@ -1,6 +1,7 @@
 """`lenstap capture FILE`."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,7 @@ def _numbers(_: click.Context, __: click.Parameter, text: str | None) -> list[in
     return sorted(set(numbers))
 
 
-def _list(flag: str, help: str) -> Any:
+def _list(flag: str, help: str) -> Callable[[options.Command], options.Command]:
     return click.option(flag, metavar="LIST", callback=_numbers, help=f"{help}  [default: all]")
 
 

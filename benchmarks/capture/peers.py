@@ -49,7 +49,7 @@ def report(setting: Setting) -> None:
     ours: dict[str, Loop] = {PLAIN: plain, CAPTURE: capture, "lt.capture_corpus": corpus}
     if setting.on_gpu:
         ours["lt.Identity alone"] = probe
-    peers = {} if setting.no_peers else _peers(setting, model, tokenizer)
+    peers = _peers(setting, model, tokenizer)
     with torch.no_grad():
         for loop in (ours | peers).values():
             loop(batches[:1])
