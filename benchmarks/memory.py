@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from collections.abc import Callable
 from functools import partial
 from itertools import accumulate
@@ -66,6 +67,8 @@ def watched(model: Any, optimizer: torch.optim.Optimizer, step: Step) -> int:
 
 def cost(model: Any, optimizer: torch.optim.Optimizer, step: Step, repeats: int) -> None:
     """Each rival is set up, runs one step and gives its figures, all inside the timing."""
+
+    warnings.filterwarnings("ignore", "none of the 1 forward calls")
 
     def skipped() -> None:
         with lt.watch(model, lt.Memory(optimizer), every=2, first_step=1):

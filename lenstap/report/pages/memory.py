@@ -33,7 +33,9 @@ def page(tables: Mapping[str, pd.DataFrame], manifest: Mapping[str, Any]) -> Pag
     if totals.empty:
         return Page(title, ["No step was profiled."])
     layers = _by_layer(memory)
-    unit, factor = unit_for(layers[list(_KINDS)].sum(axis=1).median())
+    unit, factor = unit_for(
+        layers[list(_KINDS)].sum(axis=1).median() / 16
+    )  # Leaves digits to show.
     sizes = layers[[*_KINDS, "peak_bytes"]].rename(columns=_KINDS | {"peak_bytes": "peak"})
     shown = (sizes.loc[:, sizes.any()] / factor).round(1)
     if not is_estimate:
@@ -109,6 +111,8 @@ def _place(layer: str, phase: str) -> str:
 
 
 def _bars(memory: pd.DataFrame, layers: pd.DataFrame) -> Chart:
+    # The optimizer's step spans all layers, and would dwarf them. The timeline shows it.
+    memory, layers = memory[memory["layer"] != "optimizer"], layers[layers.index != "optimizer"]
     width = float(np.clip(0.2 * len(layers), 7.5, 11.5))
     figure, axes = new_figure(2, width=width, sharex=True)
     (held_ax,), (peak_ax,) = axes
@@ -159,7 +163,7 @@ def _draw_step(ax: Axes, spans: pd.DataFrame) -> None:
     unit, factor = unit_for(spans["highest_bytes"].max())
     highs = spans["highest_bytes"].to_numpy(float) / factor
     colors = [_PHASES[phase] for phase in spans["phase"]]
-    ax.bar(edges[:-1], highs, widths, align="edge", color=colors, alpha=0.55, linewidth=0)
+    ax.bar(edges[:-1], highs, widths, align="edge", color=colors, alpha=0.55, ec="white", lw=0.3)
     levels = np.append(spans["entry_bytes"], spans["exit_bytes"].iloc[-1]) / factor
     handles: list[Any] = [
         Patch(color=color, alpha=0.55, label=phase)

@@ -10,6 +10,7 @@ from functools import partial
 import pytest
 import torch
 from torch.optim import optimizer as optimizers
+from torch.utils.checkpoint import create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 from torch.utils.hooks import RemovableHandle
 
@@ -35,13 +36,16 @@ def traces(model):
     return count_hooks(model), modes(), [len(hooks) for hooks in shared]
 
 
-@pytest.mark.parametrize("setting", ["plain", "autocast", "reentrant", "nonreentrant"])
+@pytest.mark.parametrize("setting", ["plain", "autocast", "reentrant", "nonreentrant", "selective"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_training_is_bit_equal(family, setting):
     def run(watching):
         model = tiny_model(family).train()
         if setting.endswith("reentrant"):
             model.activation_checkpointing_enable({"use_reentrant": setting == "reentrant"})
+        if setting == "selective":
+            policy = partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])
+            model.activation_checkpointing_enable({"use_reentrant": False, "context_fn": policy})
         optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
         torch.manual_seed(0)
         with watching(model):
