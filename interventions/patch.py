@@ -1,5 +1,6 @@
 """Change an activation for the length of one `with` block."""
 
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -11,7 +12,7 @@ from lenstap.instrument.anatomy import Anatomy
 from lenstap.instrument.calls import Call, CallReader
 from lenstap.instrument.errors import InputError, warn
 from lenstap.instrument.hooks import Hooks
-from lenstap.instrument.layout import layout_of
+from lenstap.instrument.layout import in_backward, layout_of
 from lenstap.instrument.selection import to_device
 from lenstap.instrument.sites import find_site, state_sites
 from lenstap.instrument.taps import Taps
@@ -33,6 +34,8 @@ def patch(
 
         with lt.patch(model, 6, donor_state, position=4):
             logits = model(tokens).logits
+
+    With gradient checkpointing, call `backward` inside the block too.
 
     Args:
         site: A state from 0 to L + 1, or a TransformerLens name: `blocks.N.` and then
@@ -80,11 +83,33 @@ class _Editor:
         self._read_call, self._value = read_call, value
         self._positions, self._head = positions, head
         self._call = Call()
+        #: The latest two calls with gradients, which checkpointing may run again.
+        self._repeatable: deque[Call] = deque(maxlen=2)
+        self._was_repeated = False
         #: Whether some call had the position in every row. A tensor, so that no hook waits.
         self.reached: Tensor | bool | None = None
 
     def note_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._call = self._read_call(args, kwargs)
+        if self._was_repeated or in_backward():
+            self._repeatable.clear()
+            self._was_repeated = False
+        if torch.is_grad_enabled():
+            self._repeatable.append(self._call)
+
+    def _running_call(self) -> Call:
+        if not in_backward():
+            return self._call
+        self._was_repeated = True
+        if len(self._repeatable) > 1 and any(
+            call.attention_mask is not None or call.position_ids is not None
+            for call in self._repeatable
+        ):
+            raise InputError(
+                "with gradient checkpointing, a patch at a position needs a backward pass after "
+                "each padded forward: it cannot tell which of several is being recomputed"
+            )
+        return self._repeatable[-1] if self._repeatable else self._call
 
     def edit(self, tensor: Tensor, hook: object) -> Tensor:
         if self._head is None:
@@ -108,7 +133,7 @@ class _Editor:
     def _chosen(self, activation: Tensor, positions: Tensor) -> Tensor:
         if len(positions) not in (1, len(activation)):
             raise InputError(f"got {len(positions)} positions for {len(activation)} rows")
-        layout = layout_of(self._call, activation)
+        layout = layout_of(self._running_call(), activation)
         position = layout.position
         if layout.real is not None:
             position = position.masked_fill(~layout.real, -1)

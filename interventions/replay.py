@@ -6,7 +6,7 @@ model's own forward does the work, while the blocks below the patch hand their i
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -21,10 +21,10 @@ from lenstap.instrument.head import Head
 from lenstap.instrument.hooks import Hooks
 from lenstap.instrument.running import pad_right
 from lenstap.instrument.sites import FINAL, block_site, find_site
-from lenstap.instrument.taps import hidden_input
 from lenstap.interventions.edits import Baseline, Edits, Outputs, Prompt
 from lenstap.interventions.hooked import HookedRunner, keeper, run_hooked, with_cache
 from lenstap.interventions.packing import pack
+from lenstap.interventions.shortcuts import fused_activations, hand_on, only_at, standing_in
 
 LayerCache = dict[int, tuple[Tensor, Tensor]]
 
@@ -94,12 +94,13 @@ class ReplayRunner:
     def __init__(self, anatomy: Anatomy, head: Head) -> None:
         self.anatomy, self.head = anatomy, head
         self._extra_outputs: dict[int, int | None] = {}
+        self._fused = fused_activations(anatomy.trunk)
 
     def record(self, prompts: Sequence[Prompt], sites: Sequence[str]) -> Baseline:
         needed = dict.fromkeys([*sites, *(self._entry(site)[0] for site in sites)])
         activations: dict[str, Tensor] = {}
         cache = _Recorder()
-        with Hooks() as hooks:
+        with Hooks() as hooks, standing_in(self._fused):
             for layer, block in enumerate(self.anatomy.blocks):
                 hooks.after(block.module, partial(self._note_output, layer))
             outputs = HookedRunner(self.anatomy, self.head).forward(
@@ -126,13 +127,15 @@ class ReplayRunner:
             grid = _Grid.of((len(batch), packing.width), row, offset, start[cells], length[cells])
             part = edits.cells(cells)
             write = part.hook(row[part.cell], (offset - start[cells])[part.cell] + part.position)
-            final = self._forward(baseline, packing.row_prompt[batch], grid, site, write)
-            yield cells, Outputs(final[row, offset + length[cells] - 1], self.head)
+            read = row, offset + length[cells] - 1
+            with self._shortcuts(site, read):
+                final = self._forward(baseline, packing.row_prompt[batch], grid, site, write)
+            yield cells, Outputs(final[read], self.head)
 
     def _forward(
         self, baseline: Baseline, row_prompt: Tensor, grid: _Grid, site: str, write: Any
     ) -> Tensor:
-        entry, first_block = self._entry(site)
+        entry, _ = self._entry(site)
         device, where = self.anatomy.device, (row_prompt[:, None], grid.position)
         stream = baseline.activations[entry][where]
         prefix = int(grid.start.max())
@@ -145,9 +148,17 @@ class ReplayRunner:
         )
         kept: dict[str, Tensor] = {}
         hooks = [(entry, lambda tensor, hook: stream), (site, write), keeper(kept, FINAL)]
-        with self._skipping(first_block):
-            run_hooked(self.anatomy, hooks, forward)
+        run_hooked(self.anatomy, hooks, forward)
         return kept[FINAL]
+
+    def _shortcuts(self, site: str, read: tuple[Tensor, Tensor]) -> AbstractContextManager[None]:
+        blocks, forwards = self.anatomy.blocks, dict(self._fused)
+        for layer in range(self._entry(site)[1]):
+            forwards[blocks[layer].module] = partial(hand_on, self._extra_outputs[layer])
+        # A patch inside the last MLP needs to find every token in its place.
+        if (mlp := blocks[-1].mlp) is not None and site != block_site("mlp_out", len(blocks) - 1):
+            forwards[mlp] = partial(only_at, read, mlp.forward)
+        return standing_in(forwards)
 
     def _entry(self, site: str) -> tuple[str, int]:
         """Where the baseline's stream is put back, and the first block that must run."""
@@ -160,23 +171,3 @@ class ReplayRunner:
 
     def _note_output(self, layer: int, _: object, output: Any) -> None:
         self._extra_outputs[layer] = None if isinstance(output, Tensor) else len(output) - 1
-
-    @contextmanager
-    def _skipping(self, count: int) -> Iterator[None]:
-        """Shadow the first blocks' forward, minding one that accelerate has already put there."""
-        attributes = [vars(block.module) for block in self.anatomy.blocks[:count]]
-        before = [own.get("forward") for own in attributes]
-        try:
-            for layer, own in enumerate(attributes):
-                own["forward"] = partial(_hand_on, self._extra_outputs[layer])
-            yield
-        finally:
-            for own, forward in zip(attributes, before, strict=True):
-                own.pop("forward", None)
-                if forward is not None:
-                    own["forward"] = forward
-
-
-def _hand_on(extra_outputs: int | None, /, *args: Any, **kwargs: Any) -> Any:
-    hidden = hidden_input(args, kwargs)
-    return hidden if extra_outputs is None else (hidden, *[None] * extra_outputs)

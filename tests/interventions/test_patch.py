@@ -82,6 +82,29 @@ def test_a_kv_cache_does_not_move_the_position():
         torch.testing.assert_close(model(tokens[:, 3:], past_key_values=cache).logits, whole)
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_recomputes_the_same_patch(reentrant):
+    tokens, mask = random_tokens(2, 5), torch.tensor([[0, 0, 1, 1, 1], [1, 1, 1, 1, 1]])
+    plain, checkpointed = tiny_model("llama").train(), tiny_model("llama").train()
+    checkpointed.gradient_checkpointing_enable({"use_reentrant": reentrant})
+
+    def loss(model, mask):
+        return model(tokens, attention_mask=mask, use_cache=False).logits[:, -1].sum()
+
+    for model in (plain, checkpointed):
+        with lt.patch(model, "blocks.1.hook_attn_out", torch.ones(WIDTH), position=1):
+            for _ in range(2):
+                first = loss(model, mask)
+                with torch.no_grad():
+                    loss(model, mask.flip(0))
+                first.backward()
+    for ours, expected in zip(checkpointed.parameters(), plain.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, expected.grad)
+    patch = lt.patch(checkpointed, "blocks.1.hook_attn_out", torch.ones(WIDTH), position=1)
+    with pytest.raises(lt.InputError, match="each padded forward"), patch:
+        (loss(checkpointed, mask) + loss(checkpointed, mask.flip(0))).backward()
+
+
 def test_a_watch_sees_the_patched_state():
     model, seen = tiny_model(), {}
 
