@@ -28,7 +28,7 @@ class BareTwin:
         shared = {id(parameter): parameter for parameter in model.parameters()}
         self.trunk = copy.deepcopy(model.base_model, shared)
         self.every, self.calls, self.peaks = every, 0, []
-        self.seconds, self.timed_slots, self.slots = 0.0, 0, []
+        self.bare, self.watched, self.timed_slots, self.slots = [], [], 0, []
         self._peak, self._process = 0, psutil.Process()
         self._cuda = model.device.type == "cuda"
         model.base_model.register_forward_pre_hook(self._before, with_kwargs=True)
@@ -38,8 +38,12 @@ class BareTwin:
     def _before(self, module, args, kwargs):
         if self.calls % (2 * self.every) == 0:
             self._run(kwargs)
+        self._start = time.perf_counter()
 
     def _after(self, module, args, kwargs, output):
+        synchronize()
+        if self.calls % self.every == 0:
+            self.watched.append(time.perf_counter() - self._start)
         if self.calls % (2 * self.every) == self.every:
             self._run(kwargs)
         self.calls += 1
@@ -51,7 +55,7 @@ class BareTwin:
         start = time.perf_counter()
         self.trunk(**kwargs)
         synchronize()
-        self.seconds += time.perf_counter() - start
+        self.bare.append(time.perf_counter() - start)
         self.timed_slots += kwargs["input_ids"].numel()
 
     def peak(self):
@@ -87,7 +91,7 @@ def main():
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--random-weights", action="store_true", help="download nothing")
     parser.add_argument("--max-tokens", type=int)
-    parser.add_argument("--batch-tokens", type=int, default=1024)
+    parser.add_argument("--batch-tokens", type=int, default=2048)
     parser.add_argument("--bare-every", type=int, default=1, help="time the twin on every n-th")
     parser.add_argument("--out", help="also save the study's report here")
     given = parser.parse_args()
@@ -107,11 +111,15 @@ def main():
     # The first pass repeats a few batches, which the bare blocks would not: count each token once.
     n_tokens, first_pass = int(result.norms["n"].max()), result.manifest["baseline_tokens"]
     slots = sum(twin.slots) * n_tokens / (n_tokens + first_pass)
-    bare, ours = twin.seconds * slots / twin.timed_slots, total - twin.seconds
+    bare, ours = sum(twin.bare) * slots / twin.timed_slots, total - sum(twin.bare)
     tenth, whole = twin.peaks[len(twin.peaks) // 10], twin.peak()
     print(f"{hardware(given.device)}; {n_tokens:,} tokens in {twin.calls} forward calls")
     print(f"bare blocks {bare:.1f} s, lt.corpus {ours:.1f} s: {ours / bare:.3f}×")
+    later = len(twin.bare) // 4
+    steady = sum(twin.watched[later:]) / sum(twin.bare[later:])
+    print(f"the same batches, watched and bare, after the first quarter: {steady:.3f}×")
     print(f"peak memory {tenth / 1e6:,.0f} MB after a tenth, {whole / 1e6:,.0f} MB at the end")
+    print("by fifth:", [round(twin.peaks[n * twin.calls // 5 - 1] / 1e6) for n in range(1, 6)])
     if given.out:
         lt.save(result, given.out)
 

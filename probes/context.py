@@ -34,7 +34,7 @@ class _AcrossTexts(WordProbe):
                 table.index_fill_(0, slots, 0)
 
     def directions(self, state: int, tokens: Tokens, pick: Picker) -> Totals:
-        return {"raw": pick(tokens.unit)}
+        return {"raw": formulas.unit(pick(tokens.vectors))}
 
     def extras(self, tokens: Tokens, pick: Picker) -> Totals:
         return {}

@@ -90,7 +90,7 @@ def self_similarity(
 
 def intra_sentence_similarity(vector_sum: Tensor, unit_sum: Tensor, n: Tensor) -> Tensor:
     """Mean cosine between a sentence's n tokens and their mean vector."""
-    return torch.linalg.vecdot(unit(vector_sum), unit_sum) / n  # type: ignore[no-any-return]
+    return (unit(vector_sum) * unit_sum).sum(-1) / n
 
 
 def maximum_explainable_variance(occurrences: Tensor) -> Tensor:

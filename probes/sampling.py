@@ -34,7 +34,7 @@ def word_keys(tokens: Tokens, seed: int) -> Tensor:
 
 
 def token_id_of(word_key: Tensor) -> Tensor:
-    return word_key & _ID_MASK
+    return word_key.bitwise_and(_ID_MASK)
 
 
 def slots_won(held: Tensor, group: Tensor, key: Tensor) -> Tensor:

@@ -93,7 +93,7 @@ class Separation(Grouped):
             raise InputError("an interval needs tagged tokens, and the same ones at every state")
         senses = [sense for sense, size in enumerate(sizes.pop()) for _ in range(size)]
         vectors = torch.stack([torch.cat(samples) for samples in by_state.values()])
-        options = {"metric": metric, "seed": self._seed} | options
+        options = {"metric": metric, "seed": self._seed, **options}
         table = separation_with_interval(vectors, senses, **options).assign(state=list(by_state))
         table.insert(1, "site", [self.source.sites[state] for state in by_state])
         table["exact"] &= all(int(t["n"]) <= len(t["sample"]) - 1 for t in self._all_totals())

@@ -85,7 +85,8 @@ class _Forms:
 
     @cached_property
     def unit_square_sums(self) -> Tensor:
-        return self._by_kind(self.vectors.square(), self.inverse_norm.square())
+        squares = torch.mul(self.vectors, self.vectors, out=self._scratch)
+        return self._by_kind(squares, self.inverse_norm.square())
 
     @cached_property
     def sequence_sums(self) -> tuple[Tensor, ...]:
@@ -94,10 +95,16 @@ class _Forms:
         row = (sequence.diff(prepend=sequence[:1]) != 0).cumsum(0)
         rows = int(row[-1]) + 1 if self.can_count else len(row)
         cell = 2 * row + self.sink
+        unit = torch.mul(self.vectors, self.inverse_norm[:, None], out=self._scratch)
         return tuple(
             v.new_zeros(2 * rows, *v.shape[1:]).index_add_(0, cell, v).unflatten(0, (rows, 2))
-            for v in (self.kinds.sum(0), self.vectors, self.unit)
+            for v in (self.kinds.sum(0), self.vectors, unit)
         )
+
+    @cached_property
+    def _scratch(self) -> Tensor:
+        """Fresh memory of this size costs more than the arithmetic that fills it."""
+        return torch.empty_like(self.vectors)
 
     def picker(self, wanted: Tensor) -> Picker:
         if not self.can_count:

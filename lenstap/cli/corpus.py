@@ -26,7 +26,7 @@ _COUNT = click.IntRange(1)
     "--batch-tokens",
     type=_COUNT,
     metavar="N",
-    default=1024,
+    default=2048,
     show_default=True,
     help="Tokens in one forward call.",
 )

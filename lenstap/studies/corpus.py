@@ -17,7 +17,7 @@ from lenstap.instrument.tokens import uses_bos
 from lenstap.instrument.watch import watch
 from lenstap.probes.formulas import HALF_LIFE_THRESHOLD
 from lenstap.readers.corpus import as_corpus
-from lenstap.studies.corpus_batches import row_length, token_batches
+from lenstap.studies.corpus_batches import TokenBatch, row_length, token_batches
 from lenstap.studies.corpus_probes import CorpusResult, Survey, corpus_probes, corpus_result
 
 #: Z-scoring needs its statistics in advance, so this many tokens are read twice.
@@ -33,7 +33,7 @@ def corpus(
     length: int | None = None,
     concatenate: bool = False,
     max_tokens: int | None = None,
-    batch_tokens: int = 1024,
+    batch_tokens: int = 2048,
     threshold: float = HALF_LIFE_THRESHOLD,
     bos: bool | None = None,
     seed: int = 0,
@@ -63,9 +63,10 @@ def corpus(
     texts, anatomy = as_corpus(texts), Anatomy.of(model)
     tokenizer = tokenizer_for(model, tokenizer)
     length = row_length(anatomy, length, DEFAULT_LENGTH)
-    settings = {"length": length, "concatenate": concatenate, "bos": uses_bos(tokenizer, bos)}
+    bos = uses_bos(tokenizer, bos)
+    settings: dict[str, Any] = {"length": length, "concatenate": concatenate, "bos": bos}
 
-    def batches(limit: int | None) -> Iterable[Any]:
+    def batches(limit: int | None) -> Iterable[TokenBatch]:
         stream = texts.running_text() if concatenate else texts
         return token_batches(
             stream, tokenizer, batch_tokens=batch_tokens, max_tokens=limit, **settings
@@ -88,8 +89,7 @@ def corpus(
 
     manifest = make_manifest(
         anatomy, texts.digest, **settings, max_tokens=max_tokens, threshold=threshold, seed=seed
-    )
-    manifest["baseline_tokens"] = n_surveyed
+    ) | {"batch_tokens": batch_tokens, "baseline_tokens": n_surveyed}
     caveats = [f"{len(texts.skipped)} bad rows were skipped."] if texts.skipped else []
     if anatomy.dtype.itemsize < 4:
         caveats.append(f"The model ran in {manifest['dtype']}, which blurs cosines near 1.")

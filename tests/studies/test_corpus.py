@@ -1,0 +1,107 @@
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from click.testing import CliRunner
+
+import lenstap as lt
+from lenstap.cli.main import main
+from lenstap.instrument.loading import tokenizer_for
+from tests.models import LAYERS, save_tiny, shared_data, tiny_model
+
+WORDS = ("the", "light", "bank", "lead", "river", "zebra", "of", "day", ".")
+TEXTS = [" ".join(np.random.default_rng(n).choice(WORDS, 4 + n % 9)) for n in range(24)]
+
+
+def run(*arguments):
+    return CliRunner().invoke(main, ["corpus", *map(str, arguments)])
+
+
+@pytest.fixture
+def text_file(tmp_path):
+    path = tmp_path / "texts.txt"
+    path.write_text("\n".join(TEXTS))
+    return path
+
+
+def test_tables_equal_transformers_text_by_text_however_it_is_batched(tokenizer):
+    model = tiny_model("llama")
+    result = lt.corpus(model, TEXTS, tokenizer=tokenizer)
+    with torch.no_grad():
+        ids = [torch.tensor([tokenizer(text)["input_ids"]]) for text in TEXTS]
+        final = torch.cat([model.model(row).last_hidden_state[0, 1:] for row in ids]).double()
+    cosines = torch.cosine_similarity(final[:, None], final, dim=-1)
+    wanted = cosines[~torch.eye(len(final), dtype=torch.bool)].mean()
+    last = result.anisotropy.iloc[-1]
+    assert (last.state, last.depth) == (LAYERS + 1, 1)
+    assert last.without_first == pytest.approx(wanted.item(), abs=1e-6)
+    assert set(result.half_life.groupby("by").n.sum()) == {sum(row.numel() for row in ids)}
+    assert {"whole word", "first piece", "later piece"} < set(result.half_life.group)
+
+    again = lt.corpus(model, TEXTS, tokenizer=tokenizer, batch_tokens=40)
+    for name in ("anisotropy", "norms", "identity", "context", "half_life"):
+        pd.testing.assert_frame_equal(again.tables[name], result.tables[name], atol=1e-5)
+
+
+def test_models_stand_side_by_side(text_file, model_folder, tmp_path):
+    rotary, out = save_tiny(tmp_path / "neox", "gpt_neox", num_hidden_layers=2), tmp_path / "out"
+    outcome = run(text_file, "--model", model_folder, "--model", rotary, "--out", out)
+    assert outcome.exit_code == 0, outcome.output
+    depths = pd.read_csv(out / "anisotropy.csv").groupby("model").depth.agg(["size", "max"])
+    assert depths.loc[[model_folder, rotary]].to_numpy().tolist() == [[LAYERS + 2, 1], [4, 1]]
+    assert len(list(out.glob("*.png"))) == 6
+    assert "so every figure is rough" in outcome.output
+
+
+@pytest.mark.parametrize("embeddings", [True, False])
+def test_a_stored_run_needs_no_model(embeddings, model_folder, tokenizer, tmp_path):
+    model, out = lt.load_model(model_folder), tmp_path / "out"
+    with lt.watch(model, lt.Capture(tmp_path / "run", embeddings=embeddings)), torch.no_grad():
+        for text in TEXTS:
+            model(torch.tensor([tokenizer(text)["input_ids"]]))
+    outcome = run(tmp_path / "run", "--out", out)
+    assert outcome.exit_code == 0, outcome.output
+    assert ("identity is left out" in outcome.output) != embeddings
+    live = lt.corpus(model, TEXTS)
+    for name in ("anisotropy", "context") if embeddings else ("anisotropy",):
+        pd.testing.assert_frame_equal(
+            pd.read_csv(out / f"{name}.csv"), live.tables[name], atol=1e-5
+        )
+    assert "takes no --model" in run(tmp_path / "run", "--model", "x", "--out", out).output
+    assert "has its own tokens" in run(tmp_path / "run", "--length", 9, "--out", out / "b").output
+
+
+def test_one_short_text_still_gets_a_report(tokenizer, tmp_path):
+    lt.save(lt.corpus(tiny_model(), ["The color looked light"], tokenizer=tokenizer), tmp_path)
+    assert "Fewer than 30 sampled words" in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "message"),
+    [
+        ("", [], "texts.txt"),
+        ("a\nb", [], "at least two tokens"),
+        ("a b", ["--length", 999], "at most 128"),
+    ],
+)
+def test_bad_input_writes_nothing(text, options, message, text_file, model_folder, tmp_path):
+    text_file.write_text(text)
+    outcome = run(text_file, "--model", model_folder, "--out", tmp_path / "out", *options)
+    assert (outcome.exit_code, message in outcome.output) == (2, True)
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.pretrained
+def test_gpt2_has_its_known_anisotropy_and_rogue_dimensions():
+    path = shared_data("wikitext-2/valid.txt")
+    model = lt.load_model("openai-community/gpt2")
+    tokens = tokenizer_for(model)(path.read_text()[:30_000], verbose=False)["input_ids"][:4096]
+    anisotropy, rogue = lt.Anisotropy(), lt.WithoutSinks(lt.RogueDimensions(top=3))
+    with lt.watch(model, anisotropy, rogue), torch.no_grad():
+        for rows in torch.tensor(tokens).view(4, 8, 128):
+            model.base_model(rows, use_cache=False)
+    known = [489, 631, 619, 590, 548, 523, 500, 485, 483, 498, 536, 667, 848, 901]
+    np.testing.assert_allclose(
+        anisotropy.compute().without_first, np.divide(known, 1000), atol=0.005
+    )
+    assert rogue.compute().dimension[-3:].tolist() == [496, 430, 36]
