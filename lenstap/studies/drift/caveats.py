@@ -82,7 +82,7 @@ def baseline_caveats(table: pd.DataFrame, source: str) -> Iterator[str]:
 
 def attribution_caveats(attribution: pd.DataFrame, sources: pd.DataFrame) -> Iterator[str]:
     size = attribution["identity"].abs()
-    if size[attribution["component"] == "other"].sum() > 0.05 * size.sum():
+    if size[attribution["component"] == "other"].sum() > 0.02 * size.sum():
         yield (
             "This model's blocks do more than add attention and MLP outputs to the stream. "
             'What those do not explain is the component "other" of the attribution.'
