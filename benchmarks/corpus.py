@@ -119,7 +119,7 @@ def main():
     steady = sum(twin.watched[later:]) / sum(twin.bare[later:])
     print(f"the same batches, watched and bare, after the first quarter: {steady:.3f}×")
     print(f"peak memory {tenth / 1e6:,.0f} MB after a tenth, {whole / 1e6:,.0f} MB at the end")
-    print("by fifth:", [round(twin.peaks[n * twin.calls // 5 - 1] / 1e6) for n in range(1, 6)])
+    print("by fifth:", [round(twin.peaks[(n * twin.calls - 1) // 5] / 1e6) for n in range(1, 6)])
     if given.out:
         lt.save(result, given.out)
 
