@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from lenstap.instrument.errors import InputError, warn
 from lenstap.instrument.observer import Batch, Observer, Source
 from lenstap.instrument.watch import Watch, watch
+from lenstap.probes.half_life import HalfLife
 from lenstap.probes.probe import Probe
 from lenstap.studies.tracking import METRICS, DriftTracker
 
@@ -46,7 +47,7 @@ class _Logged(Observer):
         self.probe.close()
 
     def scalars(self) -> Scalars:
-        table = self.recent.merged_across_ranks().compute()
+        table = self.recent.merged_across_ranks().compute().dropna(subset="state")
         self._hand_over()
         scalars: Scalars = {}
         for metric, rows in table.groupby("metric") if "metric" in table else [(None, table)]:
@@ -129,7 +130,7 @@ def _with_logging(observers: Iterable[Observer]) -> Iterator[Observer]:
     uses: Counter[str] = Counter()
     for each in observers:
         if isinstance(each, Probe) and each.columns and set(each.key_columns) <= {"metric"}:
-            name = each.headline
+            name = "half_life_share" if isinstance(each, HalfLife) else each.headline
             uses[name] += 1
             yield _Logged(each, name if uses[name] == 1 else f"{name}_{uses[name]}")
         else:

@@ -141,6 +141,7 @@ def test_which_probes_are_logged_and_under_what_names():
     session.end()
     metrics = ("cosine", "euclidean", "unit_euclidean")
     names = ["identity", "identity_2", "anisotropy", *(f"separation_{m}" for m in metrics)]
+    names.append("half_life_share")
     assert list(scalars) == [f"lenstap/{name}/state_02" for name in names]
     assert scalars["lenstap/identity_2/state_02"] == probes[1].compute().identity[0]
 

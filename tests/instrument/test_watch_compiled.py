@@ -107,10 +107,7 @@ def test_generate_with_a_compiled_forward_and_a_static_cache():
 
 
 @pytest.mark.parametrize(("backend", "checkpointed"), [("aot_eager", True), ("inductor", False)])
-def test_training(backend, checkpointed, monkeypatch):
-    # Vector headers would take most of the time.
-    monkeypatch.setattr("torch._inductor.config.cpp.vec_isa_ok", False)
-
+def test_training(backend, checkpointed):
     def run(compile_):
         model, recorder = tiny_model("llama", num_hidden_layers=1), Recorder()
         if checkpointed:
