@@ -39,7 +39,7 @@ class Allocations(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, meter: StorageMeter, on_error: Callable[[Exception], None]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._meter, self._on_error = meter, on_error
         self._active = self._stacked = self._stacked_in_scope = False
 

@@ -23,7 +23,7 @@ class NewNodes:
     """The nodes that are made from now on, each handed out once."""
 
     def __init__(self) -> None:
-        self._first = torch.autograd._get_sequence_nr()
+        self._first = torch._C._autograd._get_sequence_nr()
         self._seen: set[int] = set()
 
     def behind(self, value: object) -> list[Node]:

@@ -135,7 +135,7 @@ class Memory(Observer):
 def _optimizers(given: object) -> list[Optimizer]:
     listed = list(given) if isinstance(given, Iterable) else [] if given is None else [given]
     # Accelerate and Lightning wrap the optimizer that does the work.
-    found = [getattr(optimizer, "optimizer", optimizer) for optimizer in listed]
+    found: list[Any] = [getattr(optimizer, "optimizer", optimizer) for optimizer in listed]
     if not all(isinstance(optimizer, Optimizer) for optimizer in found):
         raise InputError(
             f"optimizer must be a torch optimizer or a list of them; got {type(given).__name__}"

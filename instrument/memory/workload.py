@@ -66,6 +66,6 @@ class Workload:
         model.zero_grad()
 
     def _call(self, model: Callable[..., Any], tokens: torch.Tensor, **given: Any) -> Any:
-        dtype = self.autocast and getattr(torch, self.autocast)
+        dtype = None if self.autocast is None else getattr(torch, self.autocast)
         with torch.autocast(tokens.device.type, dtype, enabled=dtype is not None):
             return model(input_ids=tokens, **given)
