@@ -22,12 +22,12 @@ from benchmarks.capture.setting import Setting
 from benchmarks.resident import peak_resident
 from benchmarks.timing import timed
 
-STEPS, SLOW_BYTES_PER_SECOND = 30, 40e6
+STEPS, SLOW_BYTES_PER_SECOND = 30, 20e6
 
 
 def report(setting: Setting) -> None:
     config = GPT2Config(
-        256, n_embd=256, n_layer=1, n_head=4, n_inner=64, bos_token_id=0, eos_token_id=0
+        vocab_size=256, n_embd=256, n_layer=1, n_head=4, n_inner=64, bos_token_id=0, eos_token_id=0
     )
     model, tokens = GPT2LMHeadModel(config).to(setting.device).eval(), setting.batches(1, 8, 256)[0]
     path = setting.new_path()
@@ -39,7 +39,7 @@ def report(setting: Setting) -> None:
                 model(tokens, use_cache=False)
 
     print("| disk | steps | stored | time | peak memory | ratio |\n|---|---|---|---|---|---|")
-    for name, disk in (("as it is", nullcontext), ("slowed to 40 MB/s", _slow_disk)):
+    for name, disk in (("as it is", nullcontext), ("slowed to 20 MB/s", _slow_disk)):
         peaks = []
         for steps in (STEPS, 10 * STEPS):
             with disk():

@@ -11,6 +11,8 @@ from lenstap.cli.terminal import say, say_table
 if TYPE_CHECKING:
     from lenstap.instrument.store.run import Run
 
+_USUAL_OPEN_FILES = 1000
+
 
 @click.command("inspect")
 @click.argument("path", metavar="RUN", type=options.INPUT)
@@ -48,6 +50,11 @@ def command(path: Path, verify: bool, reindex: bool, pack: Path | None, skip_dam
         say(f"Every checksum {'of the rest ' if skip_damaged else ''}is right.")
     if not skip_damaged and not run.index_is_current:
         say("index.h5 does not show the whole run to plain h5py; --reindex rebuilds it.")
+    if len(list(run.path.glob("shard-*.h5"))) > _USUAL_OPEN_FILES:
+        say(
+            "Plain h5py opens every shard that it reads through index.h5, and gives NaN for those "
+            "past 'ulimit -n'. Raise that limit, or use --pack."
+        )
     if pack is not None:
         say(f"Packed into {run.pack(pack)}")
 

@@ -14,6 +14,7 @@ import lenstap as lt
 from lenstap.instrument import ranks
 from lenstap.instrument.store.array_file import ArrayFile
 from tests.instrument.store.runs import SOURCE, assert_planted, planted, show, store
+from tests.instrument.store.test_capture import Transcript
 
 FORMAT_1 = Path(__file__).parent / "format-1"
 
@@ -184,3 +185,38 @@ def test_tokens_and_verification_need_no_torch(run):
     code += "print(len(r.tokens), 'torch' in sys.modules)"
     printed = subprocess.check_output([sys.executable, "-c", code, run.path], text=True)
     assert printed.split() == ["62", "False"]
+
+
+@pytest.mark.parametrize(
+    ("name", "for_h5py"), [("run", "run/index.h5"), ("packed.h5", "packed.h5")]
+)
+def test_a_run_of_format_1_opens_whole(name, for_h5py):
+    """These files stand for what users have on disk, so they are never written again."""
+    run, stored, counting = lt.load(FORMAT_1 / name), Transcript(), torch.arange(36.0).view(9, 4)
+    assert run.verify() == {} and run.index_is_current and run.recipe == {"data": "counting"}
+    assert run.tokens.drop(columns="sense").to_dict("list") == {
+        "step": [0, 0, 0, 1, 1, 1, 2, 2, 2],
+        "row": [0, 0, 1] * 3,
+        "position": [0, 1, 0] * 3,
+        "token_id": [5, 3, 5] * 3,
+        "sequence": [0, 0, 1] * 3,
+        "training": [False] * 3 + [True] * 3 + [False] * 3,
+        "rank": [0, 0, 0, 1, 1, 1, 0, 0, 0],
+    }
+    assert run.tokens.sense.dropna().tolist() == ["a", "a", "b"] * 2
+    torch.testing.assert_close(run.states(0), counting, rtol=0, atol=0)
+    torch.testing.assert_close(run.states(2), (counting + 100).bfloat16(), rtol=0, atol=0)
+    run.feed(stored)
+    head, embedding = stored.source.head, stored.calls[-1][1][-1]
+    assert embedding.tolist() == [[5, 6, 7, 8], [3, 4, 5, 6], [5, 6, 7, 8]]
+    assert torch.equal(head.weight, counting[:6])
+    assert (head.bias.tolist(), head.scale, head.soft_cap) == ([1] * 6, 0.5, 30)
+    with h5py.File(FORMAT_1 / for_h5py, locking=False) as file:
+        np.testing.assert_array_equal(file["states/2"][:], counting + 100)
+
+
+def test_a_run_of_format_1_can_be_added_to(tmp_path):
+    shutil.copytree(FORMAT_1 / "run", tmp_path / "run")
+    old = lt.load(FORMAT_1 / "packed.h5")
+    old.feed(lt.Capture(tmp_path / "run", append=True, recipe=old.recipe))
+    assert torch.equal(lt.load(tmp_path / "run").states(2), old.states(2).repeat(2, 1))

@@ -1,8 +1,11 @@
 import errno
 import os
 import resource
+import subprocess
+import sys
 import threading
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -20,6 +23,8 @@ from tests.instrument.store.runs import (
     store,
 )
 from tests.models import random_tokens, tiny_model
+
+ROOT = Path(__file__).parents[3]
 
 
 def wait_until(condition):
@@ -77,8 +82,10 @@ def test_a_stalled_disk_stalls_the_loop_at_the_tail(tmp_path, monkeypatch):
     assert_planted(lt.load(tmp_path), range(40))
 
 
-@pytest.mark.parametrize("limit", [28_000, 8 * 4096])
-def test_a_file_size_limit_is_a_clean_error_for_shards_index_and_pack(limit, tmp_path):
+@pytest.mark.parametrize(("limit", "stage"), [(28_000, 2**20), (28_000, 16384), (8 * 4096, 8192)])
+def test_a_file_size_limit_is_a_clean_error_everywhere(limit, stage, tmp_path, monkeypatch):
+    monkeypatch.setattr(direct, "_STAGE_BYTES", stage)
+
     def work():
         resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
         with pytest.raises(lt.LenstapError, match=r"shard-000-00000.\.h5: File too large"):
@@ -157,6 +164,28 @@ def test_forked_workers_neither_write_nor_hang_nor_hold_the_lock(tmp_path):
             for batch in loader:
                 model(batch)
     assert lt.load(tmp_path).tokens.token_id.tolist() == tokens.flatten().tolist() * 2
+
+
+def test_removing_old_shards_during_a_run_costs_a_warning_and_no_new_step(tmp_path):
+    capture = lt.Capture(tmp_path, tail_bytes=1)
+    capture.start(SOURCE)
+    show(capture, 0)
+    show(capture, 1)
+    (tmp_path / "shard-000-000000.h5").unlink()
+    with pytest.warns(lt.LenstapWarning, match="000000.h5 is missing"):
+        capture.close()
+    with pytest.warns(lt.LenstapWarning):
+        assert_planted(lt.load(tmp_path, skip_damaged=True), [1])
+
+
+def test_a_script_that_ends_without_closing_keeps_its_tail(tmp_path):
+    script = (
+        "import sys, lenstap; from tests.instrument.store.runs import SOURCE, show\n"
+        "capture = lenstap.Capture(sys.argv[1]); capture.start(SOURCE)\n"
+        "for step in range(400): show(capture, step)"
+    )
+    subprocess.run([sys.executable, "-c", script, tmp_path], check=True, cwd=ROOT, timeout=120)
+    assert_planted(lt.load(tmp_path), range(400))
 
 
 @pytest.mark.parametrize("allowed", [True, False])
