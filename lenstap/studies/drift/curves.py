@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import pandas as pd
 import torch
@@ -30,7 +30,8 @@ def context_curves(paths: Trajectories, baseline: Baseline) -> dict[str, Tensor]
     labelled = [(indices, senses) for _, indices, senses in labelled_words(paths.contexts)]
     settled = {tuple(indices) for indices, _ in labelled}
     alone = [(i, i) for i in paths.contexts.by_word().values() if tuple(i) not in settled]
-    for indices, cells in (*alone, *labelled):
+    rounds: list[tuple[list[int], Sequence[Hashable]]] = [*alone, *labelled]
+    for indices, cells in rounds:
         cell = number_labels("senses", cells, len(cells))
         for state, vectors in enumerate(paths.states):
             raw[state, indices] = _with_other_cells(vectors[indices], cell)
