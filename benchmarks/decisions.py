@@ -18,10 +18,6 @@ _MESSAGES = (
     "Why is the same payment to the chemist on my statement twice?",
     "My card was refused at the station this morning.",
     "The shop says that it has refunded me, but nothing has arrived.",
-    "There is a payment here that I did not make.",
-    "How long will this card payment stay pending?",
-    "What is this extra fee on my card payment?",
-    "My payment to the dentist was sent back to me.",
 )
 
 
