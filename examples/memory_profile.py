@@ -16,5 +16,5 @@ with lt.watch(model, memory):
         optimizer.zero_grad()
 
 print(memory.compute()[["layer", "phase", "parameter_bytes", "saved_bytes", "peak_bytes"]])
-print("Report:", lt.save(memory.result(), "out/memory"))
+print("Report:", lt.save(memory.result(), "out/memory", overwrite=True))
 memory.save_trace("out/memory/trace.json")  # Opens in Perfetto.

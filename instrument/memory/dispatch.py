@@ -1,6 +1,5 @@
 """Shows a StorageMeter every tensor that an operator makes."""
 
-import traceback
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -13,6 +12,7 @@ from torch.utils._python_dispatch import (
     _push_mode,
 )
 
+from lenstap.instrument.memory.scopes import in_restoring_scope
 from lenstap.instrument.memory.storage import StorageMeter
 from lenstap.instrument.memory.tensors import dense_tensors, storage_key
 
@@ -52,12 +52,12 @@ class Allocations(TorchDispatchMode):
         self._active = True
         modes = _get_current_dispatch_mode_stack()
         if self not in modes:
-            self._stacked, self._stacked_in_scope = True, _in_restoring_scope()
+            self._stacked, self._stacked_in_scope = True, in_restoring_scope()
             _restack(modes, [self, *modes])
 
     def switch_off(self) -> None:
         self._active = False
-        if not self._stacked or (not self._stacked_in_scope and _in_restoring_scope()):
+        if not self._stacked or (not self._stacked_in_scope and in_restoring_scope()):
             return  # In the second case it idles until the next chance.
         modes = _get_current_dispatch_mode_stack()
         if self in modes:
@@ -88,17 +88,6 @@ class Allocations(TorchDispatchMode):
                 self._meter.written(tensor)
             elif effect == "show" or not _aliases(tensor, args):
                 self._meter.allocated(tensor)
-
-
-def _in_restoring_scope() -> bool:
-    """Inference mode and a compiled call put back, as they end, the dispatch keys that they found.
-
-    So the mode must be as it was by then. With keys that ask for a mode that is gone, every later
-    operator would fail.
-    """
-    return torch.is_inference_mode_enabled() or any(
-        frame.f_code.co_name == "compile_wrapper" for frame, _ in traceback.walk_stack(None)
-    )
 
 
 def _aliases(tensor: torch.Tensor, args: tuple[Any, ...]) -> bool:

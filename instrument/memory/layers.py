@@ -42,7 +42,7 @@ class Layers:
     """A model cut into layers, in the order in which they run. Each module belongs to one."""
 
     def __init__(self, anatomy: Anatomy, *, sublayers: bool) -> None:
-        self._origin = (anatomy.trunk, anatomy.device)
+        self._trunk, self._device = anatomy.trunk, anatomy.device
         embedding = Layer(EMBEDDING, None)
         ordered, self._cache_owners = [embedding], []
         self._blocks = {f"blocks.{index}": b.module for index, b in enumerate(anatomy.blocks)}
@@ -71,9 +71,9 @@ class Layers:
     def __iter__(self) -> Iterator[Layer]:
         return iter(self._by_name.values())
 
-    def fit(self, anatomy: Anatomy) -> bool:
-        """Whether this is still the model that was cut, and where it was."""
-        return self._origin == (anatomy.trunk, anatomy.device)
+    def fit(self, anatomy: Anatomy, measured: Iterable[torch.device]) -> bool:
+        """Whether this is still the model that was cut, and where it was then or is measured."""
+        return anatomy.trunk is self._trunk and anatomy.device in (self._device, *measured)
 
     def unnamed_parts(self) -> Iterator[tuple[str, nn.Module]]:
         """The blocks' direct children that are not layers themselves."""

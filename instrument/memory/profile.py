@@ -12,6 +12,8 @@ from torch.optim import Optimizer
 from lenstap.instrument.errors import InputError, LenstapError, require_choice
 from lenstap.instrument.memory.failure import Failure
 from lenstap.instrument.memory.following import Follower
+from lenstap.instrument.memory.layers import EMBEDDING
+from lenstap.instrument.memory.scopes import guard_inference_exits
 from lenstap.instrument.memory.summary import Summary
 from lenstap.instrument.memory.trace import write_trace
 from lenstap.instrument.observer import Observer, Source
@@ -81,11 +83,12 @@ class Memory(Observer):
                 anatomy, self._optimizers, sublayers=self._sublayers, source=self._source
             )
             self._manifest = make_manifest(anatomy, None, sublayers=self._sublayers)
-        elif not self._follower.layers.fit(anatomy):
+        elif not self._follower.layers.fit(anatomy, self._follower.recorder.meter.devices):
             raise InputError(
                 "this Memory holds the profile of another model or device; make a new one"
             )
         self._follower.attach(anatomy)
+        guard_inference_exits(self, True)
         self._is_watching = True
 
     def before_forward(self, step: int, watched: bool) -> None:
@@ -96,6 +99,7 @@ class Memory(Observer):
 
     def close(self) -> None:
         self._is_watching = False
+        guard_inference_exits(self, False)
         self._started().detach()
 
     @property
@@ -110,7 +114,8 @@ class Memory(Observer):
     def result(self) -> MemoryResult:
         """With the totals and the timeline, ready for `lt.save`."""
         failure, summary = self.failure, self._summary()
-        about = {"source": summary.source, "steps": summary.steps}
+        device = str(summary.devices[EMBEDDING])
+        about = {"device": device, "source": summary.source, "steps": summary.steps}
         return MemoryResult(
             memory=summary.table(),
             totals=summary.totals(),

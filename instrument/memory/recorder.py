@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import torch
 
-from lenstap.instrument.errors import InputError, warn
+from lenstap.instrument.errors import InputError, LenstapError, warn
 from lenstap.instrument.memory.allocator import AllocatorMeter
 from lenstap.instrument.memory.dispatch import Allocations
 from lenstap.instrument.memory.growth import Trend
@@ -30,15 +30,8 @@ def meter_for(devices: Iterable[torch.device], source: str) -> Meter:
 
 class Recorder:
     def __init__(self, layers: Layers, source: str, on_error: Callable[[Exception], None]) -> None:
-        homes = layers.devices()
-        self.meter = meter = meter_for(homes.values(), source)
-        # The allocator cannot say whose memory grows, so then storages are followed beside it.
-        self._storages = meter if isinstance(meter, StorageMeter) else StorageMeter(meter.devices)
-        self._allocations = Allocations(self._storages, on_error)
-        homes = {name: device for name, device in homes.items() if device in meter.devices}
-        homes[LOSS] = [*homes.values()][-1]
-        self.devices = {name: homes.get(name, meter.devices[0]) for name in layers.names}
-        self.summary = Summary(meter.source, self.devices, layers.parents)
+        self._layers, self._source, self._on_error = layers, source, on_error
+        self._measure_at(layers.devices())
         self.record: StepRecord | None = None
         #: None while the step is paused.
         self.place: Place | None = None
@@ -47,6 +40,25 @@ class Recorder:
         self._allocator_trend = Trend()
         self._leaks: set[str] = set()
 
+    def _measure_at(self, homes: dict[str, torch.device]) -> None:
+        layers = self._layers
+        self.meter = meter = meter_for(homes.values(), self._source)
+        # The allocator cannot say whose memory grows, so then storages are followed beside it.
+        self._storages = meter if isinstance(meter, StorageMeter) else StorageMeter(meter.devices)
+        self._allocations = Allocations(self._storages, self._on_error)
+        homes = {name: device for name, device in homes.items() if device in meter.devices}
+        homes[LOSS] = [*homes.values()][-1]
+        self.devices = {name: homes.get(name, meter.devices[0]) for name in layers.names}
+        self.summary = Summary(meter.source, self.devices, layers.parents)
+
+    def _follow_model(self) -> None:
+        """Lightning and Accelerate move the model to its device after the watch has begun."""
+        homes = self._layers.devices()
+        if not self._shapes:
+            self._measure_at(homes)
+        elif set(homes.values()).isdisjoint(self.meter.devices):
+            raise LenstapError(f"the model has left {self.meter.devices[0]}")
+
     @property
     def follows_storages(self) -> bool:
         return self.meter is self._storages or self._allocator_trend.is_growing
@@ -54,6 +66,7 @@ class Recorder:
     def begin(self, number: int, shape: object, holdings: list[Holding]) -> None:
         """`holdings` is all that rightly lives from step to step."""
         self.end()
+        self._follow_model()
         self.adopt(holdings)
         survivors = self._storages.survivors()
         self.meter.restart()

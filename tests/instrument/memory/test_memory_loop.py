@@ -33,7 +33,8 @@ pytestmark = pytest.mark.filterwarnings("error:.*([Mm]emory|out of sight):lensta
 
 def traces(model):
     shared = (optimizers._global_optimizer_pre_hooks, optimizers._global_optimizer_post_hooks)
-    return count_hooks(model), modes(), [len(hooks) for hooks in shared]
+    leave = torch.inference_mode.__exit__
+    return count_hooks(model), modes(), [len(hooks) for hooks in shared], leave
 
 
 @pytest.mark.parametrize("setting", ["plain", "autocast", "reentrant", "nonreentrant", "selective"])
@@ -138,6 +139,49 @@ def test_inference_mode_between_training_steps(every):
 
     assert rows(profiled(tiny_model(), loop, every=every)).peak_bytes["blocks.0", "backward"] > 0
     assert modes() == 0
+
+
+@pytest.mark.parametrize(("every", "gradients"), [(1, False), (2, False), (2, True)])
+def test_inference_mode_switched_off_after_a_step_without_an_optimizer(every, gradients):
+    def loop(model):
+        train(model)
+        with torch.inference_mode(False), torch.set_grad_enabled(gradients):
+            model(random_tokens())
+        assert torch.ones(2).sum() == 2
+
+    profiled(tiny_model(), loop, every=every)
+    assert modes() == 0
+
+
+def test_dispatch_modes_see_the_backward_of_a_forward_with_inference_mode_switched_off():
+    counted = []
+
+    def loop(model):
+        with torch.inference_mode(False):
+            loss = model(random_tokens()).logits.sum()
+        with FlopCounterMode(display=False) as counter:
+            loss.backward()
+        counted.append(counter.get_total_flops())
+
+    loop(tiny_model())
+    assert rows(profiled(tiny_model(), loop)).peak_bytes["blocks.0", "backward"] > 0
+    assert counted[1] == counted[0] > 0
+
+
+@pytest.mark.filterwarnings("ignore:the watch saw no forward")
+def test_a_model_that_moves_to_its_device_inside_the_watch():
+    def loop(model):
+        model.load_state_dict(tiny_model().state_dict(), assign=True)
+        model.tie_weights()
+        train(model)
+
+    model = tiny_model().to("meta")
+    memory = profiled(model, loop)
+    assert memory.result().manifest["device"] == "cpu"
+    assert rows(memory).peak_bytes.equals(rows(profiled(tiny_model())).peak_bytes)
+    with pytest.warns(lt.LenstapWarning, match="has left cpu"), lt.watch(model, memory):
+        model.to("meta")
+        memory.before_forward(1, watched=True)
 
 
 def test_generation_on_another_thread():
