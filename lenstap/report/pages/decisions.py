@@ -117,7 +117,8 @@ def _scores(scores: pd.DataFrame) -> Chart:
         ax.barh(places, share, 0.6, color=[color(place) for place in places])
         ax.hlines(places, low, high, color="black", linewidth=1.2)
         for place in places:
-            ax.text(1.26, place, f"{share[place]:.1%}", ha="right", va="center", size=8.5)
+            clear = max(high[place], scores["chance"][place]) + 0.03
+            ax.text(clear, place, f"{share[place]:.1%}", va="center", size=8.5)
         if column != "validity":
             ax.axvline(scores["chance"].iloc[0], color=GREY, linestyle=":", linewidth=1.2)
         ax.set(title=title, xlim=(0, 1.28), xticks=[0, 0.5, 1], xlabel="share of messages")
