@@ -88,7 +88,7 @@ class Edits:
 
     def overwritten(self, activation: Tensor) -> Tensor:
         """The vectors that these would replace in a baseline's activation."""
-        parts = activation.unflatten(-1, (-1, self.values.shape[-1]))
+        parts: Tensor = activation.unflatten(-1, (-1, self.values.shape[-1]))
         return parts[self.prompt[self.cell], self.position, self.part]
 
     def hook(self, row: Tensor, slot: Tensor) -> Callable[..., Tensor]:

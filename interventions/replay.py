@@ -95,6 +95,11 @@ class ReplayRunner:
         self.anatomy, self.head = anatomy, head
         self._extra_outputs: dict[int, int | None] = {}
         self._fused = fused_activations(anatomy.trunk)
+        #: The most keys that a row may hold. GPT-Neo adds a mask of its own, which counts its
+        #: window in slots and so takes the cells that share a row for one long text.
+        self.most_keys: int | None = None
+        if isinstance(window := getattr(anatomy.config, "window_size", None), int) and window > 0:
+            self.most_keys = min(window, anatomy.context_length or window)
 
     def record(self, prompts: Sequence[Prompt], sites: Sequence[str]) -> Baseline:
         needed = dict.fromkeys([*sites, *(self._entry(site)[0] for site in sites)])
@@ -115,11 +120,11 @@ class ReplayRunner:
     ) -> Iterator[tuple[Tensor, Outputs]]:
         start = edits.first_positions()
         length = baseline.lengths[edits.prompt] - start
-        packing = pack(
-            tuple(edits.prompt.tolist()), tuple(length.tolist()), int(start.max()), max_tokens
-        )
+        keys = int(start.max())
+        widest = max_tokens if self.most_keys is None else min(max_tokens, self.most_keys - keys)
+        packing = pack(tuple(edits.prompt.tolist()), tuple(length.tolist()), keys, widest)
         # Each row also holds a copy of its prefix's keys and values, for one layer at a time.
-        most_rows = max(1, max_tokens // (packing.width + int(start.max()) // 4))
+        most_rows = max(1, max_tokens // (packing.width + keys // 4))
         rows = torch.arange(len(packing.row_prompt))
         for batch in rows.tensor_split(-(len(rows) // -most_rows)):
             cells = ((packing.row >= batch[0]) & (packing.row <= batch[-1])).nonzero()[:, 0]

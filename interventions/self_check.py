@@ -34,6 +34,11 @@ def replay_objection(
         window = getattr(anatomy.config, setting, None)
         if isinstance(window, int) and 0 < window < len(longest):
             return f"its attention window of {window} tokens is shorter than the longest prompt"
+    # One cell may span the whole prompt, while another in its batch has nearly all as a prefix.
+    if replay.most_keys is not None and replay.most_keys < 2 * len(longest) - 1:
+        return (
+            f"its attention window of {replay.most_keys} tokens is under twice the longest prompt"
+        )
     hooked = HookedRunner(anatomy, replay.head)
     sites = [block_site("resid_pre", 0), block_site("resid_post", (anatomy.n_layers - 1) // 2)]
     try:

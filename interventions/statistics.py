@@ -18,7 +18,8 @@ def ratio_interval(top: Array, bottom: Array, seed: int) -> tuple[Array, Array]:
     top, bottom = top.reshape(-1, n), bottom.reshape(-1, n)
     weights = np.random.default_rng(seed).multinomial(n, np.full(n, 1 / n), _RESAMPLES).T * 1.0
     bounds = np.full((2, len(top)), np.nan)
-    usable = np.flatnonzero(np.count_nonzero(bottom, axis=1) > 1)
+    known = np.isfinite(top).all(1) & np.isfinite(bottom).all(1)
+    usable = np.flatnonzero(known & (np.count_nonzero(bottom, axis=1) > 1))
     for at in range(0, len(usable), _BLOCK // _RESAMPLES):
         rows = usable[at : at + _BLOCK // _RESAMPLES]
         with np.errstate(divide="ignore", invalid="ignore"):
@@ -34,8 +35,10 @@ def sign_flip_p(values: Array, seed: int, *, variance_factor: float = 1.0) -> Ar
 
     Each row's t is compared with the largest t of any row when the units' signs are flipped at
     random (Westfall and Young's max-T). `variance_factor` allows for dependence between units.
+    A row that is not finite gets NaN, and has no say in the others' p.
     """
-    n = values.shape[-1]
+    n, known = values.shape[-1], np.asarray(np.isfinite(values).all(-1))
+    values = np.where(known[:, None], values, 0)
     signs = np.random.default_rng(seed).choice([-1.0, 1.0], (n, _RESAMPLES))
     squares = (values**2).sum(-1, keepdims=True)
 
@@ -46,5 +49,5 @@ def sign_flip_p(values: Array, seed: int, *, variance_factor: float = 1.0) -> Ar
 
     observed = t(values.sum(-1, keepdims=True)) / np.sqrt(variance_factor)
     as_large = (t(values @ signs).max(0) >= observed * (1 - 1e-9)).sum(-1)
-    p: Array = (1 + as_large) / (1 + _RESAMPLES)
+    p: Array = np.where(known, (1 + as_large) / (1 + _RESAMPLES), np.nan)
     return p

@@ -118,7 +118,7 @@ def sweep(
             runner, units, experiment=[clean, corrupt, answers, settings, signature], label=site
         )
         values = _assemble(grid, units, parts)
-        caveats = engine.caveats + _caveats(values, method)
+        caveats = engine.caveats + _caveats(values, method, seed)
         if anatomy.dtype.itemsize < 4:
             gap = float((values.clean - values.corrupt).mean())
             caveats += engine.precision_caveats(runner.some_outputs(), gap)
@@ -198,11 +198,22 @@ def _tokens(table: pd.DataFrame, grid: Grid, speller: Speller) -> Any:
     return table.position.map({at: speller.spell(prompt[at]) for at in grid.positions})
 
 
-def _caveats(values: SweepValues, method: str) -> list[str]:
+def _caveats(values: SweepValues, method: str, seed: int) -> list[str]:
     caveats = []
-    if not values.has_gap:
+    if not values.is_finite:
+        caveats.append(
+            "The metric is not finite in some runs, so their cells are empty. If the model "
+            "overflows, use float32."
+        )
+        warn(caveats[-1])
+    elif not values.has_gap:
         caveats.append("The clean and corrupt runs have the same mean metric: recovery is empty.")
         warn(caveats[-1])
+    elif values.gap_may_be_zero(seed):
+        caveats.append(
+            "The interval of the gap between the clean and corrupt runs includes zero, so "
+            "recovery is unstable: read effect instead."
+        )
     if len(values.clean) < _FEW_PAIRS:
         caveats.append(
             f"Intervals from only {len(values.clean)} pair(s) are rough, and too narrow."

@@ -32,6 +32,14 @@ class SweepValues:
         clean, corrupt = self.clean.mean(keepdims=True), self.corrupt.mean(keepdims=True)
         return not np.isnan(recovery(clean, clean, corrupt)).any()
 
+    @property
+    def is_finite(self) -> bool:
+        return all(np.isfinite(part).all() for part in (self.clean, self.corrupt, self.patched))
+
+    def gap_may_be_zero(self, seed: int) -> bool:
+        low, high = ratio_interval((self.clean - self.corrupt)[None], np.ones(1), seed)
+        return bool(low[0] <= 0 <= high[0])
+
     def summary(self, seed: int) -> pd.DataFrame:
         """One row for each cell, over the pairs that have its position."""
         weight, count = self._present.astype(np.float64), self._present.sum(1)

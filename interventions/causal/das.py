@@ -28,7 +28,9 @@ def learn_subspace(
         return start
     prompt = torch.arange(len(delta))
     own = baseline.activations[site][prompt, position]
-    free = start.clone().requires_grad_()
+    # Rows of zeros come last, and stay out of the search: QR has no gradient at a lower rank.
+    rank = int(start.any(1).sum())
+    free = start[:rank].clone().requires_grad_()
     optimizer = torch.optim.Adam([free], lr=_STEP_LENGTH / start.shape[1] ** 0.5)
     for _ in range(_STEPS):
         with torch.enable_grad():
@@ -43,7 +45,7 @@ def learn_subspace(
             return start
         free.grad = torch.stack(slopes).sum(0)
         optimizer.step()
-    return _orthonormal(free.detach())
+    return torch.cat([_orthonormal(free.detach()), start[rank:]])
 
 
 def _orthonormal(rows: Tensor) -> Tensor:

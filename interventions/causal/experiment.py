@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from transformer_lens.utilities.statistics import derive_generator
 
+from lenstap.instrument.errors import LenstapError
 from lenstap.instrument.sites import state_sites
 from lenstap.interventions.causal.contrast import Contrast
 from lenstap.interventions.causal.das import learn_subspace
@@ -49,6 +50,11 @@ class Experiment:
         self._latest: tuple[list[int], Baseline] | None = None
         #: [states, contexts, d_model] at the word, and each context's unpatched outputs.
         self.states, self.outputs = self._read()
+        if not self.states.isfinite().all():
+            raise LenstapError(
+                f"{engine.anatomy.name} gives states that are not finite in "
+                f"{engine.anatomy.dtype}, before any patch; if they overflow, use float32"
+            )
         self.contrast = (
             Contrast.learn(self.outputs, design, engine.readout_rows)
             if tokens is None

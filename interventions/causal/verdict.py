@@ -10,6 +10,8 @@ DRIVES, UNUSED = "drives the logits", "separated but not used"
 NOT_SEPARATED, TOO_LITTLE = "not separated", "too little data"
 #: A recovery that is surely below this share of the gap counts as none.
 NEGLIGIBLE = 0.1
+#: Where there is no gap to take a share of, so does an effect surely below this many logits.
+NEGLIGIBLE_LOGITS = 0.1
 
 
 def verdict(n_units: int, separation_p: float, rows: dict[tuple[str, str], Any]) -> tuple[str, str]:
@@ -24,8 +26,10 @@ def verdict(n_units: int, separation_p: float, rows: dict[tuple[str, str], Any])
     if not separation_p < ALPHA:
         return NOT_SEPARATED, "the senses are no further apart than shuffled labels are"
     sense = rows["sense", "contrast"]
-    controls = max(abs(rows[name, "contrast"].effect) for name in ("random", "shuffled"))
-    moves = sense.p < ALPHA and abs(sense.effect) > controls
+    controls = [abs(rows[name, "contrast"].effect) for name in ("random", "shuffled")]
+    if not all(map(math.isfinite, (sense.effect, *controls))):
+        return TOO_LITTLE, "some patched runs gave logits that are not finite"
+    moves = sense.p < ALPHA and abs(sense.effect) > max(controls)
     if math.isnan(sense.recovery):
         return _without_gap(moves and sense.effect > 0, rows)
     share = (
@@ -46,4 +50,11 @@ def _without_gap(moves: bool, rows: dict[tuple[str, str], Any]) -> tuple[str, st
             "the patch moves the next-token distribution, but the contrast does not tell the "
             "senses apart: give more contexts or other tokens"
         )
-    return UNUSED, "the contrast shows no difference between the senses, patched or not"
+    sense = rows["sense", "contrast"]
+    found = (
+        "the contrast has no clear gap, and patching the sense subspace moves it by "
+        f"{sense.effect:z.2f} logits ({sense.low:z.2f} to {sense.high:z.2f})"
+    )
+    if sense.low > -NEGLIGIBLE_LOGITS and sense.high < NEGLIGIBLE_LOGITS:
+        return UNUSED, found
+    return TOO_LITTLE, f"{found}: give more contexts or other tokens"

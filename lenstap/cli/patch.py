@@ -1,6 +1,7 @@
 """lenstap patch"""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -54,11 +55,8 @@ def command(
     their leading spaces. After an interruption, the same command resumes.
     """
     with_answers = settings["metric"] == "logit_diff"
-    pairs = read_prompt_pairs(file, with_answers=with_answers, skip_bad_rows=skip_bad_rows)
-    if any(
-        pair.answers and pair.clean[-1].isalnum() and pair.answers[0][0].isalnum() for pair in pairs
-    ):
-        warn("some answers have no leading space, so they continue the prompt's last word")
+    pairs, unread = read_prompt_pairs(file, with_answers=with_answers, skip_bad_rows=skip_bad_rows)
+    _warn_about_spaces(pairs)
     out.check(ignore=patching_options.HOW)
     network, tokenizer = model.load()
 
@@ -78,7 +76,7 @@ def command(
             raise InputError(f"{pair.origin}: {error}") from None
         return pair
 
-    pairs, _ = gather(pairs, fits_model, name=str(file), skip_bad_rows=skip_bad_rows)
+    pairs, unfit = gather(pairs, fits_model, name=str(file), skip_bad_rows=skip_bad_rows)
     result = sweep(
         network,
         [pair.clean for pair in pairs],
@@ -91,4 +89,21 @@ def command(
         progress=out.progress,
         **settings,
     )
+    if n_skipped := len(unread) + len(unfit):
+        caveat = f"{n_skipped} bad row(s) were skipped, and pair numbers count only the others."
+        result = replace(result, caveats=(*result.caveats, caveat))
     out.finish(result)
+
+
+def _warn_about_spaces(pairs: list[PromptPair]) -> None:
+    """A tokenizer minds the spaces that a spreadsheet hides. Each fault is named once."""
+    faults: dict[str, str] = {}
+    for pair in pairs:
+        if pair.clean[-1].isalnum() and any(answer[0].isalnum() for answer in pair.answers):
+            fault = "an answer has no leading space, so it continues the prompt's last word"
+            faults.setdefault(fault, pair.origin)
+        if " " in (pair.clean[-1], pair.corrupt[-1]):
+            fault = "a prompt ends with a space, so the metric is read after that space"
+            faults.setdefault(fault, pair.origin)
+    for fault, origin in faults.items():
+        warn(f"{origin}: {fault}")

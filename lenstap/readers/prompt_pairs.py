@@ -18,7 +18,8 @@ class PromptPair:
 
 def read_prompt_pairs(
     path: Path, *, with_answers: bool, skip_bad_rows: bool = False
-) -> list[PromptPair]:
+) -> tuple[list[PromptPair], tuple[str, ...]]:
+    """The pairs, and the messages of the rows that were skipped."""
     columns = ("clean", "corrupt", "right", "wrong")[: 4 if with_answers else 2]
 
     def parse(row: Row) -> PromptPair:
@@ -27,4 +28,4 @@ def read_prompt_pairs(
             raise row.error(f"right and wrong are both {cells[2]!r}")
         return PromptPair(cells[0], cells[1], tuple(cells[2:]), row.origin)
 
-    return read_table(path, columns).parse(parse, skip_bad_rows=skip_bad_rows)[0]
+    return read_table(path, columns).parse(parse, skip_bad_rows=skip_bad_rows)

@@ -85,6 +85,18 @@ def test_patch(flags, finding, planted, tmp_path):
     assert {"layer", "recovery"} <= set(pd.read_csv(tmp_path / "out" / "patching.csv"))
 
 
+def test_patch_reports_skipped_rows_stray_spaces_and_thin_cells(planted, tmp_path):
+    rows = pd.concat([PAIRS, PAIRS.assign(right=["", " w1 w2"])])
+    rows.iloc[0, :2] = "w1 a", "w1 a"
+    rows.iloc[1, :2] = "w2 w3 b light ", "w2 w3 a light"
+    result = run("patch", rows, tmp_path, planted, "--skip-bad-rows")
+    assert result.exit_code == 0, result.output
+    said = " ".join(result.output.split())
+    assert "row 3: a prompt ends with a space" in said
+    assert "in the 1 pair(s) that long" in said
+    assert "2 bad row(s) were skipped" in (tmp_path / "out" / "report.html").read_text()
+
+
 def test_patch_names_the_row_whose_answer_is_not_one_token(planted, tmp_path):
     result = run("patch", PAIRS.assign(right=[" saysa", " w1 w2"]), tmp_path, planted)
     assert result.exit_code == 2

@@ -37,3 +37,11 @@ def test_shuffled_labels_are_a_permutation_that_says_nothing_of_the_sense():
     shuffled = shuffled_labels(sense, torch.Generator().manual_seed(0))
     joint = (sense * 3 + shuffled).bincount().view(3, 3)
     assert joint.tolist() == [[8, 4, 4], [4, 2, 2], [4, 2, 2]]
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_row_that_is_not_finite_has_no_p_and_changes_no_other(bad):
+    values = np.random.default_rng(0).normal(size=(4, 12))
+    values[0, 0] = bad
+    np.testing.assert_allclose(sign_flip_p(values, 0), [np.nan, *sign_flip_p(values[1:], 0)])
+    assert np.isnan(ratio_interval(values, np.ones(12), 0)[0]).tolist() == [True] + [False] * 3

@@ -90,6 +90,38 @@ def test_it_falls_back_and_says_so(family, settings, cause):
     assert cause in result.caveats[0]
 
 
+def neo(window):
+    kinds = [[["global", "local"], 1]]
+    return tiny_model("gpt_neo", window_size=window, num_hidden_layers=2, attention_types=kinds)
+
+
+def test_cells_that_share_a_row_stay_inside_gpt_neos_window():
+    prompts = [random_tokens(3, 12, seed=seed).tolist() for seed in (0, 1)]
+    assert assert_equals_oracle(neo(23), "resid_pre", *prompts).manifest["engine"] == "replay"
+    with pytest.warns(lt.LenstapWarning, match="under twice the longest prompt"):
+        assert_equals_oracle(neo(22), "resid_pre", *prompts)
+
+
+def test_a_metric_that_is_not_finite_is_not_called_a_missing_gap(tmp_path):
+    with pytest.warns(lt.LenstapWarning, match="not finite"):
+        result = lt.sweep(
+            tiny_model(),
+            CLEAN,
+            CORRUPT,
+            metric=lambda logits, pair: logits[:, 1] * torch.nan,
+            details=True,
+        )
+    assert "same mean" not in " ".join(result.caveats)
+    assert "not finite on some prompts" in lt.save(result, tmp_path).read_text()
+
+
+@pytest.mark.parametrize("swapped", [False, True])
+def test_a_gap_that_may_be_zero_is_named(swapped):
+    answers = [ANSWERS[0]] * 6 + [ANSWERS[0][:: -1 if swapped else 1]] * 5
+    result = lt.sweep(tiny_model(), CLEAN[:1] * 11, CORRUPT[:1] * 11, answers=answers, details=True)
+    assert any("includes zero" in caveat for caveat in result.caveats) == swapped
+
+
 def test_soft_capped_logits():
     assert_equals_oracle(tiny_model("gemma2", final_logit_softcapping=1.5), "resid_pre")
 

@@ -12,7 +12,7 @@ from lenstap.report.pages import causal_figures as figures
 _DRIVES = "drives the logits"
 _PHRASES = {
     _DRIVES: "the separation drives the logits",
-    "separated but not used": "the senses are separated but not used (under a tenth of the gap)",
+    "separated but not used": "the senses are separated but not used (under a tenth of {whole})",
     "not separated": "the senses are not separated",
     "too little data": "there is too little data to say",
 }
@@ -50,15 +50,16 @@ def page(tables: Mapping[str, pd.DataFrame], manifest: Mapping[str, Any]) -> Pag
 
 def _of_word(verdicts: pd.DataFrame, effects: pd.DataFrame) -> Iterator[str]:
     word, free = verdicts.word.iloc[0], verdicts[~verdicts.by_construction]
+    whole = "the gap" if verdicts.recovery.notna().any() else "a logit"
     clauses = [
-        f"at {_states(rows.state)} {phrase}"
+        f"at {_states(rows.state)} {phrase.format(whole=whole)}"
         for said, phrase in _PHRASES.items()
         if len(rows := free[free.verdict == said])
     ]
     if (verdicts.verdict == "too little data").all():
         yield f"There is no verdict on {word!r}: {verdicts.reason.iloc[0]}."
         return
-    yield f"For {word!r}, {'; '.join(clauses)}."
+    yield f"For {word!r}, {'; '.join(clauses) or 'every state is fixed by construction'}."
     driving = free[free.verdict == _DRIVES].dropna(subset="recovery")
     if len(driving):
         best, widest = (
@@ -82,6 +83,9 @@ def _of_word(verdicts: pd.DataFrame, effects: pd.DataFrame) -> Iterator[str]:
 
 def _overall(verdicts: pd.DataFrame, across: pd.DataFrame | None) -> Iterator[str]:
     free = verdicts[~verdicts.by_construction]
+    if (verdicts.verdict == "too little data").all():
+        yield f"There is too little data to judge any of the {verdicts.word.nunique()} words."
+        return
     yield (
         f"For {free[free.verdict == _DRIVES].word.nunique()} of {verdicts.word.nunique()} words, "
         "the separation between senses drives the logits at some state where that is not so by "

@@ -46,11 +46,14 @@ def _findings(
     ranked: pd.DataFrame, axes: list[str], metric: str, denoise: bool, has_gap: bool
 ) -> list[str]:
     if not has_gap:
+        if ranked.empty:
+            return [f"The {metric} is not finite on some prompts, so there is no result."]
         return [f"The clean and corrupt prompts have the same {metric}, so there is no gap."]
 
     def place(cell: Any) -> str:
         token = f" ({cell.token!r})" if "token" in cell else ""
-        return ", ".join(f"{axis} {int(cell[axis])}" for axis in axes) + token
+        few = f", in the {int(cell.n)} pair(s) that long," if cell.n < ranked.n.max() else ""
+        return ", ".join(f"{axis} {int(cell[axis])}" for axis in axes) + token + few
 
     most, least = (ranked.loc[at] for at in (ranked.shown.idxmax(), ranked.shown.idxmin()))
     findings = [

@@ -16,6 +16,7 @@ from lenstap.studies.causal.words import Word
 _NO_PATH = "zero by construction: no attention is left to carry it to the readout"
 _NEAR_OUTPUT = "high by construction: the contrast was learned from these very states' logits"
 _NO_GAP = "no recovery: the donor-recipient gap cannot be told from zero"
+_NOT_FINITE = "some runs gave logits that are not finite; if they overflow, use float32"
 _FEWEST_WORDS = 4
 _PERMUTATIONS = 9999
 
@@ -37,7 +38,8 @@ def word_tables(
         _NEAR_OUTPUT: (learned and not has_suffix)
         & (table.state >= n_layers - 1)
         & (table.readout == "contrast"),
-        _NO_GAP: table.recovery.isna(),
+        _NO_GAP: table.recovery.isna() & np.isfinite(table.effect),
+        _NOT_FINITE: ~np.isfinite(table.effect),
     }
     table["site"] = np.array(state_sites(n_layers))[table.state]
     table["note"] = [
