@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from lenstap.instrument import compiled
+from lenstap.instrument.errors import warn
 
 _pauses = 0
 
@@ -76,6 +77,8 @@ class _ReadingHook(_Hook):
             self.relay.send(self.function(*args))
         elif module is self.module:
             self.relay.listener(partial(self.function, *args))
+        elif getattr(module, "_is_replica", False):
+            self.owner.note_replica()
 
 
 class Hooks:
@@ -87,10 +90,20 @@ class Hooks:
     def __init__(self, *, pausable: bool = False) -> None:
         self._added: list[tuple[int, _Hook]] = []
         self._pauses = _pauses if pausable else None
+        self._met_replica = False
 
     @property
     def paused(self) -> bool:
         return self._pauses is not None and _pauses > self._pauses
+
+    def note_replica(self) -> None:
+        """At once, since the Trainer turns to DataParallel unasked and the run may last days."""
+        if not self._met_replica:
+            self._met_replica = True
+            warn(
+                "DataParallel is running copies of the model, which the watch does not see; "
+                "launch with torchrun, or show the process one GPU"
+            )
 
     def before(
         self, module: nn.Module, function: Callable[..., Any], *, first: bool = False

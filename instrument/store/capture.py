@@ -164,6 +164,8 @@ class _Session:
             self.warn_once(f"{self.claim.folder} already holds some of these steps, which it skips")
             return None
         self._shift = max(self._shift, self._last + 1 - step)
+        while step + self._shift in self._skipped:
+            self._shift += 1
         self._last = step + self._shift
         return self._last
 

@@ -29,7 +29,13 @@ from lenstap.instrument.store.format import (
     state_array,
 )
 from lenstap.instrument.store.index import indexed_shards
-from lenstap.instrument.store.token_table import chosen_rows, frame_of, matching, token_table
+from lenstap.instrument.store.token_table import (
+    chosen_rows,
+    frame_of,
+    matching,
+    require_own_index,
+    token_table,
+)
 
 if TYPE_CHECKING:
     import torch
@@ -116,6 +122,8 @@ class Run:
         if rows is None and not columns and len(self):
             return to_tensor(self._catalog.read(name))
         chosen = chosen_rows(rows, len(self))
+        if isinstance(rows, pd.DataFrame):
+            require_own_index(rows, self.tokens)
         if columns:
             chosen = chosen[matching(self.tokens, columns)[chosen]]
         if not len(self):

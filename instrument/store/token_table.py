@@ -62,6 +62,16 @@ def chosen_rows(rows: Any, n_tokens: int) -> Array:
     return np.where(chosen < 0, chosen + n_tokens, chosen)
 
 
+def require_own_index(part: pd.DataFrame, tokens: pd.DataFrame) -> None:
+    """`merge` and `reset_index` number a table afresh, and its index then names other tokens."""
+    shared = [name for name in TOKEN_COLUMNS if name in part]
+    if not np.array_equal(part[shared], tokens.reindex(part.index)[shared]):
+        raise InputError(
+            "this table's index is no longer that of run.tokens, as after merge or reset_index; "
+            "begin with run.tokens.reset_index() and pass its column 'index'"
+        )
+
+
 def matching(table: pd.DataFrame, conditions: Mapping[str, Any]) -> Array:
     """A mask of the rows whose columns each have the given value, or one of the given values."""
     mask = np.ones(len(table), bool)

@@ -81,7 +81,8 @@ def command(
     an interruption; --overwrite starts again. Under torchrun, the ranks share the work.
     """
     corpus = read_corpus(file, column, skip_bad_rows=skip_bad_rows)
-    out.check(own=_RUN_FILES)
+    # The run knows its corpus by the texts, so a large file may be copied or touched meanwhile.
+    out.check(own=_RUN_FILES, ignore=("file",))
 
     from lenstap.instrument.store.folder import check_destination
 
@@ -91,7 +92,7 @@ def command(
     from lenstap.studies.capture import capture_corpus
 
     if out.overwrite and holds_run and is_first_rank():
-        _require_usable(network, choices)
+        _require_usable(network, tokenizer, choices)
         _start_again(out.path)
     wait_for_ranks()
     out.work_folder()
@@ -108,14 +109,15 @@ def command(
     )
 
 
-def _require_usable(network: Any, choices: dict[str, Any]) -> None:
+def _require_usable(network: Any, tokenizer: Any, choices: dict[str, Any]) -> None:
     """A mistyped option must not cost the run that it was to replace."""
     from lenstap.instrument.anatomy import Anatomy
     from lenstap.instrument.observer import Observer
     from lenstap.instrument.watch import watch
-    from lenstap.studies.corpus_batches import row_length
+    from lenstap.studies.corpus_batches import row_length, token_batches
 
-    row_length(Anatomy.of(network), choices["length"])
+    length = row_length(Anatomy.of(network), choices["length"])
+    token_batches((), tokenizer, length=length, bos=choices["bos"])
     watch(network, Observer(), **{k: choices[k] for k in ("states", "token_ids", "positions")})
 
 

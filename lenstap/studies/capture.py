@@ -3,12 +3,13 @@
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any, ClassVar
 
 import pandas as pd
+from torch import Tensor
 from tqdm.auto import tqdm
 
 from lenstap.instrument import ranks
@@ -17,7 +18,7 @@ from lenstap.instrument.errors import InputError
 from lenstap.instrument.fingerprint import weights_fingerprint
 from lenstap.instrument.hooks import Hooks
 from lenstap.instrument.loading import tokenizer_for
-from lenstap.instrument.observer import Source
+from lenstap.instrument.observer import Batch, Observer, Source
 from lenstap.instrument.result import Result, digest, make_manifest
 from lenstap.instrument.running import evaluating
 from lenstap.instrument.store.capture import Capture
@@ -29,6 +30,10 @@ from lenstap.probes.identity import Identity
 from lenstap.probes.probe import Probe
 from lenstap.readers.corpus import Corpus, as_corpus
 from lenstap.studies.corpus_batches import TokenBatch, row_length, token_batches
+
+# Ranks meet after this many batches each. Left alone for days, one would end so far ahead of
+# another that its wait passed the process group's timeout.
+_BATCHES_BETWEEN_MEETINGS = 64
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -110,7 +115,7 @@ def capture_corpus(
     run = load(capture.path)
     unseen = sorted(done) if live else run.steps["step"].tolist()
     if shares and (mine := unseen[ranks.rank() :: ranks.world_size()]):
-        run.feed(*shares, steps=mine, device=anatomy.device)
+        run.feed(*(_WithModel(s, anatomy) for s in shares), steps=mine, device=anatomy.device)
     for probe, share in zip(wanted, shares, strict=True):
         probe.merge(share.merged_across_ranks())
     if ranks.rank() == 0 and not run.index_is_current:
@@ -149,6 +154,30 @@ def _own_share(batches: Iterable[TokenBatch], done: set[int], bar: Any) -> Itera
         if batch.number not in done and batch.number % ranks.world_size() == ranks.rank():
             yield batch
         bar.update(batch.n_texts_read - bar.n)
+        if (batch.number + 1) % (_BATCHES_BETWEEN_MEETINGS * ranks.world_size()) == 0:
+            ranks.gather(None)
+
+
+class _WithModel(Observer):
+    """Shows a probe stored steps as it is shown new ones: with the model's unembedding at hand."""
+
+    def __init__(self, probe: Probe, anatomy: Anatomy) -> None:
+        self._probe, self._anatomy = probe, anatomy
+
+    def start(self, source: Source) -> None:
+        self._probe.start(replace(source, anatomy=self._anatomy))
+
+    def begin_step(self, batch: Batch) -> None:
+        self._probe.begin_step(batch)
+
+    def update(self, state: int, hidden: Tensor, batch: Batch) -> None:
+        self._probe.update(state, hidden, batch)
+
+    def end_step(self, batch: Batch, complete: bool) -> None:
+        self._probe.end_step(batch, complete)
+
+    def close(self) -> None:
+        self._probe.close()
 
 
 def _require_same_run(capture: Capture, anatomy: Anatomy, states: tuple[int, ...]) -> None:

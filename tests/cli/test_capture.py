@@ -1,5 +1,6 @@
 import itertools
 import json
+import os
 import subprocess
 import sys
 
@@ -9,6 +10,7 @@ import torch
 from click.testing import CliRunner
 
 import lenstap as lt
+from lenstap.cli import request
 from lenstap.cli.main import main
 from lenstap.studies.corpus_batches import TokenBatch
 
@@ -65,12 +67,25 @@ def test_an_interrupted_overwrite_resumes_without_the_flag(capture, tmp_path, mo
     lenstap(*capture, "--store-dtype", "float16", *out)
     assert "store-dtype" in lenstap(*capture, *out, exit_code=2)
     assert "states must be" in lenstap(*capture, *out, "--overwrite", "--states", 9, exit_code=2)
+    no_room = ["--overwrite", "--bos", "--length", 1]
+    assert "at least 2" in lenstap(*capture, *out, *no_room, exit_code=2)
     assert lt.load(tmp_path / "run").states(0).dtype == torch.float16
     monkeypatch.setattr(TokenBatch, "run", interrupt)
     lenstap(*capture, *out, "--overwrite", exit_code=130)
     assert len(lt.load(tmp_path / "run").steps) == 2
     assert "already stored" in lenstap(*capture, *out)
     assert_same(tmp_path / "whole", tmp_path / "run")
+
+
+def test_a_large_corpus_is_known_by_its_texts_and_not_by_its_date(capture, tmp_path, monkeypatch):
+    monkeypatch.setattr(request, "_HASHED_BYTES", 1)
+    command = [*capture, "--out", tmp_path / "run"]
+    lenstap(*command)
+    os.utime(tmp_path / "corpus.txt", (1, 1))
+    assert "already stored" in lenstap(*command)
+    (tmp_path / "corpus.txt").write_text("\n".join(TEXTS[1:]))
+    assert "corpus was" in lenstap(*command, exit_code=2)
+    assert lt.load(tmp_path / "run").tokens.text.nunique() == len(TEXTS)
 
 
 def test_two_ranks_give_the_rows_and_probe_values_of_one(capture, tmp_path):

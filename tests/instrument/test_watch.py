@@ -96,6 +96,18 @@ def test_copies_made_meanwhile_are_not_watched_and_end_up_clean():
     record(twin, lambda: twin(TOKENS)).assert_whole([0])
 
 
+def test_data_parallel_is_reported_at_its_first_forward():
+    model, recorder = tiny_model(), Recorder()
+    with lt.watch(model, recorder):
+        replica = model.transformer.h[0]._replicate_for_data_parallel()
+        with pytest.warns(lt.LenstapWarning, match="DataParallel is running") as caught:
+            for _ in range(2):
+                replica(torch.ones(1, 2, 32))
+        model(TOKENS)
+    assert len(caught) == 1
+    recorder.assert_whole([0])
+
+
 def test_every_states_and_first_step():
     model = tiny_model()
     recorder = record(

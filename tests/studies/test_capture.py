@@ -3,9 +3,13 @@ import itertools
 import pandas as pd
 import pytest
 import torch
+from tqdm import tqdm
 
 import lenstap as lt
+from lenstap.instrument import ranks
 from lenstap.instrument.tokens import encode
+from lenstap.studies import capture as study
+from lenstap.studies.corpus_batches import token_batches
 from tests.models import LAYERS, count_hooks, tiny_model, tiny_tokenizer
 
 TEXTS = [f"The {'light ' * (i % 9)}bank number {i} will lead" for i in range(24)]
@@ -83,3 +87,27 @@ def test_a_run_does_not_go_on_with_anything_changed(tmp_path):
             capture(tmp_path, **change)
     with pytest.raises(lt.InputError, match="at most 128 tokens"):
         capture(tmp_path, length=129)
+
+
+def test_a_probe_of_logits_reads_stored_steps_without_a_stored_unembedding(tmp_path):
+    live, stored = lt.NextTokens(), lt.NextTokens()
+    capture(tmp_path, live)
+    capture(tmp_path, stored)
+    assert len(live.compute()) == 5
+    pd.testing.assert_frame_equal(stored.compute(), live.compute(), rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("rank", "expected"),
+    [(0, ["meet", "meet", "meet"]), (1, [1, 3, "meet", 5, 7, "meet", 9, 11, "meet"])],
+)
+def test_ranks_meet_on_the_way_however_much_each_has_left(rank, expected, tokenizer, monkeypatch):
+    events = []
+    monkeypatch.setattr(study, "_BATCHES_BETWEEN_MEETINGS", 2)
+    monkeypatch.setattr(ranks, "world_size", lambda: 2)
+    monkeypatch.setattr(ranks, "rank", lambda: rank)
+    monkeypatch.setattr(ranks, "gather", lambda _: events.append("meet"))
+    batches = token_batches([" light"] * 13, tokenizer, length=4, batch_tokens=1)
+    for batch in study._own_share(batches, set(range(0, 13, 2)), tqdm(disable=True)):
+        events.append(batch.number)
+    assert events == expected

@@ -204,6 +204,11 @@ def test_append_renumbers_and_resume_skips(tmp_path):
     assert store(tmp_path, [50], append=True).steps.step.tolist()[-1] == 50
 
 
+def test_a_step_number_that_goes_back_never_lands_on_a_stored_one(tmp_path):
+    store(tmp_path, [2, 3])
+    assert store(tmp_path, [0, 1, 0, 1], resume=True).steps.step.tolist() == list(range(6))
+
+
 def test_one_capture_serves_two_watches_from_any_working_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model, capture = tiny_model(), lt.Capture("run")

@@ -46,6 +46,17 @@ def test_selections_are_rows_of_the_whole(run):
     assert run.states(1, token_id=999).shape == (0, SOURCE.d_model)
 
 
+def test_a_table_that_was_numbered_afresh_is_refused(run):
+    part = run.tokens[run.tokens.position == 3][::-1]
+    expected = torch.stack([planted(step, 1)[3] for step in (3, 2, 1, 0)])
+    assert torch.equal(run.states(1, part), expected)
+    assert torch.equal(run.states(1, part.reset_index()["index"]), expected)
+    assert len(run.states(1, part[:0])) == 0
+    for afresh in (part.reset_index(drop=True), part.merge(run.steps)):
+        with pytest.raises(lt.InputError, match="index is no longer"):
+            run.states(1, afresh)
+
+
 @pytest.mark.parametrize(
     ("arguments", "columns", "message"),
     [
