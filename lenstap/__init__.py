@@ -51,6 +51,7 @@ _HOMES = {
     "estimate_memory": "instrument.memory.estimate",
     "load_model": "instrument.loading",
     "read_contexts": "readers.contexts",
+    "read_corpus": "readers.corpus",
     "decide": "decisions.experiment",
     "save": "report.saving",
     "score_decisions": "decisions.scoring",
@@ -97,6 +98,7 @@ if TYPE_CHECKING:
     from lenstap.probes.splitting import Windowed as Windowed
     from lenstap.probes.splitting import WithoutSinks as WithoutSinks
     from lenstap.readers.contexts import read_contexts as read_contexts
+    from lenstap.readers.corpus import read_corpus as read_corpus
     from lenstap.report.notebook import show as show
     from lenstap.report.saving import save as save
     from lenstap.studies.capture import capture_corpus as capture_corpus

@@ -45,6 +45,15 @@ class Baseline:
         return hashlib.sha256(torch.cat([self.mean, self.std]).numpy().tobytes()).hexdigest()[:12]
 
 
+def fingerprint_of(baseline: Baseline | None) -> str | None:
+    """For a probe's settings, so that probes with unlike baselines do not merge."""
+    if not isinstance(baseline, Baseline | None):
+        raise InputError(
+            f"baseline must come from lt.Moments' .baseline(); got a {type(baseline).__name__}"
+        )
+    return None if baseline is None else baseline.fingerprint
+
+
 class Moments(Probe):
     """The mean and spread of each dimension, without attention sinks. Yields a `Baseline`."""
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from lenstap.instrument.errors import require_count
 from lenstap.instrument.observer import Source
 from lenstap.probes import formulas
-from lenstap.probes.baseline import Baseline
+from lenstap.probes.baseline import Baseline, fingerprint_of
 from lenstap.probes.probe import Row, Totals
 from lenstap.probes.sampling import token_id_of
 from lenstap.probes.tokens import Picker, Tokens
@@ -137,7 +137,7 @@ class Context(_AcrossTexts):
         self._baseline = baseline
         self._forms = ("", "_adjusted", "_z_scored") if baseline else ("",)
         self.columns = (*(f"context{form}" for form in self._forms), "identity", "n_words")
-        fingerprint = baseline and baseline.fingerprint
+        fingerprint = fingerprint_of(baseline)
         super().__init__(min_texts=min_texts, max_words=max_words, seed=seed, baseline=fingerprint)
 
     def start(self, source: Source) -> None:

@@ -8,7 +8,7 @@ import torch
 
 from lenstap.instrument.errors import InputError, require_count
 from lenstap.instrument.observer import Source
-from lenstap.probes.baseline import Baseline
+from lenstap.probes.baseline import Baseline, fingerprint_of
 from lenstap.probes.formulas import adjusted_separation, anisotropy_adjusted, unit
 from lenstap.probes.probe import Probe, Totals, moved
 from lenstap.probes.sampling import merge_sample, new_sample, offer, sampled, token_keys
@@ -23,7 +23,7 @@ class _Sense(Probe):
 
     def __init__(self, size: int, baseline: Baseline | None, seed: int) -> None:
         self._size, self._baseline, self._seed = size, baseline, seed
-        super().__init__(exact_size=size, baseline=baseline and baseline.fingerprint, seed=seed)
+        super().__init__(exact_size=size, baseline=fingerprint_of(baseline), seed=seed)
 
     def start(self, source: Source) -> None:
         if self._baseline:

@@ -123,7 +123,7 @@ class Grouped(_Split):
             watch.tag(sense=["weight", "color"])
             model(tokens)
 
-    Steps without the tag are passed over, and so are rows whose value is None or NaN.
+    Steps without the tag are passed over, and so are rows whose value is NaN.
     """
 
     def __init__(self, probe: Probe, *, by: str) -> None:

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -66,7 +66,11 @@ def as_corpus(
         return source
     if isinstance(source, str | os.PathLike):
         return read_corpus(source, column, skip_bad_rows=skip_bad_rows)
-    if hasattr(source, "columns") or not isinstance(source, Iterable):
+    if (
+        hasattr(source, "columns")
+        or isinstance(source, Mapping)
+        or not isinstance(source, Iterable)
+    ):
         raise InputError(f"expected a path or a list of texts, got {type(source).__name__}")
     texts = [
         text

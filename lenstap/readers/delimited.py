@@ -24,15 +24,24 @@ class Header:
     spaced: bool
 
 
-def find_header(lines: Sequence[str], required: Sequence[str]) -> Header:
-    """The line and delimiter that give the most required columns, and then the most columns."""
+def find_header(lines: Sequence[str], required: Sequence[str], *, tabs: bool = False) -> Header:
+    """The line and delimiter that give the most required columns, and then the most columns.
+
+    A header of one column shows no delimiter, and is given a comma or, with `tabs`, a tab.
+    """
     filled = ((n, line) for n, line in enumerate(lines) if line.strip(_DELIMITERS + ' "\n'))
     best, best_score = Header((), ",", 0, False), (-1, 0, 0)
+    named_above: set[tuple[str, int]] = set()
     for number, line in islice(filled, _HEADER_WITHIN):
         line = line[:10_000].lstrip("#")
-        for delimiter in _DELIMITERS:
+        for delimiter in dict.fromkeys("\t" * tabs + _DELIMITERS):
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
             columns = tuple(map(column_name, cells))
+            # A cell that reads "text" is data, not a header, below as many names as its row has.
+            if len(required) == 1 and (delimiter, len(columns)) in named_above:
+                continue
+            if len(columns) > 1 and all(name[:1].isalpha() for name in columns[1:]):
+                named_above.add((delimiter, len(columns)))
             score = (sum(name in columns for name in required), -number, len(columns))
             if score > best_score:
                 spaced = line.count(delimiter) == line.count(delimiter + " ") > 0

@@ -59,7 +59,7 @@ def read_any_table(
     if suffix in (".json", *JSON_LINES) or unlabelled_json:
         return _table(name, records.json_rows(name, text, lines=suffix in JSON_LINES), layouts)
     lines = io.StringIO(text).readlines()
-    headers = [(layout, find_header(lines, layout)) for layout in layouts]
+    headers = [(layout, find_header(lines, layout, tabs=suffix == ".tsv")) for layout in layouts]
     layout, header = max(headers, key=lambda pair: _share_present(pair[0], pair[1].columns))
     require_columns(name, header.columns, [layout])
     require_distinct(name, header.columns, [*layout, *optional])

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Self, cast
 
+import numpy as np
 import pandas as pd
 
 from lenstap.instrument.errors import InputError
@@ -23,12 +24,13 @@ from lenstap.probes.tokens import Tokens
 
 _CONTEXTUALITY = ("self_similarity", "intra_sentence", "explainable_variance")
 _HALF_LIFE_BY = ("all", "piece", "frequency", "position")
+_COMPARABLE = ("input_hash", "length", "concatenate", "max_tokens", "bos", "threshold")
 _FEW_TOKENS, _FEW_WORDS = 2000, 30
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class CorpusResult(Result):
-    """Each table starts with `model`. `depth` is state / (L + 1), which runs from 0 to 1.
+    """Each table starts with `model`. `depth` is the share of the blocks passed.
 
     `sinks` is "included" or "excluded". The last four tables are None without embeddings.
     """
@@ -68,6 +70,8 @@ class CorpusResult(Result):
         first = listed[0].manifest
         shared = {k: v for k, v in first.items() if all(r.manifest.get(k) == v for r in listed)}
         caveats = dict.fromkeys(caveat for result in listed for caveat in result.caveats)
+        if unlike := [key for key in _COMPARABLE if key in first and key not in shared]:
+            caveats[f"The models differ in {', '.join(unlike)}, so compare them with care."] = None
         manifest = shared | {"model": ", ".join(models), "models": models}
         return cls(**tables, manifest=manifest, caveats=tuple(caveats))
 
@@ -133,6 +137,12 @@ def corpus_result(
     if tokenizer is None:
         caveats.append(f"No tokenizer was at hand for {model}, so word pieces are left out.")
 
+    if broken := tables["norms"]["state"][~np.isfinite(tables["norms"]["norm"])].tolist():
+        caveats.append(
+            f"State {broken[0]} of {model} holds NaN or infinity, so nothing from there on can be "
+            "trusted, half-lives included. If the model ran in half precision, use float32."
+        )
+
     n_tokens = int(tables["norms"]["n"].max())
     n_words = tables["contextuality"].query("measure == 'self_similarity'")["n"]
     if n_tokens < _FEW_TOKENS:
@@ -169,7 +179,8 @@ def _half_lives(probes: Together) -> Iterable[pd.DataFrame]:
 def _labelled(table: pd.DataFrame, probes: Together) -> pd.DataFrame:
     table = table.reset_index(drop=True)
     if "state" in table:
-        depth = table["state"].astype(float) / (probes.source.n_layers + 1)
+        n_layers = probes.source.n_layers
+        depth = table["state"].astype(float).clip(upper=n_layers) / n_layers
         table.insert(list(table).index("site") + 1, "depth", depth)
     table.insert(0, "model", probes.source.name)
     return table

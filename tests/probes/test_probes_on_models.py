@@ -132,3 +132,11 @@ def test_windows_are_saved_with_a_plot_of_state_against_step(probe, tmp_path):
     assert f"Between steps 0 and 4, {probe.headline} changes most at state" in report
     assert (tmp_path / "state_by_step.png").exists()
     assert pd.read_csv(tmp_path / "windows.csv").step.unique().tolist() == [0, 2, 4]
+
+
+@pytest.mark.parametrize("baseline", [lt.Moments(), "corpus.txt"])
+def test_a_baseline_of_the_wrong_kind_is_named(baseline):
+    with pytest.raises(lt.InputError, match="must come from"):
+        lt.Context(baseline=baseline)
+    with pytest.raises(lt.InputError, match="must come from"):
+        lt.Separation(by="sense", baseline=baseline)

@@ -72,3 +72,23 @@ def test_a_corpus_is_streamed(tmp_path):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert count == 3000 and peak < path.stat().st_size / 5
+
+
+def test_a_cell_that_reads_text_is_not_taken_for_the_header(tmp_path):
+    path = tmp_path / "c.csv"
+    path.write_text("id,type,content\n1,text,Hello\n2,text,More\n3,image,A cat\n")
+    with pytest.raises(InputError, match="no column named text; its columns are 'id', 'type'"):
+        read_corpus(path)
+    for title in ("My texts, 2025", "My texts,", "sep=,"):
+        path.write_text(f"{title}\nid,text\n1,Hello\n")
+        assert list(read_corpus(path)) == ["Hello"]
+
+
+def test_a_tsv_of_one_column_keeps_its_commas(tmp_path):
+    pd.DataFrame({"text": [*TEXTS, "Well, yes"]}).to_csv(tmp_path / "c.tsv", sep="\t", index=False)
+    assert list(read_corpus(tmp_path / "c.tsv")) == [*TEXTS, "Well, yes"]
+
+
+def test_the_keys_of_a_dict_are_no_corpus():
+    with pytest.raises(InputError, match="got dict"):
+        as_corpus({"text": TEXTS})

@@ -105,3 +105,25 @@ def test_gpt2_has_its_known_anisotropy_and_rogue_dimensions():
         anisotropy.compute().without_first, np.divide(known, 1000), atol=0.005
     )
     assert rogue.compute().dimension[-3:].tolist() == [496, 430, 36]
+
+
+def test_depth_and_unlike_settings_are_as_in_a_comparison_of_drift(tokenizer):
+    model, options = tiny_model(), {"tokenizer": tokenizer}
+    corpora = [lt.corpus(model, TEXTS, threshold=t, **options) for t in (0.1, 0.5)]
+    drifts = [lt.drift(model, "builtin:light", threshold=t, **options) for t in (0.1, 0.5)]
+    joined, compared = lt.CorpusResult.join(corpora), lt.compare_models(drifts)
+    assert list(joined.norms.depth) == list(compared.by_depth.depth)
+    for result in (joined, compared):
+        assert any("differ in" in caveat and "threshold" in caveat for caveat in result.caveats)
+
+
+def test_states_that_are_not_finite_are_named(tokenizer):
+    model = tiny_model()
+    model.transformer.h[1].mlp.c_proj.bias.data[0] = torch.nan
+    assert "State 2 of" in " ".join(lt.corpus(model, TEXTS, tokenizer=tokenizer).caveats)
+
+
+def test_python_can_name_the_column(tokenizer, tmp_path):
+    pd.DataFrame({"body": TEXTS}).to_csv(tmp_path / "c.csv")
+    read = lt.corpus(tiny_model(), lt.read_corpus(tmp_path / "c.csv", "body"), tokenizer=tokenizer)
+    assert read.norms.n.max() == sum(len(tokenizer.encode(text)) for text in TEXTS)

@@ -16,7 +16,7 @@ from lenstap.report.pages.drift_geometry import (
 from lenstap.report.style import color, label, new_figure
 
 #: Where the state after the final norm is drawn, since it has the depth of the one before it.
-_NORM = 1.1
+NORM_DEPTH = 1.1
 _MEASURES = {
     "identity": "Identity",
     "context": "Context",
@@ -63,7 +63,7 @@ def _overlay(table: pd.DataFrame) -> Chart:
         for index, (name, rows) in enumerate(table.groupby("model", sort=False)):
             ax.plot(rows["x"], rows[measure], "o-", color=color(index), label=_short(name))
         ax.set(title=_MEASURES[measure], ylabel="mean over words")
-        _depth_axis(ax)
+        depth_axis(ax)
     for ax in axes.flat[len(measures) :]:
         ax.remove()
     axes[0, 0].legend()
@@ -78,7 +78,7 @@ def _by_word(table: pd.DataFrame) -> Chart:
             rows = table[(table["word"] == word) & (table["model"] == model)]
             draw_identity(ax, rows, "x", sense_colors(table, word))
             ax.set_title(f"{label(word, 16)} in {_short(model)}")
-            _depth_axis(ax)
+            depth_axis(ax)
         row[0].set_ylabel("cosine")
         row[0].legend(loc="center right")
     caption = f"Identity and context for each word and model.{which_words(table)}"
@@ -87,11 +87,11 @@ def _by_word(table: pd.DataFrame) -> Chart:
 
 def _placed(table: pd.DataFrame) -> pd.DataFrame:
     is_last = table["state"] == table.groupby("model")["state"].transform("max")
-    return table.assign(x=table["depth"].mask(is_last, _NORM))
+    return table.assign(x=table["depth"].mask(is_last, NORM_DEPTH))
 
 
-def _depth_axis(ax: Axes) -> None:
-    ax.set_xticks([0, 0.25, 0.5, 0.75, 1, _NORM], ["0", "0.25", "0.5", "0.75", "1", "norm"])
+def depth_axis(ax: Axes) -> None:
+    ax.set_xticks([0, 0.25, 0.5, 0.75, 1, NORM_DEPTH], ["0", "0.25", "0.5", "0.75", "1", "norm"])
     ax.set_xlabel("relative depth, then the final norm")
 
 

@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from lenstap.report.page import Chart
+from lenstap.report.pages.comparison import NORM_DEPTH, depth_axis
 from lenstap.report.style import GREY, color, label, new_figure, state_axis
 
 MEASURES = {
@@ -135,11 +136,14 @@ class Charts:
 
     def _lines(self, ax: Axes, table: pd.DataFrame, column: str, dashed: bool = False) -> None:
         look: dict[str, Any] = {"linestyle": "--", "linewidth": 1.2} if dashed else {"marker": "o"}
-        for index, model in enumerate(self._models):
+        for index, (model, about) in enumerate(self._models.items()):
             rows = table[table["model"] == model]
-            ax.plot(rows[self._x], rows[column], color=color(index), **look)
+            x = rows[self._x]
+            if self._x == "depth":
+                x = x.mask(rows["state"] > about["n_layers"], NORM_DEPTH)
+            ax.plot(x, rows[column], color=color(index), **look)
         if self._x == "depth":
-            ax.set_xlabel("relative depth (1: after the final norm)")
+            depth_axis(ax)
         elif not dashed or len(ax.lines) == 1:
             state_axis(ax, next(iter(self._models.values()))["n_layers"])
 

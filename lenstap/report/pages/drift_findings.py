@@ -155,7 +155,8 @@ def _sources(tables: Tables) -> Iterator[str]:
         return
     top, inner = sources.iloc[0], sources[~sources["in_word"] & (sources["position"] > 0)]
     weights = inner.groupby("token")["attention"].sum() / sources["id"].nunique()
-    if listed := ", ".join(f"“{t.strip()}” ({w:.0%})" for t, w in weights.nlargest(3).items()):
+    shown = ((str(t).strip() or "␣", w) for t, w in weights.nlargest(3).items())
+    if listed := ", ".join(f"“{t}” ({w:.0%})" for t, w in shown):
         yield (
             f"For “{top['word']}”, the main head for {top['measure']} is "
             f"{top['layer']}.{top['head']}. Apart from the word and each text's first token, it "

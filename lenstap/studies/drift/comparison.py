@@ -12,6 +12,13 @@ from lenstap.studies.drift.study import DriftResult
 
 _CURVES = ["identity", "context", "context_adjusted", "context_z_scored"]
 _SEPARATIONS = {"separation": "separation", "z_scored": "separation_z_scored"}
+_COMPARABLE = {
+    "input_hash": "their contexts",
+    "pooling": "pooling",
+    "bos": "BOS",
+    "threshold": "the half-life threshold",
+    "baseline_hash": "their baseline",
+}
 _SCORES = {
     "relatedness": ("spearman", "spearman"),
     "pair_accuracy": ("accuracy", "pair_accuracy"),
@@ -51,7 +58,7 @@ def compare_models(results: Iterable[DriftResult] | Mapping[str, DriftResult]) -
         rows.append({"model": name, "n_layers": n_layers, **_landmarks(result, depths[-1])})
     caveats = [
         f"The models differ in {what}, so the curves are not strictly comparable."
-        for key, what in (("input_hash", "their contexts"), ("pooling", "pooling"), ("bos", "BOS"))
+        for key, what in _COMPARABLE.items()
         if len({result.manifest[key] for result in listed}) > 1
     ]
     manifest = make_manifest(None, [result.manifest["input_hash"] for result in listed])

@@ -79,12 +79,12 @@ def choose_pairs(contexts: Contexts, max_pairs: int, seed: int) -> tuple[Sequenc
         return contexts.pairs, len(contexts.pairs)
     words = [indices for indices in contexts.by_word().values() if len(indices) > 1]
     counts = [len(indices) * (len(indices) - 1) // 2 for indices in words]
-    pairs, generator = [], random.Random(seed)
+    pairs, generator, total = [], random.Random(seed), sum(counts)
     for indices, count in zip(words, counts, strict=True):
-        quota = count if sum(counts) <= max_pairs else max_pairs // len(words)
+        quota = count if total <= max_pairs else max_pairs // len(words)
         numbers = generator.sample(range(count), min(count, max(quota, _PAIRS_FOR_ANY_WORD)))
         pairs += [Pair(indices[a], indices[b]) for a, b in sorted(map(_nth_pair, numbers))]
-    return pairs, sum(counts)
+    return pairs, total
 
 
 def pair_curves(
