@@ -22,13 +22,16 @@ def test_common_families_pass_everything(family):
     assert troubles(tiny_model(family)) == {}
 
 
-def test_the_model_is_left_as_it_was():
+@pytest.mark.parametrize("is_hooked", [False, True])
+def test_the_model_is_left_as_it_was(is_hooked):
     model = tiny_model().train()
-    model(torch.tensor([[1]]), output_hidden_states=True)  # transformers adds hooks of its own.
+    model(torch.tensor([[1]]), output_hidden_states=is_hooked)  # transformers adds its own hooks.
     hooks, rng = count_hooks(model), torch.get_rng_state()
     assert lt.check(model).can_patch
     assert model.training and count_hooks(model) == hooks
     assert torch.equal(torch.get_rng_state(), rng)
+    states = model(torch.tensor([[1]]), output_hidden_states=True).hidden_states
+    assert len(states) == model.config.num_hidden_layers + 1
 
 
 def test_a_bridge(tmp_path):

@@ -1,11 +1,13 @@
 """The inputs that the checks share, and how a check answers."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lenstap.instrument.anatomy import Anatomy
 from lenstap.instrument.errors import LenstapError
@@ -13,6 +15,7 @@ from lenstap.instrument.observer import Batch, Observer
 from lenstap.instrument.watch import watch
 
 ROWS, SLOTS = 2, 8
+_HOOKED = "_output_capturing_hooks_installed"
 
 
 class Outcome(NamedTuple):
@@ -63,7 +66,8 @@ class Trial:
 
     @cached_property
     def plain(self) -> Seen:
-        return self.watched(self.tokens, output_hidden_states=True)
+        with _leaving_no_hooks(self.anatomy.model):
+            return self.watched(self.tokens, output_hidden_states=True)
 
     @property
     def tolerance(self) -> float:
@@ -90,6 +94,21 @@ class Trial:
         if error <= self.tolerance:
             return Outcome("passed", passed, error)
         return Outcome("failed", failed, error)
+
+
+@contextmanager
+def _leaving_no_hooks(model: nn.Module) -> Iterator[None]:
+    """Asked for hidden states, transformers hooks a model for good, and it no longer pickles."""
+    before = [(m, set(m._forward_hooks), vars(m).get(_HOOKED)) for m in model.modules()]
+    try:
+        yield
+    finally:
+        for module, keys, was_hooked in before:
+            for key, hook in list(module._forward_hooks.items()):
+                if key not in keys and getattr(hook, "__name__", "") == "output_capturing_hook":
+                    del module._forward_hooks[key]
+            if not was_hooked:
+                vars(module).pop(_HOOKED, None)
 
 
 def difference(actual: Tensor, expected: Tensor) -> float:
