@@ -108,7 +108,9 @@ def run(
 
     from lenstap.decisions.scoring import checked_prices
 
-    prices = checked_prices(_prices(price), [CHOICE, GENERATION, *systems])
+    prices = checked_prices(
+        _prices(price), [CHOICE, *[GENERATION] * settings["generate"], *systems]
+    )
 
     from lenstap.decisions.experiment import decide
 

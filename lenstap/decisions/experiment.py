@@ -16,7 +16,7 @@ from lenstap.decisions.predictions import Prediction
 from lenstap.decisions.prompts import Prompts, build_prompts
 from lenstap.decisions.readout import readout_by_state
 from lenstap.decisions.scoring import Decisions, Prices, checked_prices, score
-from lenstap.decisions.systems import CHOICE, GENERATION, System, ask, require_systems
+from lenstap.decisions.systems import CHOICE, GENERATION, System, ask, code_of, require_systems
 from lenstap.decisions.task import Task, read_task
 from lenstap.decisions.validity import NORMALISATION
 from lenstap.instrument.anatomy import Anatomy
@@ -155,7 +155,7 @@ class _Run:
             name,
             lambda index: vars(ask(name, system, messages[index], labels)),
             range(len(messages)),
-            [getattr(system, "__qualname__", ""), [(m.id, m.label) for m in messages]],
+            [code_of(system), [(m.id, m.label) for m in messages]],
         )
         rows = [Prediction(**fields) for fields in saved]
         if errors := [row.error for row in rows if row.error]:

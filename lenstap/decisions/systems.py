@@ -52,6 +52,15 @@ def ask(name: str, system: System, message: Message, labels: Mapping[str, str]) 
         return Prediction(*about, "", error=f"{type(error).__name__}: {first_line(error)}")
 
 
+def code_of(system: System) -> list[str]:
+    """What tells this system from an edited one, whose answers must not join its own."""
+    try:
+        source = inspect.getsource(system)
+    except (OSError, TypeError):  # Compiled code and callable objects show none.
+        source = ""
+    return [getattr(system, "__qualname__", ""), source]
+
+
 def import_system(target: str) -> System:
     """From "file.py:function" or "module:function". This runs the file."""
     source, _, name = target.rpartition(":")

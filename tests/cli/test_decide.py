@@ -57,6 +57,7 @@ def test_score_prints_text_as_text_and_report_redraws_the_same_files(tmp_path):
         (["missing.csv"], "missing.csv"),
         (["builtin:pairs", "--price", "choice=1"], "two numbers"),
         (["builtin:pairs", "--price", "other=1,2"], "the systems are"),
+        (["builtin:pairs", "--no-generate", "--price", "generation=1,2"], "the systems are"),
         (["builtin:pairs", "--system", "x=nowhere.py:f"], "cannot import"),
         (["builtin:pairs", "--system", "json:loads"], "name of its own"),
     ],

@@ -214,6 +214,13 @@ def test_an_interrupted_run_repeats_no_finished_work(tmp_path, monkeypatch):
     assert not other.label_scores.equals(resumed.label_scores)
 
 
+def test_an_edited_system_is_asked_afresh(tmp_path):
+    model, settings = roomy(), {"checkpoint": tmp_path, "generate": False}
+    run(model, systems={"mine": lambda text, labels: "bank"}, **settings)
+    edited = run(model, systems={"mine": lambda text, labels: "light?"}, **settings)
+    assert set(edited.predictions.query("system == 'mine'").prediction) == {"light?"}
+
+
 def test_a_message_that_is_too_long_is_named_or_skipped():
     messages = [*MESSAGES, {"text": "the " * 400, "label": "bank"}]
     with pytest.raises(lt.InputError, match=r"7.*context length of 400"):
