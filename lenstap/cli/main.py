@@ -8,7 +8,7 @@ import click
 
 from lenstap import __version__
 from lenstap.cli.terminal import clean_warnings, debugging, tell
-from lenstap.instrument.errors import InputError, LenstapError
+from lenstap.instrument.errors import InputError, LenstapError, first_line
 
 # Each is `command` in the module of its name. The summaries stand here so that --help imports none.
 COMMANDS = {
@@ -25,6 +25,7 @@ COMMANDS = {
     "check": "Say what lenstap can do on a model.",
 }
 _FAILED, _BAD_INPUT, _INTERRUPTED = 1, 2, 130
+_LESS_MEMORY = "Try smaller batches, a smaller --dtype or another --device."
 
 
 class _Commands(click.Group):
@@ -55,6 +56,15 @@ class _Commands(click.Group):
                 raise
             tell(f"Error: {error}")
             ctx.exit(_BAD_INPUT if isinstance(error, InputError) else _FAILED)
+        except (click.exceptions.Exit, click.Abort):  # RuntimeErrors, which --help raises too.
+            raise
+        except (RuntimeError, MemoryError) as error:
+            from lenstap.instrument.memory.failure import is_out_of_memory
+
+            if debugging() or not is_out_of_memory(error):
+                raise
+            tell(f"Error: out of memory ({first_line(error)}). {_LESS_MEMORY}")
+            ctx.exit(_FAILED)
 
 
 @click.group(

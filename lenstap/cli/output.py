@@ -38,13 +38,16 @@ class Output:
         self._request: dict[str, Any] = {}
         self._own: Collection[str] = ()
 
-    def check(self, *, own: Collection[str] = (), ignore: Collection[str] = ()) -> None:
+    def check(
+        self, *, own: Collection[str] = (), ignore: Collection[str] = (), heed: Collection[str] = ()
+    ) -> None:
         """Refuse a folder that holds anything but this same request's results. Writes nothing.
 
         `own` has glob patterns for what the command itself writes there, and `ignore` names
-        parameters that do not change its results, such as a batch size.
+        parameters that do not change its results, such as a batch size. `heed` names those that
+        change no other command's results, but do change these.
         """
-        self._request, self._own = request_of(self._context, self.path, ignore), own
+        self._request, self._own = request_of(self._context, self.path, ignore, heed), own
         earlier = self._require_no_other_results()
         ours = (*_CLUTTER, *own, _UNFINISHED)
         foreign = sorted(name for name in self._names() if not _matches(name, ours))

@@ -61,7 +61,7 @@ def command(
             raise InputError(
                 "--card goes with --estimate, which tries batches without running them"
             )
-    out.check(own=(_TRACE,))
+    out.check(own=(_TRACE,), heed=("device",))
 
     from lenstap.instrument.memory.estimate import estimate_memory
     from lenstap.instrument.memory.failure import Failure

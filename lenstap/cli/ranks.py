@@ -1,8 +1,12 @@
 """Running a command under torchrun. Importing this does not import torch."""
 
 import os
+from datetime import timedelta
 
 import click
+
+# A rank that finishes early waits for the others, and torch would give up after half an hour.
+_LONGEST_WAIT = timedelta(days=14)
 
 
 def is_first_rank() -> bool:
@@ -28,7 +32,7 @@ def join_ranks(device: str | None) -> str | None:
         torch.cuda.set_device(place)
     if not dist.is_initialized():
         # Commands exchange only small objects, and gloo does so even where ranks share a GPU.
-        dist.init_process_group("gloo")
+        dist.init_process_group("gloo", timeout=_LONGEST_WAIT)
         click.get_current_context().call_on_close(dist.destroy_process_group)
     return str(place)
 

@@ -14,12 +14,14 @@ _INCIDENTAL = ("out", "overwrite", "figure_format", "device", "trust_remote_code
 _HASHED_BYTES = 32 << 20
 
 
-def request_of(context: click.Context, out: Path, ignore: Collection[str] = ()) -> dict[str, Any]:
+def request_of(
+    context: click.Context, out: Path, ignore: Collection[str] = (), heed: Collection[str] = ()
+) -> dict[str, Any]:
     """Files count by what they hold, not by their names."""
     settings = {
         name: _fingerprint(value, out.resolve(), is_model=name == "model")
         for name, value in context.params.items()
-        if name not in _INCIDENTAL and name not in ignore
+        if name in heed or (name not in _INCIDENTAL and name not in ignore)
     }
     request: dict[str, Any] = json.loads(json.dumps(settings, default=str))
     return {"command": " ".join(command_words(context)), "settings": request}

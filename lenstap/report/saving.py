@@ -132,10 +132,19 @@ def _section(folder: Path, saved: Mapping[str, Any]) -> Section:
         }
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(f"{folder / layout.MANIFEST} is damaged: {first_line(error)}") from error
-    tables, files = {}, {}
+    tables, files, changed = {}, {}, []
     for name, (path, columns, checksum) in sheets.items():
         tables[name] = read_sheet(path, columns)
         files[path.name] = len(tables[name])
         if hashlib.sha256(path.read_bytes()).hexdigest() != checksum:
+            changed.append(path)
             caveats.append(f"{path.name} has been changed since it was saved.")
-    return Section(draw_page(str(kind), tables, manifest, caveats), manifest, files)
+    try:
+        return Section(draw_page(str(kind), tables, manifest, caveats), manifest, files)
+    except Exception as error:
+        if not changed:
+            raise
+        raise InputError(
+            f"{changed[0]} has been changed since it was saved, and the report cannot be drawn "
+            f"from it ({type(error).__name__}: {first_line(error)})"
+        ) from error

@@ -8,10 +8,12 @@ import warnings
 
 import click
 import pytest
+import torch
 from click.testing import CliRunner
 
 from lenstap.cli import options
 from lenstap.cli.main import COMMANDS, main
+from lenstap.cli.ranks import join_ranks
 from lenstap.instrument.errors import LenstapError, warn
 from tests.report.samples import contents, numbers
 
@@ -150,6 +152,26 @@ def test_warnings_and_errors_are_clean_lines(toy):
         r"Warning: twice \x1b[2J",
         "Error: [Errno 28] No space left on device",
     ]
+
+
+def test_running_out_of_memory_is_one_line_and_other_faults_keep_their_traceback(toy):
+    toy.work = failing(torch.OutOfMemoryError("Tried to allocate 2.00 GiB"))
+    result = toy.run()
+    assert result.exit_code == 1
+    assert result.stderr.startswith("Error: out of memory (Tried to allocate 2.00 GiB)")
+    toy.work = failing(fault := RuntimeError("a fault"))
+    assert toy.run().exception is fault
+
+
+def test_a_rank_waits_days_for_slower_ones(monkeypatch):
+    asked = {}
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setattr(torch.distributed, "init_process_group", lambda _, **how: asked.update(how))
+    monkeypatch.setattr(torch.distributed, "destroy_process_group", lambda: None)
+    with click.Context(main):
+        assert join_ranks("cpu") == "cpu"
+    assert asked["timeout"].days >= 7
 
 
 def test_only_the_first_rank_saves_and_prints(toy, monkeypatch):

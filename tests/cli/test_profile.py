@@ -44,6 +44,8 @@ def test_estimate_needs_only_the_config(model_folder, tmp_path):
     largest = lt.estimate_memory(config, card="1GiB", mode="inference").largest_batch
     assert f"is {largest} × 128 tokens" in " ".join(result.output.split())
     assert set(pd.read_csv(tmp_path / "out" / "memory.csv").source) == {"estimate"}
+    flags = ("--estimate", "--card", "1GiB", "--mode", "inference", "--device", "cpu")
+    assert "for a different device" in profile(config, tmp_path / "out", *flags).stderr
 
 
 def test_running_out_of_memory_still_gives_the_report(model_folder, tmp_path, monkeypatch):

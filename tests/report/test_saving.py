@@ -73,6 +73,14 @@ def test_an_edited_table_is_drawn_with_a_caveat(tmp_path):
     assert "values.csv has been changed" in redraw(tmp_path)[0].caveats[-1]
 
 
+def test_an_edited_table_that_cannot_be_drawn_is_named(tmp_path):
+    lt.save(hostile_decisions(), tmp_path)
+    scores = tmp_path / "scores.csv"
+    scores.write_bytes(scores.read_bytes().partition(b"\n")[0] + b"\n")
+    with pytest.raises(lt.InputError, match=r"scores\.csv has been changed"):
+        redraw(tmp_path)
+
+
 @pytest.mark.parametrize(("suffix", "magic"), [("svg", b"<?xml"), ("pdf", b"%PDF")])
 def test_figures_change_format_and_leave_the_users_style_alone(tmp_path, suffix, magic):
     result = lt.score_decisions([{"system": "$a$", "label": "b", "prediction": "b"}])
