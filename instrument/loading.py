@@ -67,8 +67,8 @@ def load_model(
 def resolve_device(device: str | None) -> torch.device:
     try:
         place = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-        torch.empty(0, device=place)
-    except (RuntimeError, AssertionError, ImportError) as error:
+        torch.empty(0, device=place, dtype=torch.float64)  # Probes need it, and MPS lacks it.
+    except (RuntimeError, AssertionError, ImportError, TypeError) as error:
         raise InputError(f"cannot use device {device!r}: {first_line(error)}") from error
     return place
 

@@ -34,7 +34,7 @@ class Journal:
         split_ranks: bool = False,
     ) -> None:
         self._folder = None if folder is None else Path(folder)
-        self._model = folder and [weights_fingerprint(anatomy), anatomy.config.to_json_string()]
+        self._model = folder and [weights_fingerprint(anatomy), _settings(anatomy)]
         self._progress = progress and ranks.rank() == 0
         self._split = split_ranks
 
@@ -87,3 +87,9 @@ def _write(path: Path, value: Tensor) -> None:
             np.savez(file, value=value.numpy())
     except OSError as error:
         raise LenstapError(f"cannot write {path}: {error}. Earlier work is kept.") from error
+
+
+def _settings(anatomy: Anatomy) -> list[str]:
+    """The model's config, less the line that an upgrade of transformers would change."""
+    lines = anatomy.config.to_json_string().splitlines()
+    return [line for line in lines if "transformers_version" not in line]

@@ -59,10 +59,7 @@ def patch(
         taps.hook_dict[site].add_hook(editor.edit)
         yield
     if editor.reached is None:
-        warn(
-            f"the patch at {site} changed nothing: the model was not called, or was compiled "
-            "before the patch began"
-        )
+        warn(f"the patch at {site} changed nothing: the model was not called")
     elif not editor.reached:
         warn(f"the patch at {site} missed a row that has no token at position {position}")
 

@@ -1,7 +1,6 @@
 """Peak memory beside the model, each case in a fresh process."""
 
 import multiprocessing
-import threading
 from collections.abc import Callable
 
 import psutil
@@ -10,6 +9,7 @@ import torch
 import lenstap as lt
 from benchmarks.patching import causal, grids
 from benchmarks.patching.setting import Setting
+from benchmarks.resident import peak_resident
 
 BUDGET_MB = 256
 
@@ -44,18 +44,5 @@ def _peak(work: Callable[[], object]) -> int:
         before = torch.cuda.memory_allocated()
         work()
         return torch.cuda.max_memory_allocated() - before
-    process, done = psutil.Process(), threading.Event()
-    levels = [process.memory_info().rss]
-
-    def sample() -> None:
-        while not done.wait(0.002):
-            levels.append(process.memory_info().rss)
-
-    sampler = threading.Thread(target=sample)
-    sampler.start()
-    try:
-        work()
-    finally:
-        done.set()
-        sampler.join()
-    return max(levels) - levels[0]
+    before = psutil.Process().memory_info().rss
+    return peak_resident(work) - before

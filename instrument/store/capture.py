@@ -192,6 +192,8 @@ class _Session:
             if not self.writer.failed:
                 raise
         self.report()
+        if self.writer.failed:  # The loop may have caught the error and gone on.
+            warn(f"{self.claim.folder} holds no steps from its write error on")
 
 
 def _head_of(source: Source) -> Head:

@@ -35,11 +35,12 @@ def verdict(n_units: int, separation_p: float, rows: dict[tuple[str, str], Any])
     share = (
         f"{sense.recovery:.0%} of the gap ({sense.recovery_low:.0%} to {sense.recovery_high:.0%})"
     )
-    if sense.recovery_high < NEGLIGIBLE:
+    if sense.recovery_low > -NEGLIGIBLE and sense.recovery_high < NEGLIGIBLE:
         return UNUSED, f"patching the sense subspace recovers only {share}"
     if moves and sense.recovery > 0:
         return DRIVES, f"patching the sense subspace recovers {share}, more than either control"
-    return TOO_LITTLE, f"patching the sense subspace recovers {share}, which may be chance"
+    doubt = "is the wrong way" if moves else "may be chance"
+    return TOO_LITTLE, f"patching the sense subspace recovers {share}, which {doubt}"
 
 
 def _without_gap(moves: bool, rows: dict[tuple[str, str], Any]) -> tuple[str, str]:

@@ -30,13 +30,7 @@ _COUNT = click.IntRange(1)
     show_default=True,
     help="Tokens in one forward call.",
 )
-@click.option(
-    "--threshold",
-    type=click.FloatRange(-1, 1),
-    default=0.1,
-    show_default=True,
-    help="Identity below this marks a token's half-life.",
-)
+@options.threshold
 @options.bos
 @options.seed
 @options.skip_bad_rows

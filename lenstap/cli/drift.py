@@ -31,13 +31,7 @@ def _count(flag: str, default: int, least: int, help: str) -> Callable[[Command]
     show_default=True,
     help="Where to read a word of several tokens.",
 )
-@click.option(
-    "--threshold",
-    type=click.FloatRange(-1, 1),
-    default=0.1,
-    show_default=True,
-    help="The identity that defines the half-life.",
-)
+@options.threshold
 @click.option(
     "--baseline",
     type=options.INPUT,

@@ -43,6 +43,13 @@ seed = click.option(
     show_default=True,
     help="Seed of every random choice.",
 )
+threshold = click.option(
+    "--threshold",
+    type=click.FloatRange(-1, 1),
+    default=0.1,
+    show_default=True,
+    help="Identity below this marks a token's half-life.",
+)
 skip_bad_rows = click.option(
     "--skip-bad-rows", is_flag=True, help="Warn about rows that cannot be used, and go on."
 )

@@ -32,6 +32,24 @@ def test_without_a_gap_not_used_needs_an_interval_that_rules_out_an_effect(
     assert verdict(20, 0.001, rows)[0] == expected
 
 
+@pytest.mark.parametrize(
+    ("low", "high", "p", "expected"),
+    [
+        (0.02, 0.06, 0.001, "separated but not used"),
+        (-0.05, 0.4, 0.3, "too little data"),
+        (-0.5, -0.3, 0.001, "too little data"),
+        (0.3, 0.5, 0.001, "drives the logits"),
+    ],
+)
+def test_with_a_gap_the_recoverys_interval_decides(low, high, p, expected):
+    rows = {(name, "contrast"): SimpleNamespace(effect=0.0) for name in ("random", "shuffled")}
+    middle = (low + high) / 2
+    rows["sense", "contrast"] = SimpleNamespace(
+        effect=middle, recovery=middle, recovery_low=low, recovery_high=high, p=p
+    )
+    assert verdict(20, 0.001, rows)[0] == expected
+
+
 def test_das_where_the_means_span_less_than_the_full_rank():
     contexts = planted_contexts(8, SENSES)
     # Two lengths give state 0, which holds only the position, two distinct means for three senses.
