@@ -6,9 +6,8 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from lenstap.instrument.anatomy import architecture_of, is_bridge, unwrap
+from lenstap.instrument.dtypes import DTYPES
 from lenstap.instrument.errors import InputError, first_line, require_choice
-
-_DTYPES = ("float32", "bfloat16", "float16", "float64")
 
 
 def load_config(name: str, *, revision: str | None = None, trust_remote_code: bool = False) -> Any:
@@ -41,7 +40,7 @@ def load_model(
     The default is float32 whatever the checkpoint holds, since half precision cannot resolve
     small logit differences. Code stored with a model runs only with `trust_remote_code`.
     """
-    require_choice("dtype", dtype, _DTYPES)
+    require_choice("dtype", dtype, DTYPES)
     place = resolve_device(device)
     config = load_config(str(name), revision=revision, trust_remote_code=trust_remote_code)
     try:

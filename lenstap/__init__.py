@@ -39,6 +39,7 @@ _HOMES = {
     "RogueDimensions": "probes.anisotropy",
     "SelfSimilarity": "probes.context",
     "Separation": "probes.separation",
+    "Source": "instrument.observer",
     "Windowed": "probes.splitting",
     "WithoutSinks": "probes.splitting",
     "WordInContext": "instrument.targets",
@@ -74,6 +75,7 @@ if TYPE_CHECKING:
     from lenstap.instrument.memory.profile import Memory as Memory
     from lenstap.instrument.observer import Batch as Batch
     from lenstap.instrument.observer import Observer as Observer
+    from lenstap.instrument.observer import Source as Source
     from lenstap.instrument.store.capture import Capture as Capture
     from lenstap.instrument.store.format import DamagedRunError as DamagedRunError
     from lenstap.instrument.store.run import load as load

@@ -18,6 +18,7 @@ from transformers import AutoModelForCausalLM, PreTrainedConfig, masking_utils
 from transformers.initialization import no_init_weights
 
 from lenstap.instrument.anatomy import Anatomy, architecture_of
+from lenstap.instrument.dtypes import DTYPES
 from lenstap.instrument.errors import InputError, LenstapError, first_line, require_choice
 from lenstap.instrument.loading import load_config
 from lenstap.instrument.memory.profile import Memory, MemoryResult
@@ -79,7 +80,7 @@ def estimate_memory(
         headroom: The share of the card left for the CUDA context and fragmentation.
     """
     dtype, target = _name(dtype), str(device).partition(":")[0]
-    require_choice("dtype", dtype, ("float32", "bfloat16", "float16", "float64"))
+    require_choice("dtype", dtype, DTYPES)
     require_choice("device", target, tuple(_CAVEATS))
     card_bytes = None if card is None else parse_size("card", card)
     if not isinstance(headroom, int | float) or not 0 <= headroom < 1:

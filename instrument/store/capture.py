@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from lenstap.instrument import ranks
+from lenstap.instrument.dtypes import DTYPES
 from lenstap.instrument.errors import InputError, require_choice, warn
 from lenstap.instrument.head import Head
 from lenstap.instrument.observer import Batch, Observer, Source
@@ -22,8 +23,6 @@ from lenstap.instrument.store.format import HEAD_FILE, DamagedRunError, Descript
 from lenstap.instrument.store.step import Step
 from lenstap.instrument.store.stored_head import keep_head
 from lenstap.instrument.store.writer import Tail, Writer
-
-STORAGE_DTYPES = ("float32", "bfloat16", "float16", "float64")
 
 
 class Capture(Observer):
@@ -64,7 +63,7 @@ class Capture(Observer):
         # Absolute, since the loop may change its working directory.
         self.path = Path(path).expanduser().absolute()
         self._dtype = None if dtype is None else str(dtype).removeprefix("torch.")
-        require_choice("dtype", self._dtype, (None, *STORAGE_DTYPES))
+        require_choice("dtype", self._dtype, (None, *DTYPES))
         if append and resume:
             raise InputError("append renumbers the new steps and resume skips old ones; choose one")
         self._max_bytes = math.inf if max_bytes is None else _positive("max_bytes", max_bytes)

@@ -22,6 +22,7 @@ import click
 
 from lenstap.cli.output import Output
 from lenstap.cli.ranks import is_first_rank, join_ranks
+from lenstap.instrument.dtypes import DTYPES
 from lenstap.report.folder import FIGURE_FORMATS
 
 Command = Callable[..., Any]
@@ -116,7 +117,7 @@ def model(
         click.option("--device", help="cpu, cuda, cuda:1, ...  [default: a GPU if there is one]"),
         click.option(
             "--dtype",
-            type=click.Choice(("float32", "bfloat16", "float16", "float64")),
+            type=click.Choice(DTYPES),
             default="float32",
             show_default=True,
             help="Precision of the weights.",

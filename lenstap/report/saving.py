@@ -4,10 +4,12 @@ import hashlib
 import json
 import os
 from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from lenstap.instrument.errors import InputError, first_line, require_choice
+from lenstap.instrument.files import sealed
 from lenstap.instrument.result import Result, digest
 from lenstap.report import folder as layout
 from lenstap.report.drawing import draw_page, figure_bytes
@@ -75,14 +77,18 @@ def write_tables(
         raise InputError(
             f"{folder} holds other results; choose another folder, or pass overwrite=True"
         )
-    for name in stale:
-        (folder / name).unlink(missing_ok=True)
-    # The manifest names each file before it exists, so an interruption orphans none.
     header = {"format": layout.FORMAT, "format_version": layout.FORMAT_VERSION}
     body = {"request": request, "results": saved, "figures": []}
-    layout.write_manifest(folder, header | _summary(saved) | header | body)
-    for file, content in sheets.items():
-        layout.write_file(folder / file, content)
+    # The new tables are on the disk before the old ones go, so a full disk loses neither. The
+    # manifest names each file before it has that name, so an interruption orphans none.
+    with ExitStack() as staged:
+        for file, content in sheets.items():
+            handle = staged.enter_context(sealed(folder / file))
+            handle.write(content)
+            handle.flush()
+        layout.write_manifest(folder, header | _summary(saved) | header | body)
+        for name in stale:
+            (folder / name).unlink(missing_ok=True)
 
 
 def redraw(folder: Path, figure_format: str | None = None) -> list[Page]:

@@ -132,3 +132,22 @@ def test_a_notebook_gets_the_same_report():
 def test_only_results_can_be_saved(tmp_path):
     with pytest.raises(lt.InputError, match="got DataFrame"):
         lt.save(pd.DataFrame({"x": [1]}), tmp_path)
+
+
+def test_a_disk_that_fills_while_overwriting_leaves_the_old_results(tmp_path):
+    resource = pytest.importorskip("resource")
+
+    def scored(count):
+        labels = ["yes", "no"] * count
+        return lt.score_decisions([{"system": "a", "label": x, "prediction": x} for x in labels])
+
+    lt.save(scored(1), tmp_path)
+    before, larger = {path: path.read_bytes() for path in tmp_path.iterdir()}, scored(5000)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            lt.save(larger, tmp_path, overwrite=True)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
