@@ -7,10 +7,10 @@ NAMES = [(" Mary", " John"), (" Tom", " James"), (" Dan", " Sam"), (" Amy", " Ma
 clean = [TEMPLATE.format(receiver, giver, giver) for receiver, giver in NAMES]
 corrupt = [TEMPLATE.format(receiver, giver, receiver) for receiver, giver in NAMES]
 
-model = lt.load_model("distilbert/distilgpt2")
-stream = lt.sweep(model, clean, corrupt, answers=NAMES, site="resid_pre", details=True)
+model = lt.load_model("openai-community/gpt2")
+stream = lt.sweep(model, clean, corrupt, answers=NAMES, site="resid_pre", bos=True, details=True)
 print(stream.patching.pivot(index="layer", columns="position", values="recovery").round(2))
 
-heads = lt.sweep(model, clean, corrupt, answers=NAMES, site="head", layers=[4, 5])
+heads = lt.sweep(model, clean, corrupt, answers=NAMES, site="head", layers=[8, 9], bos=True)
 print(heads.nlargest(3, "recovery")[["layer", "head", "recovery"]])
 print("Report:", lt.save(stream, "out/ioi"))

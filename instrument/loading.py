@@ -8,6 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from lenstap.instrument.anatomy import architecture_of, is_bridge, unwrap
 from lenstap.instrument.dtypes import DTYPES
 from lenstap.instrument.errors import InputError, first_line, require_choice
+from lenstap.instrument.revisions import note_revision
 
 
 def load_config(name: str, *, revision: str | None = None, trust_remote_code: bool = False) -> Any:
@@ -60,6 +61,7 @@ def load_model(
             f"{name} lacks {len(missing)} of its weights, such as {missing[0]}, so the model would "
             "be partly random"
         )
+    note_revision(model, str(name), revision)
     return model.to(place).eval()
 
 

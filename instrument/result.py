@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import pandas as pd
 
+from lenstap.instrument.revisions import revision_of
+
 if TYPE_CHECKING:
     from lenstap.instrument.anatomy import Anatomy
 
@@ -52,7 +54,7 @@ def make_manifest(anatomy: "Anatomy | None", inputs: object, **settings: Any) ->
     if anatomy is not None:
         model = {
             "model": anatomy.name,
-            "revision": getattr(anatomy.model.config, "_commit_hash", None),
+            "revision": revision_of(anatomy.model),
             "n_layers": anatomy.n_layers,
             "dtype": str(anatomy.dtype).removeprefix("torch."),
             "device": str(anatomy.device),

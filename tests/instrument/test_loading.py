@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 from transformers import AutoConfig
@@ -38,3 +40,10 @@ def test_a_folder_without_a_tokenizer_says_so(tmp_path):
     tiny_model().save_pretrained(tmp_path)
     with pytest.raises(lt.InputError, match="no tokenizer"):
         tokenizer_for(lt.load_model(str(tmp_path)))
+
+
+@pytest.mark.pretrained
+def test_results_record_the_hub_commit():
+    model = lt.load_model("EleutherAI/pythia-70m")
+    table = lt.sweep(model, [1, 2], [3, 2], answers=(4, 5), layers=[5])
+    assert re.fullmatch("[0-9a-f]{40}", table.attrs["revision"])

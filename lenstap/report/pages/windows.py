@@ -27,7 +27,7 @@ def page(tables: Mapping[str, pd.DataFrame], manifest: Mapping[str, Any]) -> Pag
         for levels, rows in groups
     }
     shown = dict(list(grids.items())[:_MOST_PANELS])
-    title = f"{value} over training of {manifest['model']}"
+    title = f"Drift of {value} in {manifest['model']} over training"
     if not shown or table[value].isna().all():
         return Page(title, [f"No window has a value of {value} at any state."])
 
