@@ -51,6 +51,15 @@ class Baseline:
     def lengths(self) -> Tensor:
         return torch.tensor([len(prompt) for prompt in self.prompts])
 
+    def lookup(self, prompts: Sequence[Prompt]) -> "Baseline | None":
+        """The same runs in another order, without keys and values, if all are here."""
+        places = {tuple(prompt): place for place, prompt in enumerate(self.prompts)}
+        if any(tuple(prompt) not in places for prompt in prompts):
+            return None
+        order = torch.tensor([places[tuple(prompt)] for prompt in prompts])
+        activations = {site: tensor[order] for site, tensor in self.activations.items()}
+        return Baseline(prompts, activations, self.outputs[order])
+
 
 @dataclass(frozen=True, eq=False)
 class Edits:

@@ -134,12 +134,13 @@ class GridRunner:
 
     def _prepare(self, pairs: list[int]) -> _Chunk:
         grid, every = self._grid, torch.arange(len(pairs))
-        clean, corrupt = (
-            self._engine.record([prompts[pair] for pair in pairs], grid.sites)
-            for prompts in (grid.clean, grid.corrupt)
-        )
-        source, target = (clean, corrupt) if grid.denoise else (corrupt, clean)
+        sides = (grid.clean, grid.corrupt) if grid.denoise else (grid.corrupt, grid.clean)
+        sources, targets = ([side[pair] for pair in pairs] for side in sides)
+        target = self._engine.record(targets, grid.sites)
+        # In a counterbalanced set, each clean prompt is another pair's corrupt one.
+        source = target.lookup(sources) or self._engine.record(sources, grid.sites)
         source.cache.clear()
+        clean, corrupt = (source, target) if grid.denoise else (target, source)
         read = readout(self._metric, torch.tensor(pairs), self._answers, clean.outputs)
         ends = torch.stack([read(run.outputs, every) for run in (clean, corrupt)], dim=1).cpu()
         slopes = None if self._exact else gradients(self._engine.anatomy, target, grid.sites, read)

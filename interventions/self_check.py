@@ -7,6 +7,7 @@ from torch import Tensor
 
 from lenstap.instrument.anatomy import Anatomy
 from lenstap.instrument.head import Head
+from lenstap.instrument.running import by_length
 from lenstap.instrument.sites import FINAL, block_site
 from lenstap.interventions.edits import Baseline, Edits, Prompt
 from lenstap.interventions.hooked import HookedRunner
@@ -49,8 +50,7 @@ def replay_objection(
         raise
     except Exception:  # An architecture may fail on our cache or mask in any way at all.
         return "its blocks cannot reuse keys and values, as happens with recurrent ones and ALiBi"
-    plain = [_finals(hooked, baseline, *trial, max_tokens) for trial in trials]
-    difference = _error(torch.cat(fast), torch.cat(plain))
+    difference = _error(torch.cat(fast), _plain_finals(hooked, longest, trials, max_tokens))
     if difference <= _tolerance(anatomy):
         return None
     return f"replayed states differ from an ordinary forward's by {difference:.1e} of their length"
@@ -64,11 +64,24 @@ def _trial_edits(baseline: Baseline, site: str) -> Edits:
 
 
 def _finals(
-    runner: HookedRunner | ReplayRunner, baseline: Baseline, site: str, edits: Edits, tokens: int
+    runner: ReplayRunner, baseline: Baseline, site: str, edits: Edits, tokens: int
 ) -> Tensor:
     batches = list(runner.run(baseline, site, edits, tokens))
     order = torch.cat([cells for cells, _ in batches]).argsort()
     return torch.cat([outputs.rows for _, outputs in batches])[order]
+
+
+def _plain_finals(
+    hooked: HookedRunner, prompt: Prompt, trials: list[tuple[str, Edits]], max_tokens: int
+) -> Tensor:
+    """One row for each cell, with as many in a forward as fit."""
+    cells = [(site, e.cells(cell)) for site, e in trials for cell in e.cell.split(1)]
+    finals = []
+    for batch in by_length([len(prompt)] * len(cells), max_tokens):
+        chosen = enumerate(cells[index] for index in batch)
+        hooks = [(site, e.hook(e.cell + row, e.position)) for row, (site, e) in chosen]
+        finals.append(hooked.forward([prompt] * len(batch), hooks).rows)
+    return torch.cat(finals)
 
 
 def _error(actual: Tensor, expected: Tensor) -> float:

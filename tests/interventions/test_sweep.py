@@ -149,6 +149,13 @@ def test_options(site, options):
     assert_equals_oracle(tiny_model("llama"), site, **options)
 
 
+@pytest.mark.parametrize("direction", ["denoise", "noise"])
+def test_counterbalanced_prompts(direction):
+    clean = [CLEAN[0], CORRUPT[0], [9, 8, 7, 6, 5, 10]]
+    corrupt = [*clean[1:], clean[0]]
+    assert_equals_oracle(tiny_model(), "resid_pre", clean, corrupt, direction=direction)
+
+
 def test_prompts_of_unequal_length_align_at_the_end():
     corrupt = [[3, *CORRUPT[0]], CORRUPT[1][1:], CORRUPT[2]]
     with pytest.warns(lt.LenstapWarning, match="pair 1 have 6 and 7 tokens"):
