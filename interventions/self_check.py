@@ -1,6 +1,7 @@
 """Whether the shortcuts give an ordinary hooked forward's results on this model."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from lenstap.interventions.hooked import HookedRunner
 from lenstap.interventions.replay import ReplayRunner
 
 _WINDOW_SETTINGS = ("sliding_window", "attention_chunk_size", "window_size")
+_MOST_ROUNDING = 0.05
 
 
 def head_is_faithful(anatomy: Anatomy, head: Head, prompt: Prompt) -> bool:
@@ -50,8 +52,16 @@ def replay_objection(
         raise
     except Exception:  # An architecture may fail on our cache or mask in any way at all.
         return "its blocks cannot reuse keys and values, as happens with recurrent ones and ALiBi"
-    difference = _error(torch.cat(fast), _plain_finals(hooked, longest, trials, max_tokens))
+    plain = _plain_finals(hooked, longest, trials, max_tokens)
+    difference = _error(torch.cat(fast), plain)
     if difference <= _tolerance(anatomy):
+        return None
+    # Some models, such as Pythia, magnify rounding. Changing the patches in their last digit
+    # shows how well the ordinary forward agrees with itself.
+    last_digit = 1 + 2 * torch.finfo(anatomy.dtype).eps
+    nudged = [(site, replace(edits, values=edits.values * last_digit)) for site, edits in trials]
+    noise = _error(_plain_finals(hooked, longest, nudged, max_tokens), plain)
+    if difference <= min(4 * noise, _MOST_ROUNDING):
         return None
     return f"replayed states differ from an ordinary forward's by {difference:.1e} of their length"
 
@@ -92,4 +102,4 @@ def _error(actual: Tensor, expected: Tensor) -> float:
 def _tolerance(anatomy: Anatomy) -> float:
     """Relative. Kernels differ by batch shape, so even float32 agrees only to about 1e-5."""
     reduced = anatomy.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    return max(4e-3 if reduced else 1e-4, min(16 * torch.finfo(anatomy.dtype).eps, 0.05))
+    return max(4e-3 if reduced else 1e-4, min(16 * torch.finfo(anatomy.dtype).eps, _MOST_ROUNDING))

@@ -9,6 +9,7 @@ import torch
 import lenstap as lt
 from lenstap.instrument.sites import block_site
 from lenstap.interventions import replay
+from lenstap.studies.builtin import load_contexts
 from tests.interventions.test_patch import activation
 from tests.models import (
     LAYERS,
@@ -337,3 +338,12 @@ def test_the_published_ioi_matrices(site, matrix):
     )
     assert table.attrs["engine"] == "replay"
     np.testing.assert_allclose(table.recovery, np.ravel(reference[matrix]), atol=1e-4, rtol=0)
+
+
+@pytest.mark.pretrained
+def test_a_model_that_magnifies_rounding_stays_on_the_fast_path():
+    model = lt.load_model("EleutherAI/pythia-70m")
+    texts = [context.text + " in" for context in load_contexts("builtin:light-causal")]
+    for text in sorted(texts, key=len)[-8:]:
+        table = lt.sweep(model, text, text.replace("light", "dark"), metric="kl", layers=[5])
+        assert table.attrs["engine"] == "replay"
