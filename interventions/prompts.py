@@ -1,6 +1,6 @@
 """Prompts and answer tokens, from text or token ids."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from operator import index
 from typing import Any
@@ -24,8 +24,8 @@ class Speller:
         return tokenizer_for(self._model, self._given)
 
     def prompts(self, given: Any, name: str) -> list[list[int]]:
-        """One prompt or many, as texts, lists of ids or a tensor."""
-        listed = _listed(given)
+        """One prompt or many, as texts, lists of ids, a tensor or a tokenizer's output."""
+        listed = _unpadded(given, name) if isinstance(given, Mapping) else _listed(given)
         if not isinstance(listed, Sequence) or not listed:
             raise InputError(f"{name} must be texts or token ids; got {given!r}")
         if isinstance(listed, str) or isinstance(listed[0], int):
@@ -89,6 +89,23 @@ def answer_ids(speller: Speller, answers: Any, n_pairs: int) -> list[list[int]]:
             raise InputError(f"answer {number} must be a (right, wrong) pair; got {pair!r}")
         pairs.append([speller.token(answer, f"each answer of pair {number}") for answer in pair])
     return pairs
+
+
+def _unpadded(encoded: Mapping[str, Any], name: str) -> Any:
+    if "input_ids" not in encoded:
+        raise InputError(f"{name} has no input_ids; it has {list(encoded)}")
+    rows, masks = _listed(encoded["input_ids"]), _listed(encoded.get("attention_mask"))
+    if masks is None or not rows:
+        return rows
+    try:
+        if isinstance(rows[0], int):
+            rows, masks = [rows], [masks]
+        return [
+            [token_id for token_id, real in zip(row, mask, strict=True) if real]
+            for row, mask in zip(rows, masks, strict=True)
+        ]
+    except (TypeError, ValueError):
+        raise InputError(f"the attention_mask of {name} must be shaped as its input_ids") from None
 
 
 def _listed(given: Any) -> Any:

@@ -62,7 +62,7 @@ def sweep(
     each pair's values and that `lt.save` can draw.
 
     Args:
-        clean, corrupt: Texts or token ids, pair by pair.
+        clean, corrupt: Texts, token ids or a tokenizer's output, pair by pair.
         answers: A (right, wrong) pair of single tokens for each prompt, for "logit_diff".
         site: "resid_pre", "resid_post", "attn_out", "mlp_out" or "head".
         direction: "denoise" puts clean activations into the corrupt run; "noise" the reverse.

@@ -5,6 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from transformers import BatchEncoding
 
 import lenstap as lt
 from lenstap.instrument.sites import block_site
@@ -347,3 +348,32 @@ def test_a_model_that_magnifies_rounding_stays_on_the_fast_path():
     for text in sorted(texts, key=len)[-8:]:
         table = lt.sweep(model, text, text.replace("light", "dark"), metric="kl", layers=[5])
         assert table.attrs["engine"] == "replay"
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_tokenizers_padding_is_removed(side):
+    def encoded(prompts):
+        def padded(rows):
+            tensors = [torch.tensor(row) for row in rows]
+            return torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_side=side)
+
+        masks = [[1] * len(prompt) for prompt in prompts]
+        return BatchEncoding({"input_ids": padded(prompts), "attention_mask": padded(masks)})
+
+    model = tiny_model()
+    pd.testing.assert_frame_equal(
+        lt.sweep(model, encoded(CLEAN), encoded(CORRUPT), answers=ANSWERS),
+        lt.sweep(model, CLEAN, CORRUPT, answers=ANSWERS),
+    )
+
+
+@pytest.mark.parametrize(
+    ("clean", "cause"),
+    [
+        ({"tokens": CLEAN}, "clean has no input_ids"),
+        ({"input_ids": CLEAN, "attention_mask": [1, 1, 1]}, "shaped as its input_ids"),
+    ],
+)
+def test_a_malformed_encoding_is_refused(clean, cause):
+    with pytest.raises(lt.InputError, match=cause):
+        lt.sweep(tiny_model(), clean, CORRUPT, answers=ANSWERS)
