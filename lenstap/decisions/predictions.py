@@ -1,13 +1,15 @@
 """Recorded answers of any systems, read from a file. Imports no torch."""
 
+import os
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from lenstap.decisions.task import require_allowed
+from lenstap.readers.escaping import unescape
 from lenstap.readers.rows import Row
-from lenstap.readers.table import as_table
+from lenstap.readers.table import Table, as_table
 
 # How many of each column's unit make a second.
 _LATENCY_COLUMNS = {"latency": 1, "latency_s": 1, "latency_seconds": 1, "latency_ms": 1000}
@@ -40,6 +42,8 @@ def read_predictions(
 ) -> tuple[list[Prediction], list[str]]:
     """The predictions and their caveats. Messages match by id, else by text, else by order."""
     table = as_table(source, ("system", "label", "prediction"), _OPTIONAL)
+    if _is_saved_by_lenstap(source, table):
+        table = replace(table, rows=tuple(map(_unescaped, table.rows)))
     key = next((column for column in ("id", "text") if column in table.columns), None)
     repeats: Counter[tuple[str, str]] = Counter()
     numbers: dict[tuple[str, int], int] = {}
@@ -92,3 +96,13 @@ def prediction_of(row: Row, system: str, name: str, text: str | None, label: str
         next(seconds, None),
         *(amounts[column] for column in _AMOUNTS),
     )
+
+
+def _is_saved_by_lenstap(source: Any, table: Table) -> bool:
+    """In anyone else's file, an apostrophe is part of the answer."""
+    is_csv = isinstance(source, str | os.PathLike) and table.name.endswith(".csv")
+    return is_csv and "normalised_correct" in table.columns
+
+
+def _unescaped(row: Row) -> Row:
+    return replace(row, values={name: unescape(str(cell)) for name, cell in row.values.items()})

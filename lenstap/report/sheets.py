@@ -10,10 +10,8 @@ import pyarrow as pa
 from pyarrow import csv
 
 from lenstap.instrument.errors import InputError, first_line
+from lenstap.readers.escaping import escape, unescape
 
-# A spreadsheet runs a cell that starts so. Apostrophes match too, to keep escaping reversible.
-_FORMULA = re.compile(r"'*(\s*[=+\-@＝＋－＠]|[\t\r\n])")  # noqa: RUF001
-_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 _NEEDS_QUOTES = re.compile(r'[,;"\t\r\n]|^\s|\s$')
 _TRUTH = {"true": True, "false": False}
 _INFERRED = {
@@ -23,14 +21,6 @@ _INFERRED = {
     "mixed-integer-float": "float64",
 }
 _TEXT, _TEXT_OR_MISSING = "text", "text or missing"
-
-
-def escape(text: str) -> str:
-    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
-
-
-def unescape(cell: str) -> str:
-    return cell[1:] if cell.startswith("'") and escape(cell[1:]) == cell else cell
 
 
 def write_sheet(frame: pd.DataFrame) -> tuple[bytes, dict[str, str]]:

@@ -176,3 +176,17 @@ def test_the_predictions_table_can_be_scored_again():
     result = lt.score_decisions(graded("x", [1, 0, 1]) + graded("y", [0, 0, 1]), labels=["a", "b"])
     again = lt.score_decisions(result.predictions, labels=["a", "b"])
     pd.testing.assert_frame_equal(again.scores, result.scores)
+
+
+def test_saved_predictions_that_look_like_formulas_score_the_same(tmp_path):
+    labels = ["+ve", "-ve"]
+    answers = [("+ve", "+ve"), ("-ve", "+ve"), ("-ve", "'-ve"), ("-ve", "=1+1")]
+    first = lt.score_decisions(rows("mine", answers), labels=labels)
+    lt.save(first, tmp_path / "out")
+    for saved in (tmp_path / "out" / "predictions.csv", first.predictions):
+        again = lt.score_decisions(saved, labels=labels)
+        pd.testing.assert_frame_equal(again.predictions, first.predictions)
+
+    theirs = tmp_path / "theirs.csv"
+    theirs.write_text("system,label,prediction\nmine,-ve,'-ve\n")
+    assert not lt.score_decisions(theirs, labels=labels).predictions.valid.any()
