@@ -88,8 +88,12 @@ class Moments(Probe):
 
     def baseline(self) -> Baseline:
         totals = self.totals()
-        if not totals or min(int(state["n"]) for state in totals.values()) < 2:
-            raise InputError("a baseline needs at least two tokens that are not attention sinks")
+        counts = {state: int(total["n"]) for state, total in totals.items()} or {0: 0}
+        if counts[poorest := min(counts, key=counts.__getitem__)] < 2:
+            raise InputError(
+                "a baseline needs at least two tokens that are finite and not attention sinks; "
+                f"state {poorest} has {counts[poorest]}"
+            )
         n, mean, squares, unit_sum = (
             torch.stack([state[name] for state in totals.values()])
             for name in ("n", "mean", "squares", "unit_sum")

@@ -45,6 +45,7 @@ class Composite(Probe):
         self._running = None
         for part in self.parts.values():
             part.close()
+        super().close()
 
     def merge(self, other: Probe) -> Self:
         super().merge(other)

@@ -60,17 +60,10 @@ class ExplainableVariance(WordProbe):
             return
         pool = sampled(totals, "pool")
         baselines = {n: _of_random_tokens(pool, n) for n in set(map(len, words))}
-        raw = torch.stack([_share(word) for word in words]).mean()
+        raw = torch.stack([maximum_explainable_variance(word) for word in words]).mean()
         baseline = torch.stack([baselines[len(word)] for word in words]).mean()
         yield {"explainable_variance": raw, "minus_baseline": raw - baseline, "n_words": len(words)}
 
 
 def _of_random_tokens(pool: Tensor, n: int) -> Tensor:
-    return _share(pool[: len(pool) // n * n].unflatten(0, (-1, n))).mean()
-
-
-def _share(vectors: Tensor) -> Tensor:
-    # A run that has diverged should show NaN, as in other probes, and not fail in LAPACK.
-    if not vectors.isfinite().all():
-        return torch.tensor(torch.nan, dtype=torch.float64)
-    return maximum_explainable_variance(vectors)
+    return maximum_explainable_variance(pool[: len(pool) // n * n].unflatten(0, (-1, n))).mean()

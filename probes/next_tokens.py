@@ -39,6 +39,7 @@ class NextTokens(Probe):
 
     def close(self) -> None:
         self._running = None
+        super().close()
 
     def observe(self, state: int, tokens: Tokens) -> None:
         if state == self.source.n_layers + 1:

@@ -14,6 +14,7 @@ from torch import Tensor
 from lenstap.instrument import ranks
 from lenstap.instrument.errors import InputError
 from lenstap.instrument.observer import Batch, Observer, Source
+from lenstap.probes.not_finite import NotFinite
 from lenstap.probes.tokens import Tokens
 
 Totals = dict[str, Tensor]
@@ -47,6 +48,7 @@ class Probe(Observer):
         """Probes merge only if their `settings`, which are plain JSON values, are equal."""
         self._settings = settings
         self._source: Source | None = None
+        self._not_finite = NotFinite()
         self.reset()
 
     def measure(self, tokens: Tokens) -> Totals:
@@ -68,7 +70,13 @@ class Probe(Observer):
         # A loop may enter and leave inference mode, and only inside it can any total be changed.
         with torch.inference_mode():
             if len(hidden):
-                self.observe(state, Tokens(hidden, batch))
+                tokens = Tokens(hidden, batch)
+                self.observe(state, tokens)
+                if (count := tokens.n_not_finite) is not None:
+                    self._not_finite.add(state, count)
+
+    def close(self) -> None:
+        self._not_finite.report(type(self).__name__)
 
     def observe(self, state: int, tokens: Tokens) -> None:
         """`update`, on tokens that several probes may share."""
@@ -108,7 +116,7 @@ class Probe(Observer):
     def empty(self) -> Self:
         """A probe with the same settings that has seen nothing."""
         twin = object.__new__(type(self))
-        twin.__dict__.update(self.__dict__, _source=None)
+        twin.__dict__.update(self.__dict__, _source=None, _not_finite=NotFinite())
         twin.reset()
         return twin
 
@@ -165,7 +173,7 @@ class Probe(Observer):
         return self.describe()
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_totals": self.totals()}
+        return self.__dict__ | {"_totals": self.totals(), "_not_finite": NotFinite()}
 
     def _absorb(self, state: int, new: Totals) -> None:
         if state in self._totals:

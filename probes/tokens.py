@@ -23,13 +23,19 @@ class _Forms:
     def __init__(self, hidden: Tensor, batch: Batch) -> None:
         self.hidden, self.batch = hidden, batch
         self.can_count = batch.keep is None and can_compact(hidden.device)
+        self._mask = None if batch.keep is None else batch.keep.to(hidden.device)
+        self.n_not_finite: Tensor | None = None
+        # One overflow, which a gradient scaler survives, must not spoil the sums of a whole run.
+        finite = hidden.sum(-1, dtype=torch.promote_types(hidden.dtype, torch.float32)).isfinite()
+        if not (self.can_count and finite.all()):
+            real = torch.ones_like(finite) if self._mask is None else self._mask
+            self._mask, self.n_not_finite = real & finite, (real & ~finite).sum()
 
     def blanked(self, values: Tensor) -> Tensor:
         """Masked slots may hold NaN, which a weight of zero would not remove."""
-        if self.batch.keep is None:
+        if self._mask is None:
             return values
-        keep = self.batch.keep.to(values.device)
-        return torch.where(keep if values.ndim == 1 else keep[:, None], values, 0)
+        return torch.where(self._mask if values.ndim == 1 else self._mask[:, None], values, 0)
 
     @cached_property
     def vectors(self) -> Tensor:
@@ -62,9 +68,9 @@ class _Forms:
 
     @cached_property
     def keep(self) -> Tensor:
-        if self.batch.keep is None:
+        if self._mask is None:
             return torch.ones(len(self.hidden), dtype=torch.bool, device=self.hidden.device)
-        return self.batch.keep.to(self.hidden.device)
+        return self._mask
 
     @cached_property
     def sink(self) -> Tensor:
@@ -120,7 +126,8 @@ class _Forms:
 class Tokens:
     """The n tokens of a step at one state. Only those where `keep` is true may be counted.
 
-    Everything is on the device of the state, and floats are float64 and free of padding's NaN.
+    Everything is on the device of the state, and floats are float64 and free of NaN:
+    `keep` is false for padding, and for a state that is not finite.
     """
 
     def __init__(self, hidden: Tensor, batch: Batch) -> None:
@@ -155,6 +162,11 @@ class Tokens:
         if self.has_sinks:
             return by_kind
         return torch.cat([by_kind[:1], torch.zeros_like(by_kind[1:])])
+
+    @property
+    def n_not_finite(self) -> Tensor | None:
+        """Real tokens that `keep` leaves out. None where that is known to be none."""
+        return self._forms.n_not_finite
 
     @property
     def hidden(self) -> Tensor:

@@ -45,6 +45,7 @@ class _Logged(Observer):
     def close(self) -> None:
         self._hand_over()
         self.probe.close()
+        self.recent.close()
 
     def scalars(self) -> Scalars:
         table = self.recent.merged_across_ranks().compute().dropna(subset="state")

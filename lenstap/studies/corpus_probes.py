@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Self, cast
 
-import numpy as np
 import pandas as pd
 
 from lenstap.instrument.errors import InputError
@@ -137,13 +136,14 @@ def corpus_result(
     if tokenizer is None:
         caveats.append(f"No tokenizer was at hand for {model}, so word pieces are left out.")
 
-    if broken := tables["norms"]["state"][~np.isfinite(tables["norms"]["norm"])].tolist():
+    counted = tables["norms"].set_index("state")["n"].reindex(probes.source.states, fill_value=0)
+    n_tokens = int(counted.max())
+    if broken := counted.index[counted < max(n_tokens, 1)].tolist():
         caveats.append(
-            f"State {broken[0]} of {model} holds NaN or infinity, so nothing from there on can be "
-            "trusted, half-lives included. If the model ran in half precision, use float32."
+            f"State {broken[0]} of {model} holds NaN or infinity. Such tokens are left out of that "
+            "state and of the half-lives. If the model ran in half precision, use float32."
         )
 
-    n_tokens = int(tables["norms"]["n"].max())
     n_words = tables["contextuality"].query("measure == 'self_similarity'")["n"]
     if n_tokens < _FEW_TOKENS:
         caveats.append(f"The corpus has only {n_tokens:,} tokens, so every figure is rough.")

@@ -101,13 +101,17 @@ def source_of(data, device="cpu"):
 
 
 def show(probe, source, steps):
+    leave_open(probe, source, steps).close()
+    return probe
+
+
+def leave_open(probe, source, steps):
     probe.start(source)
     for batch, states in steps:
         probe.begin_step(batch)
         for state in source.states:
             probe.update(state, states[state], batch)
         probe.end_step(batch, True)
-    probe.close()
     return probe
 
 

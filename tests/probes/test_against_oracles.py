@@ -2,6 +2,7 @@
 
 import io
 import pickle
+from dataclasses import replace
 from functools import cache, partial
 
 import numpy as np
@@ -11,7 +12,7 @@ import torch
 
 import lenstap as lt
 from tests.probes import oracles
-from tests.probes.streams import fed, show, source_of, steps_of, stream
+from tests.probes.streams import fed, leave_open, show, source_of, steps_of, stream
 
 
 @cache
@@ -91,6 +92,17 @@ def masked(probe, data):
     return fed(probe, data, masked=True)
 
 
+def overflowed(probe, data):
+    """The slots of NaN, and of infinity at every other step, arrive as real tokens."""
+    steps, n_spoiled = [], 0
+    for batch, states in steps_of(data, masked=True):
+        n_spoiled += int((~batch.keep).sum())
+        spoiled = states.nan_to_num(torch.inf) if batch.step % 2 else states
+        steps.append((replace(batch, keep=None), spoiled))
+    with pytest.warns(lt.LenstapWarning, match=f"first at state 0 and at most {n_spoiled} at"):
+        return show(probe, source_of(data), steps)
+
+
 def backwards(probe, data):
     return show(probe, source_of(data), reversed(list(steps_of(data))))
 
@@ -118,7 +130,7 @@ def resumed(probe, data):
     return fed(probe, data.subset(data.tokens.step >= 3))
 
 
-ROUTES = (streamed, masked, backwards, merged, pickled, resumed)
+ROUTES = (streamed, masked, overflowed, backwards, merged, pickled, resumed)
 
 
 @cache
@@ -197,11 +209,13 @@ def test_a_probe_that_saw_nothing_has_its_columns_and_no_rows(name):
     assert show(probe, source_of(data), [(batch, states)]).compute().empty
 
 
+@pytest.mark.parametrize("padded", (True, False))
 @pytest.mark.parametrize("name", PROBES)
-def test_update_reads_no_value_on_the_host(name):
+def test_update_reads_no_value_on_the_host(name, padded):
     """Meta tensors have no values, so whatever would wait for a GPU raises here."""
     data = stream()
-    fed(PROBES[name](data), data.subset(data.tokens.step < 2), masked=True, device="meta")
+    steps = steps_of(data.subset(data.tokens.step < 2), masked=padded, device="meta")
+    leave_open(PROBES[name](data), source_of(data, "meta"), steps)
 
 
 @pytest.mark.cuda
@@ -212,7 +226,7 @@ def test_cuda_never_waits_and_equals_the_cpu(name):
     steps = list(steps_of(data, masked=True, device="cuda"))
     torch.cuda.set_sync_debug_mode("error")
     try:
-        show(probe, source, steps)
+        leave_open(probe, source, steps)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     restored = pickle.loads(pickle.dumps(probe))

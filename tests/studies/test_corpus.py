@@ -117,10 +117,27 @@ def test_depth_and_unlike_settings_are_as_in_a_comparison_of_drift(tokenizer):
         assert any("differ in" in caveat and "threshold" in caveat for caveat in result.caveats)
 
 
-def test_states_that_are_not_finite_are_named(tokenizer):
+def test_a_state_that_is_never_finite_stops_the_run(tokenizer):
     model = tiny_model()
     model.transformer.h[1].mlp.c_proj.bias.data[0] = torch.nan
-    assert "State 2 of" in " ".join(lt.corpus(model, TEXTS, tokenizer=tokenizer).caveats)
+    with (
+        pytest.warns(lt.LenstapWarning, match="NaN or infinity, first at state 2"),
+        pytest.raises(lt.InputError, match=r"finite .* state 2 has 0"),
+    ):
+        lt.corpus(model, TEXTS, tokenizer=tokenizer)
+
+
+def test_tokens_that_overflow_are_left_out_and_named(tokenizer):
+    def overflow(module, inputs, output):
+        output[:, 2] = torch.inf
+
+    model = tiny_model()
+    model.transformer.h[-1].mlp.register_forward_hook(overflow)
+    with pytest.warns(lt.LenstapWarning, match=f"state {LAYERS} and at most {len(TEXTS)} at"):
+        result = lt.corpus(model, TEXTS, tokenizer=tokenizer)
+    assert f"State {LAYERS} of" in " ".join(result.caveats)
+    assert result.norms.n.iloc[0] - result.norms.n.iloc[-1] == len(TEXTS)
+    assert np.isfinite(result.norms.norm).all()
 
 
 def test_python_can_name_the_column(tokenizer, tmp_path):
