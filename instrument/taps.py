@@ -68,6 +68,10 @@ class Taps(HookedRootModule):
 
     def __exit__(self, *_: object) -> None:
         self._feeds.remove()
+        # A HookPoint and its hooks form a cycle, which would keep the activations that the hooks
+        # refer to until the garbage collector next ran.
+        for point in self.hook_dict.values():
+            point.remove_hooks()
 
     def _note_early(self, early: bool, *_: object) -> None:
         """A logit lens calls the final norm before the last block is done, and so does nanochat."""

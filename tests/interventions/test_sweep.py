@@ -1,3 +1,4 @@
+import gc
 import json
 import warnings
 
@@ -377,3 +378,19 @@ def test_a_tokenizers_padding_is_removed(side):
 def test_a_malformed_encoding_is_refused(clean, cause):
     with pytest.raises(lt.InputError, match=cause):
         lt.sweep(tiny_model(), clean, CORRUPT, answers=ANSWERS)
+
+
+@pytest.mark.parametrize("options", [{}, {"fast": False}, {"method": "attribution"}])
+def test_activations_are_freed_without_the_garbage_collector(options):
+    def activations():
+        return sum(type(held) is torch.Tensor and held.ndim >= 3 for held in gc.get_objects())
+
+    model = tiny_model()
+    gc.collect()
+    gc.disable()
+    try:
+        before = activations()
+        lt.sweep(model, CLEAN, CORRUPT, answers=ANSWERS, **options)
+        assert activations() == before
+    finally:
+        gc.enable()
