@@ -97,6 +97,11 @@ class Together(Composite):
         for part in self.parts.values():
             part.end_step(batch, complete)
 
+    @property
+    def first_state_not_finite(self) -> int | None:
+        """Known once the probe is closed."""
+        return self._not_finite.first_state
+
     def compute(self) -> pd.DataFrame:
         tables = [self.part(name).compute().assign(probe=name) for name in self._templates]
         return pd.concat(tables, ignore_index=True)

@@ -171,7 +171,8 @@ class Context(_AcrossTexts):
         dominance = [f"context_dominance{form}" for form in self._forms]
         names = ["token_id", "half_life", *dominance, *formulas.Phases._fields]
         wide = self.by_token().pivot(index="token_id", columns="state").dropna()
-        if wide.empty:
+        # A state with no finite token has no column, and the others alone would mislead.
+        if wide.empty or len(wide["identity"].columns) < len(self._totals):
             return pd.DataFrame(columns=names)
         states = torch.tensor([*wide["identity"].columns, formulas.NEVER])
         identity, *contexts = (

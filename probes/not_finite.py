@@ -10,17 +10,21 @@ class NotFinite:
 
     def __init__(self) -> None:
         self._counts: dict[int, Tensor] = {}
+        #: As of the last report.
+        self.first_state: int | None = None
 
     def add(self, state: int, count: Tensor) -> None:
         if state in self._counts:
             count = count + self._counts[state].to(count.device)
         self._counts[state] = count
 
-    def report(self, probe: str) -> None:
+    def report(self) -> None:
         counts, self._counts = self._counts, {}
-        if found := {state: n for state in sorted(counts) if (n := int(counts[state]))}:
+        found = {state: n for state, count in counts.items() if (n := int(count))}
+        self.first_state = min(found, default=None)
+        if found:
             warn(
-                f"{probe} left out tokens whose state held NaN or infinity, first at state "
-                f"{min(found)} and at most {max(found.values()):,} at one state. In half "
+                "probes left out tokens whose state held NaN or infinity, first at state "
+                f"{self.first_state} and at most {max(found.values()):,} at one state. In half "
                 "precision, the usual cause is overflow"
             )

@@ -76,7 +76,7 @@ class Probe(Observer):
                     self._not_finite.add(state, count)
 
     def close(self) -> None:
-        self._not_finite.report(type(self).__name__)
+        self._not_finite.report()
 
     def observe(self, state: int, tokens: Tokens) -> None:
         """`update`, on tokens that several probes may share."""

@@ -90,7 +90,10 @@ class Separation(Grouped):
         by_state = {s: [sampled(t, "sample") for t in each] for s, each in self._senses().items()}
         sizes = {tuple(map(len, samples)) for samples in by_state.values()}
         if len(sizes) != 1:
-            raise InputError("an interval needs tagged tokens, and the same ones at every state")
+            raise InputError(
+                "an interval needs tagged tokens, and the same ones at every state; "
+                "those with NaN or infinity at a state are missing from it"
+            )
         senses = [sense for sense, size in enumerate(sizes.pop()) for _ in range(size)]
         vectors = torch.stack([torch.cat(samples) for samples in by_state.values()])
         options = {"metric": metric, "seed": self._seed, **options}

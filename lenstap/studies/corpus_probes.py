@@ -136,14 +136,13 @@ def corpus_result(
     if tokenizer is None:
         caveats.append(f"No tokenizer was at hand for {model}, so word pieces are left out.")
 
-    counted = tables["norms"].set_index("state")["n"].reindex(probes.source.states, fill_value=0)
-    n_tokens = int(counted.max())
-    if broken := counted.index[counted < max(n_tokens, 1)].tolist():
+    if (broken := probes.first_state_not_finite) is not None:
         caveats.append(
-            f"State {broken[0]} of {model} holds NaN or infinity. Such tokens are left out of that "
+            f"State {broken} of {model} holds NaN or infinity. Such tokens are left out of that "
             "state and of the half-lives. If the model ran in half precision, use float32."
         )
 
+    n_tokens = int(tables["norms"]["n"].max())
     n_words = tables["contextuality"].query("measure == 'self_similarity'")["n"]
     if n_tokens < _FEW_TOKENS:
         caveats.append(f"The corpus has only {n_tokens:,} tokens, so every figure is rough.")

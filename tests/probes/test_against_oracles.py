@@ -231,3 +231,14 @@ def test_cuda_never_waits_and_equals_the_cpu(name):
         torch.cuda.set_sync_debug_mode("default")
     restored = pickle.loads(pickle.dumps(probe))
     assert_agrees(restored.compute(), fed(probe.empty(), data).compute(), tolerance=1e-5)
+
+
+def test_words_have_no_summary_when_a_state_is_never_finite():
+    data = stream()
+    steps = list(steps_of(data))
+    assert len(show(lt.Context(), source_of(data), steps).summary())
+    for _, states in steps:
+        states[-1] = torch.inf
+    with pytest.warns(lt.LenstapWarning, match="NaN or infinity"):
+        probe = show(lt.Context(), source_of(data), steps)
+    assert probe.summary().empty

@@ -144,3 +144,14 @@ def test_python_can_name_the_column(tokenizer, tmp_path):
     pd.DataFrame({"body": TEXTS}).to_csv(tmp_path / "c.csv")
     read = lt.corpus(tiny_model(), lt.read_corpus(tmp_path / "c.csv", "body"), tokenizer=tokenizer)
     assert read.norms.n.max() == sum(len(tokenizer.encode(text)) for text in TEXTS)
+
+
+def test_tokens_that_are_not_finite_at_any_state_are_named(tokenizer):
+    def spoil(module, inputs, output):
+        output[0] = torch.nan
+
+    model = tiny_model()
+    model.transformer.wte.register_forward_hook(spoil)
+    with pytest.warns(lt.LenstapWarning, match="first at state 0"):
+        result = lt.corpus(model, TEXTS, tokenizer=tokenizer)
+    assert "State 0 of" in " ".join(result.caveats)
