@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from lenstap.instrument.sites import state_sites
+from lenstap.instrument.model.sites import state_sites
 
 if TYPE_CHECKING:
-    from lenstap.instrument.anatomy import Anatomy
-    from lenstap.instrument.head import Head
+    from lenstap.instrument.model.anatomy import Anatomy
+    from lenstap.instrument.model.unembedding import Unembedding
 
 Tag = str | int | float | bool
 
@@ -26,8 +26,8 @@ class Source:
     states: tuple[int, ...]
     #: None over a stored run.
     anatomy: "Anatomy | None" = None
-    #: Set by a stored run that kept its unembedding. Live, use `Head.of(anatomy)`.
-    head: "Head | None" = None
+    #: Set by a stored run that kept its unembedding. Live, use `Unembedding.of(anatomy)`.
+    head: "Unembedding | None" = None
 
     @property
     def sites(self) -> tuple[str, ...]:

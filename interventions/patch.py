@@ -8,15 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lenstap.instrument.anatomy import Anatomy
-from lenstap.instrument.calls import Call, CallReader
-from lenstap.instrument.errors import InputError, warn
-from lenstap.instrument.hooks import Hooks
-from lenstap.instrument.layout import in_backward, layout_of
-from lenstap.instrument.selection import to_device
-from lenstap.instrument.sites import find_site, state_sites
-from lenstap.instrument.taps import Taps
-from lenstap.instrument.watch import resolve_states
+from lenstap.core.errors import InputError, warn
+from lenstap.instrument.hooks.hooks import Hooks
+from lenstap.instrument.hooks.taps import Taps
+from lenstap.instrument.model.anatomy import Anatomy
+from lenstap.instrument.model.sites import find_site, state_sites
+from lenstap.instrument.watch.layout import Call, CallReader, in_backward, layout_of
+from lenstap.instrument.watch.selection import to_device
+from lenstap.instrument.watch.watch import resolve_states
 
 Value = Tensor | Callable[[Tensor], Tensor]
 

@@ -19,17 +19,17 @@ _HOMES = {
     "Batch": "instrument.observer",
     "Capture": "instrument.store.capture",
     "Context": "probes.context",
-    "CorpusResult": "studies.corpus_probes",
+    "CorpusResult": "studies.corpus.probes",
     "DamagedRunError": "instrument.store.format",
     "DriftTracker": "studies.tracking",
     "ExplainableVariance": "probes.explainable_variance",
     "Grouped": "probes.splitting",
     "HalfLife": "probes.half_life",
     "Identity": "probes.identity",
-    "InputError": "instrument.errors",
+    "InputError": "core.errors",
     "IntraSentence": "probes.intra_sentence",
-    "LenstapError": "instrument.errors",
-    "LenstapWarning": "instrument.errors",
+    "LenstapError": "core.errors",
+    "LenstapWarning": "core.errors",
     "Memory": "instrument.memory.profile",
     "Moments": "probes.baseline",
     "NextTokens": "probes.next_tokens",
@@ -42,47 +42,45 @@ _HOMES = {
     "Source": "instrument.observer",
     "Windowed": "probes.splitting",
     "WithoutSinks": "probes.splitting",
-    "WordInContext": "instrument.targets",
+    "WordInContext": "instrument.text.words",
     "capture_corpus": "studies.capture",
     "causal": "studies.causal.study",
     "check": "studies.check.study",
     "compare_models": "studies.drift.comparison",
-    "corpus": "studies.corpus",
-    "decide": "decisions.experiment",
+    "corpus": "studies.corpus.study",
+    "decide": "studies.decisions.experiment",
     "drift": "studies.drift.study",
     "estimate_memory": "instrument.memory.estimate",
     "load": "instrument.store.run",
-    "load_model": "instrument.loading",
+    "load_model": "instrument.model.loading",
     "patch": "interventions.patch",
     "read_contexts": "readers.contexts",
     "read_corpus": "readers.corpus",
     "save": "report.saving",
-    "score_decisions": "decisions.scoring",
+    "score_decisions": "studies.decisions.scoring",
     "show": "report.notebook",
-    "sweep": "interventions.sweep",
-    "watch": "instrument.watch",
+    "sweep": "interventions.sweeps.sweep",
+    "watch": "instrument.watch.watch",
 }
 __all__ = sorted(_HOMES)
 
 if TYPE_CHECKING:
-    from lenstap.decisions.experiment import decide as decide
-    from lenstap.decisions.scoring import score_decisions as score_decisions
-    from lenstap.instrument.errors import InputError as InputError
-    from lenstap.instrument.errors import LenstapError as LenstapError
-    from lenstap.instrument.errors import LenstapWarning as LenstapWarning
-    from lenstap.instrument.loading import load_model as load_model
+    from lenstap.core.errors import InputError as InputError
+    from lenstap.core.errors import LenstapError as LenstapError
+    from lenstap.core.errors import LenstapWarning as LenstapWarning
     from lenstap.instrument.memory.estimate import estimate_memory as estimate_memory
     from lenstap.instrument.memory.profile import Memory as Memory
+    from lenstap.instrument.model.loading import load_model as load_model
     from lenstap.instrument.observer import Batch as Batch
     from lenstap.instrument.observer import Observer as Observer
     from lenstap.instrument.observer import Source as Source
     from lenstap.instrument.store.capture import Capture as Capture
     from lenstap.instrument.store.format import DamagedRunError as DamagedRunError
     from lenstap.instrument.store.run import load as load
-    from lenstap.instrument.targets import WordInContext as WordInContext
-    from lenstap.instrument.watch import watch as watch
+    from lenstap.instrument.text.words import WordInContext as WordInContext
+    from lenstap.instrument.watch.watch import watch as watch
     from lenstap.interventions.patch import patch as patch
-    from lenstap.interventions.sweep import sweep as sweep
+    from lenstap.interventions.sweeps.sweep import sweep as sweep
     from lenstap.probes.anisotropy import Anisotropy as Anisotropy
     from lenstap.probes.anisotropy import RogueDimensions as RogueDimensions
     from lenstap.probes.baseline import Moments as Moments
@@ -106,8 +104,10 @@ if TYPE_CHECKING:
     from lenstap.studies.capture import capture_corpus as capture_corpus
     from lenstap.studies.causal.study import causal as causal
     from lenstap.studies.check.study import check as check
-    from lenstap.studies.corpus import corpus as corpus
-    from lenstap.studies.corpus_probes import CorpusResult as CorpusResult
+    from lenstap.studies.corpus.probes import CorpusResult as CorpusResult
+    from lenstap.studies.corpus.study import corpus as corpus
+    from lenstap.studies.decisions.experiment import decide as decide
+    from lenstap.studies.decisions.scoring import score_decisions as score_decisions
     from lenstap.studies.drift.comparison import compare_models as compare_models
     from lenstap.studies.drift.study import drift as drift
     from lenstap.studies.tracking import DriftTracker as DriftTracker

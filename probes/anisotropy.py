@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
-from lenstap.instrument.errors import require_count
+from lenstap.core.errors import require_count
 from lenstap.probes.formulas import mean_pairwise_cosine, rogue_shares
 from lenstap.probes.probe import Probe, Row, Totals
 from lenstap.probes.tokens import Tokens

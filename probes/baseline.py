@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lenstap.instrument.errors import InputError
+from lenstap.core.errors import InputError
 from lenstap.instrument.observer import Source
-from lenstap.instrument.selection import to_device
+from lenstap.instrument.watch.selection import to_device
 from lenstap.probes.formulas import mean_pairwise_cosine, z_scored
 from lenstap.probes.probe import Probe, Row, Totals
 from lenstap.probes.tokens import Tokens

@@ -6,7 +6,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from lenstap.instrument.errors import require_count
+from lenstap.core.errors import require_count
 from lenstap.instrument.observer import Source
 from lenstap.probes import formulas
 from lenstap.probes.baseline import Baseline, fingerprint_of

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from lenstap.instrument.errors import require_count
+from lenstap.core.errors import require_count
 from lenstap.probes.formulas import maximum_explainable_variance
 from lenstap.probes.probe import Row, Totals
 from lenstap.probes.sampling import NO_KEY, merge_sample, new_sample, offer, sampled

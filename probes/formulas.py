@@ -6,7 +6,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from lenstap.instrument.head import Head
+from lenstap.instrument.model.unembedding import Unembedding
 
 #: Stands for a state that is never reached. Tables show an empty cell.
 NEVER = -1
@@ -106,7 +106,7 @@ def rogue_shares(unit_sum: Tensor, unit_square_sum: Tensor) -> Tensor:
     return contribution / contribution.sum(-1, keepdim=True)
 
 
-def top_next_tokens(head: Head, final: Tensor, k: int = 5) -> tuple[Tensor, Tensor]:
+def top_next_tokens(head: Unembedding, final: Tensor, k: int = 5) -> tuple[Tensor, Tensor]:
     """Probabilities and ids, each [..., k], from a softmax over the whole vocabulary."""
     top = head.logits(final).softmax(-1).topk(min(k, len(head.weight)))
     return top.values, top.indices

@@ -8,9 +8,9 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from lenstap.instrument.errors import InputError, require_choice, require_count
+from lenstap.core.errors import InputError, require_choice, require_count
 from lenstap.instrument.observer import Batch
-from lenstap.instrument.selection import to_device
+from lenstap.instrument.watch.selection import to_device
 from lenstap.probes.formulas import HALF_LIFE_THRESHOLD, NEVER, half_life, state_column
 from lenstap.probes.probe import Probe, Totals, moved
 from lenstap.probes.tokens import Tokens

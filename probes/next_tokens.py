@@ -5,8 +5,8 @@ from typing import Any, Self
 
 import torch
 
-from lenstap.instrument.errors import InputError, require_count
-from lenstap.instrument.head import Head
+from lenstap.core.errors import InputError, require_count
+from lenstap.instrument.model.unembedding import Unembedding
 from lenstap.instrument.observer import Source
 from lenstap.probes.probe import Probe, Row, Totals
 from lenstap.probes.tokens import Tokens
@@ -69,9 +69,9 @@ class NextTokens(Probe):
         return super().__getstate__() | {"_running": None}
 
 
-def _head_of(source: Source) -> Head:
+def _head_of(source: Source) -> Unembedding:
     if source.anatomy is not None:
-        return Head.of(source.anatomy)
+        return Unembedding.of(source.anatomy)
     if source.head is None:
         raise InputError(
             "next tokens need the unembedding, which this run does not hold; store it with "

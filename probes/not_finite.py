@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from lenstap.instrument.errors import warn
+from lenstap.core.errors import warn
 
 
 class NotFinite:

@@ -11,8 +11,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lenstap.instrument import ranks
-from lenstap.instrument.errors import InputError
+from lenstap.core import ranks
+from lenstap.core.errors import InputError
 from lenstap.instrument.observer import Batch, Observer, Source
 from lenstap.probes.not_finite import NotFinite
 from lenstap.probes.tokens import Tokens

@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 import torch
 
-from lenstap.instrument.errors import InputError, require_count
+from lenstap.core.errors import InputError, require_count
 from lenstap.instrument.observer import Source
 from lenstap.probes.baseline import Baseline, fingerprint_of
 from lenstap.probes.formulas import adjusted_separation, anisotropy_adjusted, unit

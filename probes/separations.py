@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lenstap.instrument.errors import InputError
+from lenstap.core.errors import InputError
 from lenstap.probes.formulas import unit
 
 METRICS = ("cosine", "euclidean", "unit_euclidean")

@@ -7,7 +7,7 @@ import torch
 from scipy.special import stdtrit
 from torch import Tensor
 
-from lenstap.instrument.errors import InputError, require_choice, require_count
+from lenstap.core.errors import InputError, require_choice, require_count
 from lenstap.probes.formulas import unit
 from lenstap.probes.separations import METRICS, distances, number_labels
 

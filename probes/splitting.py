@@ -7,10 +7,11 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from lenstap.instrument.errors import InputError, require_choice, require_count, warn
+from lenstap.core.errors import InputError, require_choice, require_count, warn
+from lenstap.core.result import Result
+from lenstap.instrument.model.provenance import make_manifest
 from lenstap.instrument.observer import Batch, Source, Tag
-from lenstap.instrument.result import Result, make_manifest
-from lenstap.instrument.selection import can_compact, to_device
+from lenstap.instrument.watch.selection import can_compact, to_device
 from lenstap.probes.composite import Composite
 from lenstap.probes.probe import Probe
 from lenstap.probes.tokens import Tokens

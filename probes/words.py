@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lenstap.instrument.errors import require_count
+from lenstap.core.errors import require_count
 from lenstap.instrument.observer import Batch
 from lenstap.probes.probe import Probe, Totals, moved
 from lenstap.probes.sampling import NO_KEY, admit_words, token_keys, word_keys

@@ -17,15 +17,14 @@ from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM, PreTrainedConfig, masking_utils
 from transformers.initialization import no_init_weights
 
-from lenstap.instrument.anatomy import Anatomy, architecture_of
-from lenstap.instrument.dtypes import DTYPES
-from lenstap.instrument.errors import InputError, LenstapError, first_line, require_choice
-from lenstap.instrument.loading import load_config
+from lenstap.core.errors import InputError, LenstapError, first_line, require_choice
+from lenstap.core.units import DTYPES, parse_size
 from lenstap.instrument.memory.profile import Memory, MemoryResult
-from lenstap.instrument.memory.sizes import parse_size
 from lenstap.instrument.memory.workload import Workload
+from lenstap.instrument.model.anatomy import Anatomy, architecture_of
+from lenstap.instrument.model.loading import load_config
+from lenstap.instrument.model.provenance import make_manifest
 from lenstap.instrument.observer import Source
-from lenstap.instrument.result import make_manifest
 
 _CAVEATS = {
     "cpu": "This is an estimate of tensor storage on a CPU, for one process and no padding.",

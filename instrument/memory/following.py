@@ -15,11 +15,9 @@ from torch.optim.optimizer import (
 from torch.utils.checkpoint import _StopRecomputationError
 from torch.utils.hooks import RemovableHandle
 
-from lenstap.instrument import compiled
-from lenstap.instrument.anatomy import Anatomy
-from lenstap.instrument.errors import first_line, warn
-from lenstap.instrument.hooks import Hooks
-from lenstap.instrument.layout import in_backward
+from lenstap.core.errors import first_line, warn
+from lenstap.instrument.hooks import compiled
+from lenstap.instrument.hooks.hooks import Hooks
 from lenstap.instrument.memory import holdings
 from lenstap.instrument.memory.backward import Backward
 from lenstap.instrument.memory.failure import Failure, is_out_of_memory, layer_in_traceback
@@ -35,6 +33,8 @@ from lenstap.instrument.memory.layers import (
     Place,
 )
 from lenstap.instrument.memory.recorder import Recorder
+from lenstap.instrument.model.anatomy import Anatomy
+from lenstap.instrument.watch.layout import in_backward
 
 _CACHE_NAMES = ("past_key_values", "cache_params")
 UNSEEN = (

@@ -13,8 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from lenstap.instrument.memory.holdings import SAVED
-from lenstap.instrument.memory.tensors import dense_tensors
+from lenstap.instrument.memory.holdings import SAVED, dense_tensors
 
 _saved_fields: "weakref.WeakKeyDictionary[type, tuple[str, ...]]" = weakref.WeakKeyDictionary()
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lenstap.instrument.anatomy import Anatomy
+from lenstap.instrument.model.anatomy import Anatomy
 
 EMBEDDING, FINAL_NORM, HEAD, LOSS = "embedding", "final_norm", "head", "loss"
 OPTIMIZER, OTHER, OWN = "optimizer", "other", "lenstap"

@@ -1,7 +1,8 @@
 """Memory by layer, measured inside the user's own loop."""
 
+import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -9,15 +10,16 @@ from typing import Any, ClassVar, Literal
 import pandas as pd
 from torch.optim import Optimizer
 
-from lenstap.instrument.errors import InputError, LenstapError, require_choice
+from lenstap.core.errors import InputError, LenstapError, require_choice
+from lenstap.core.files import sealed
+from lenstap.core.result import Result
+from lenstap.instrument.memory.dispatch import guard_inference_exits
 from lenstap.instrument.memory.failure import Failure
 from lenstap.instrument.memory.following import Follower
 from lenstap.instrument.memory.layers import EMBEDDING
-from lenstap.instrument.memory.scopes import guard_inference_exits
 from lenstap.instrument.memory.summary import Summary
-from lenstap.instrument.memory.trace import write_trace
+from lenstap.instrument.model.provenance import make_manifest
 from lenstap.instrument.observer import Observer, Source
-from lenstap.instrument.result import Result, make_manifest
 
 _LIMITS = {
     "storage": (
@@ -146,3 +148,38 @@ def _optimizers(given: object) -> list[Optimizer]:
             f"optimizer must be a torch optimizer or a list of them; got {type(given).__name__}"
         )
     return found
+
+
+def write_trace(timeline: pd.DataFrame, path: Path) -> None:
+    """One process for each device, with a slice for each layer and counters for its memory."""
+    events = [
+        {"pid": process, "tid": process, **event}
+        for process, (device, spans) in enumerate(timeline.groupby("device", sort=False), 1)
+        for event in _events(str(device), spans)
+    ]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with sealed(path) as file:
+        file.write(json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}).encode())
+
+
+def _events(device: str, spans: pd.DataFrame) -> Iterator[dict[str, Any]]:
+    first = spans.iloc[0]
+    yield {"ph": "M", "name": "process_name", "args": {"name": f"{device} ({first.source})"}}
+    yield {"ph": "M", "name": "thread_name", "args": {"name": f"step {first.step}"}}
+    # Whole microseconds, so that rounding never makes neighbours overlap.
+    end = 0
+    for span in spans.itertuples():
+        start, end = end, max(round((span.start + span.seconds) * 1e6), end + 1)
+        levels = {key: int(getattr(span, f"{key}_bytes")) for key in ("entry", "highest", "exit")}
+        name = span.layer if span.layer == span.phase else f"{span.layer} {span.phase}"
+        where = {"ts": start, "dur": end - start}
+        yield {"ph": "X", "name": name, "cat": span.phase, **where, "args": levels}
+        yield _counter("allocated", start, levels["entry"])
+        yield _counter("highest in layer", start, levels["highest"])
+        if not pd.isna(span.reserved_bytes):
+            yield _counter("reserved", start, int(span.reserved_bytes))
+    yield _counter("allocated", end, int(spans.exit_bytes.iloc[-1]))
+
+
+def _counter(name: str, time: int, nbytes: int) -> dict[str, Any]:
+    return {"ph": "C", "name": name, "ts": time, "args": {"bytes": nbytes}}

@@ -7,17 +7,14 @@ from dataclasses import replace
 
 import torch
 
-from lenstap.instrument.errors import InputError, LenstapError, warn
-from lenstap.instrument.memory.allocator import AllocatorMeter
+from lenstap.core.errors import InputError, LenstapError, warn
+from lenstap.core.units import format_size
 from lenstap.instrument.memory.dispatch import Allocations
-from lenstap.instrument.memory.growth import Trend
-from lenstap.instrument.memory.holdings import Holding, count
+from lenstap.instrument.memory.holdings import Holding, count, dense_tensors
 from lenstap.instrument.memory.layers import EMBEDDING, FORWARD, LOSS, OWN, Layers, Place
-from lenstap.instrument.memory.meter import Meter
-from lenstap.instrument.memory.sizes import format_size
+from lenstap.instrument.memory.meter import AllocatorMeter, Meter
 from lenstap.instrument.memory.storage import StorageMeter
-from lenstap.instrument.memory.summary import StepRecord, Summary
-from lenstap.instrument.memory.tensors import dense_tensors
+from lenstap.instrument.memory.summary import StepRecord, Summary, Trend
 
 
 def meter_for(devices: Iterable[torch.device], source: str) -> Meter:

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from lenstap.instrument.memory.holdings import dense_tensors, storage_key
 from lenstap.instrument.memory.layers import OWN
 from lenstap.instrument.memory.meter import Reading, Readings
-from lenstap.instrument.memory.tensors import dense_tensors, storage_key
 
 
 @dataclass(slots=True)

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from lenstap.instrument.anatomy import Anatomy
-from lenstap.instrument.errors import InputError, require_choice, require_count
+from lenstap.core.errors import InputError, require_choice, require_count
+from lenstap.instrument.model.anatomy import Anatomy
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,8 +9,8 @@ import h5py
 import numpy as np
 import xxhash
 
-from lenstap.instrument.errors import InputError, LenstapError, first_line
-from lenstap.instrument.files import sealed
+from lenstap.core.errors import InputError, LenstapError, first_line
+from lenstap.core.files import sealed
 from lenstap.instrument.store.direct import DirectWriter, new_stage
 from lenstap.instrument.store.format import Array, DamagedRunError, Description
 from lenstap.instrument.store.hdf5 import CHECKSUM, Spec, file_type, skeleton, specs_from_json

@@ -12,16 +12,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lenstap.instrument import ranks
-from lenstap.instrument.dtypes import DTYPES
-from lenstap.instrument.errors import InputError, require_choice, warn
-from lenstap.instrument.head import Head
+from lenstap.core import ranks
+from lenstap.core.errors import InputError, require_choice, warn
+from lenstap.core.units import DTYPES
+from lenstap.instrument.model.unembedding import Unembedding
 from lenstap.instrument.observer import Batch, Observer, Source
 from lenstap.instrument.store.catalog import Catalog
 from lenstap.instrument.store.folder import Claim, shard_paths
 from lenstap.instrument.store.format import HEAD_FILE, DamagedRunError, Description
-from lenstap.instrument.store.step import Step
-from lenstap.instrument.store.stored_head import keep_head
+from lenstap.instrument.store.staging import Step
+from lenstap.instrument.store.unembedding import keep_head
 from lenstap.instrument.store.writer import Tail, Writer
 
 
@@ -195,9 +195,9 @@ class _Session:
             warn(f"{self.claim.folder} holds no steps from its write error on")
 
 
-def _head_of(source: Source) -> Head:
+def _head_of(source: Source) -> Unembedding:
     if source.anatomy is not None:
-        return Head.of(source.anatomy)
+        return Unembedding.of(source.anatomy)
     if source.head is None:
         raise InputError("unembedding=True, but the run that is being read kept none")
     return source.head

@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lenstap.instrument.errors import InputError
+from lenstap.core.errors import InputError
 from lenstap.instrument.observer import Batch, Observer, Source
 from lenstap.instrument.store.array_file import ArrayFile
 from lenstap.instrument.store.catalog import Catalog
 from lenstap.instrument.store.format import Array, rows_per_step, state_array
-from lenstap.instrument.store.stored_head import read_head
 from lenstap.instrument.store.tensors import to_tensor
+from lenstap.instrument.store.unembedding import read_head
 
 
 def feed(

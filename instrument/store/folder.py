@@ -8,8 +8,8 @@ from pathlib import Path
 
 from filelock import BaseFileLock, FileLock, Timeout
 
-from lenstap.instrument.errors import InputError, warn
-from lenstap.instrument.files import PARTIAL_SUFFIX, sealed
+from lenstap.core.errors import InputError, warn
+from lenstap.core.files import PARTIAL_SUFFIX, sealed
 from lenstap.instrument.store.array_file import ArrayFile, writing
 from lenstap.instrument.store.catalog import Catalog
 from lenstap.instrument.store.format import (

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lenstap.instrument.errors import InputError, LenstapError
+from lenstap.core.errors import InputError, LenstapError
 
 FORMAT, VERSION = "lenstap-run", 1
 DESCRIPTION_FILE, INDEX_FILE, HEAD_FILE = "run.json", "index.h5", "head.h5"

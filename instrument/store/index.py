@@ -7,7 +7,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from lenstap.instrument.files import sealed
+from lenstap.core.files import sealed
 from lenstap.instrument.store.array_file import writing
 from lenstap.instrument.store.catalog import Catalog
 from lenstap.instrument.store.format import INDEX_FILE, STEP, TOKEN, Array, rows_per_step

@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 from tqdm.auto import tqdm
 
-from lenstap.instrument.errors import InputError, warn
-from lenstap.instrument.sites import state_sites
+from lenstap.core.errors import InputError, warn
+from lenstap.instrument.model.sites import state_sites
 from lenstap.instrument.store.array_file import ArrayFile, write_arrays
 from lenstap.instrument.store.catalog import Catalog
 from lenstap.instrument.store.folder import (

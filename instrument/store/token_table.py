@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lenstap.instrument.errors import InputError
+from lenstap.core.errors import InputError
 from lenstap.instrument.store.catalog import Catalog
 from lenstap.instrument.store.format import TOKEN, TOKEN_COLUMNS, Array
 

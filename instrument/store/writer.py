@@ -10,7 +10,7 @@ from lenstap.instrument.store.direct import new_stage
 from lenstap.instrument.store.folder import Claim
 from lenstap.instrument.store.format import Array
 from lenstap.instrument.store.hdf5 import Spec
-from lenstap.instrument.store.step import Step
+from lenstap.instrument.store.staging import Step
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lenstap.interventions.causal.design import Design
-from lenstap.interventions.edits import Outputs
+from lenstap.interventions.engine.edits import Outputs
 
 _TOKENS_PER_SENSE = 20
 # Rare tokens differ most in log-probability, and mean least.

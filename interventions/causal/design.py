@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lenstap.instrument.errors import InputError
+from lenstap.core.errors import InputError
 
 Indices = NDArray[np.int64]
 _ATTEMPTS = 100

@@ -7,16 +7,15 @@ import torch
 from torch import Tensor
 from transformer_lens.utilities.statistics import derive_generator
 
-from lenstap.instrument.errors import LenstapError
-from lenstap.instrument.sites import state_sites
+from lenstap.core.errors import LenstapError
+from lenstap.instrument.model.sites import state_sites
 from lenstap.interventions.causal.contrast import Contrast
-from lenstap.interventions.causal.das import learn_subspace
 from lenstap.interventions.causal.design import Design, shuffled_labels
-from lenstap.interventions.causal.nudges import nudges, sense_subspace
-from lenstap.interventions.edits import Baseline, Edits, Outputs, Prompt
-from lenstap.interventions.engine import Engine
-from lenstap.interventions.journal import Journal
-from lenstap.interventions.metrics import Divergence
+from lenstap.interventions.causal.nudges import learn_subspace, nudges, sense_subspace
+from lenstap.interventions.engine.edits import Edits, Outputs, Prompt, Recording
+from lenstap.interventions.engine.engine import Engine
+from lenstap.interventions.engine.journal import Journal
+from lenstap.interventions.engine.metrics import Divergence
 
 READOUTS = ("contrast", "kl")
 
@@ -47,7 +46,7 @@ class Experiment:
         self.design, self._das, self._seed = design, das, seed
         self._sites = state_sites(engine.anatomy.n_layers)
         self._chunks = self._split(range(len(prompts)))
-        self._latest: tuple[list[int], Baseline] | None = None
+        self._latest: tuple[list[int], Recording] | None = None
         #: [states, contexts, d_model] at the word, and each context's unpatched outputs.
         self.states, self.outputs = self._read()
         if not self.states.isfinite().all():
@@ -96,7 +95,7 @@ class Experiment:
         chunks = self._engine.chunks(lengths, len(self._sites))
         return [[contexts[index] for index in chunk] for chunk in chunks]
 
-    def _baseline(self, chunk: list[int]) -> Baseline:
+    def _baseline(self, chunk: list[int]) -> Recording:
         if self._latest is None or self._latest[0] != chunk:
             self._latest = None  # Frees the old baseline before the new one is made.
             prompts = [self._prompts[context] for context in chunk]

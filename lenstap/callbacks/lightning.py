@@ -7,7 +7,7 @@ from torch import nn
 
 from lenstap.callbacks.session import Scalars, Session
 from lenstap.instrument.observer import Observer
-from lenstap.instrument.watch import Watch
+from lenstap.instrument.watch.watch import Watch
 from lenstap.studies.tracking import DriftTracker
 
 

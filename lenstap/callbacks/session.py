@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lenstap.instrument.errors import InputError, warn
+from lenstap.core.errors import InputError, warn
 from lenstap.instrument.observer import Batch, Observer, Source
-from lenstap.instrument.watch import Watch, watch
+from lenstap.instrument.watch.watch import Watch, watch
 from lenstap.probes.half_life import HalfLife
 from lenstap.probes.probe import Probe
 from lenstap.studies.tracking import METRICS, DriftTracker

@@ -5,9 +5,9 @@ from typing import Any, Self
 from transformers import PrinterCallback, ProgressCallback, TrainerCallback
 
 from lenstap.callbacks.session import Scalars, Session
-from lenstap.instrument.errors import InputError
+from lenstap.core.errors import InputError
 from lenstap.instrument.observer import Observer
-from lenstap.instrument.watch import Watch
+from lenstap.instrument.watch.watch import Watch
 from lenstap.studies.tracking import DriftTracker
 
 

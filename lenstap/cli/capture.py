@@ -111,10 +111,10 @@ def command(
 
 def _require_usable(network: Any, tokenizer: Any, choices: dict[str, Any]) -> None:
     """A mistyped option must not cost the run that it was to replace."""
-    from lenstap.instrument.anatomy import Anatomy
+    from lenstap.instrument.model.anatomy import Anatomy
     from lenstap.instrument.observer import Observer
-    from lenstap.instrument.watch import watch
-    from lenstap.studies.corpus_batches import row_length, token_batches
+    from lenstap.instrument.watch.watch import watch
+    from lenstap.studies.corpus.batches import row_length, token_batches
 
     length = row_length(Anatomy.of(network), choices["length"])
     token_batches((), tokenizer, length=length, bos=choices["bos"])

@@ -5,10 +5,10 @@ from typing import Any
 
 import click
 
-from lenstap.cli import options, patching_options
+from lenstap.cli import options
 from lenstap.cli.options import ModelChoice
 from lenstap.cli.output import Output
-from lenstap.instrument.errors import InputError
+from lenstap.core.errors import InputError
 from lenstap.readers.contexts import FORMATS
 from lenstap.studies.builtin import load_contexts
 from lenstap.studies.causal.inputs import check_senses
@@ -45,8 +45,8 @@ from lenstap.studies.causal.inputs import check_senses
 @options.bos
 @options.seed
 @options.skip_bad_rows
-@patching_options.memory_mb
-@patching_options.fast
+@options.memory_mb
+@options.fast
 @options.output
 def command(
     file: Path,
@@ -64,7 +64,7 @@ def command(
     tokens = _by_sense(contrast)
     contexts = load_contexts(file, format=format, skip_bad_rows=skip_bad_rows)
     contexts = check_senses(contexts, tokens, skip_bad_rows=skip_bad_rows)
-    out.check(ignore=patching_options.HOW)
+    out.check(ignore=options.HOW)
     network, tokenizer = model.load(ranks=True)
 
     from lenstap.studies.causal.study import causal

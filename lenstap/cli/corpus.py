@@ -9,7 +9,7 @@ from click.core import ParameterSource
 from lenstap.cli import options
 from lenstap.cli.options import ModelChoice
 from lenstap.cli.output import Output
-from lenstap.instrument.errors import InputError
+from lenstap.core.errors import InputError
 from lenstap.readers.corpus import read_corpus
 
 _COUNT = click.IntRange(1)
@@ -53,9 +53,9 @@ def command(
     texts = read_corpus(file, column, skip_bad_rows=skip_bad_rows)
     out.check()
 
-    from lenstap.instrument.loading import load_config
-    from lenstap.studies.corpus import corpus
-    from lenstap.studies.corpus_probes import CorpusResult
+    from lenstap.instrument.model.loading import load_config
+    from lenstap.studies.corpus.probes import CorpusResult
+    from lenstap.studies.corpus.study import corpus
 
     for model in models[1:]:  # A misspelt name should not wait for the models before it.
         load_config(model.name, revision=model.revision, trust_remote_code=model.trust_remote_code)
@@ -79,6 +79,6 @@ def _over_run(path: Path, out: Output, settings: dict[str, Any]) -> None:
         raise InputError(f"{path} is a stored run of {run.model}, so it takes no --model")
     out.check()
 
-    from lenstap.studies.corpus import corpus
+    from lenstap.studies.corpus.study import corpus
 
     out.finish(corpus(run, **settings))

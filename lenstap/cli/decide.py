@@ -8,9 +8,9 @@ import click
 from lenstap.cli import options
 from lenstap.cli.options import ModelChoice
 from lenstap.cli.output import Output
-from lenstap.decisions.systems import CHOICE, GENERATION, import_system, require_systems
-from lenstap.decisions.task import EXAMPLES, TASKS, read_task
-from lenstap.instrument.errors import InputError
+from lenstap.core.errors import InputError
+from lenstap.studies.decisions.systems import CHOICE, GENERATION, import_system, require_systems
+from lenstap.studies.decisions.task import EXAMPLES, TASKS, read_task
 
 _task = click.option(
     "--task", type=click.Choice(list(TASKS)), help="One of the article's BANKING77 tasks."
@@ -47,7 +47,7 @@ def score(file: Path, price: tuple[str, ...], out: Output, **reading: Any) -> No
     FILE has the columns system, label and prediction, and optionally id, text, error, latency (in
     seconds), latency_ms, cost, input_tokens, output_tokens and confidence.
     """
-    from lenstap.decisions.scoring import score_decisions
+    from lenstap.studies.decisions.scoring import score_decisions
 
     result = score_decisions(file, prices=_prices(price), **reading)
     out.check()
@@ -106,13 +106,13 @@ def run(
     require_systems(systems)
     out.check(ignore=("batch_size",))
 
-    from lenstap.decisions.scoring import checked_prices
+    from lenstap.studies.decisions.scoring import checked_prices
 
     prices = checked_prices(
         _prices(price), [CHOICE, *[GENERATION] * settings["generate"], *systems]
     )
 
-    from lenstap.decisions.experiment import decide
+    from lenstap.studies.decisions.experiment import decide
 
     network, tokenizer = model.load()
     settings |= {"systems": systems, "prices": prices, "checkpoint": out.work_folder()}

@@ -67,7 +67,7 @@ def command(
     corpus = baseline and read_corpus(baseline, skip_bad_rows=skip_bad_rows)
     out.check()
 
-    from lenstap.instrument.loading import load_config
+    from lenstap.instrument.model.loading import load_config
     from lenstap.studies.drift.comparison import compare_models
     from lenstap.studies.drift.study import DriftResult, drift
 

@@ -8,7 +8,7 @@ import click
 
 from lenstap import __version__
 from lenstap.cli.terminal import clean_warnings, debugging, tell
-from lenstap.instrument.errors import InputError, LenstapError, first_line
+from lenstap.core.errors import InputError, LenstapError, first_line
 
 # Each is `command` in the module of its name. The summaries stand here so that --help imports none.
 COMMANDS = {

@@ -22,7 +22,7 @@ import click
 
 from lenstap.cli.output import Output
 from lenstap.cli.ranks import is_first_rank, join_ranks
-from lenstap.instrument.dtypes import DTYPES
+from lenstap.core.units import DTYPES
 from lenstap.report.folder import FIGURE_FORMATS
 
 Command = Callable[..., Any]
@@ -75,7 +75,7 @@ class ModelChoice:
         """The model and its tokenizer. A command that splits its work passes `ranks`."""
         from transformers import AutoTokenizer
 
-        from lenstap.instrument.loading import tokenizer_for
+        from lenstap.instrument.text.encoding import tokenizer_for
 
         network = self.load_weights(ranks=ranks)
         trust = self.trust_remote_code
@@ -88,7 +88,7 @@ class ModelChoice:
         return network, tokenizer_for(network, trust_remote_code=trust)
 
     def load_weights(self, *, ranks: bool = False) -> Any:
-        from lenstap.instrument.loading import load_model
+        from lenstap.instrument.model.loading import load_model
 
         _show_only_downloads()
         return load_model(
@@ -174,3 +174,20 @@ def _show_only_downloads() -> None:
     logging.disable_progress_bar()
     if wanted:
         enable_progress_bars()
+
+
+memory_mb = click.option(
+    "--memory-mb",
+    type=click.IntRange(1),
+    metavar="N",
+    default=1024,
+    show_default=True,
+    help="Memory to stay within, beside the model.",
+)
+fast = click.option(
+    "--fast/--no-fast",
+    default=True,
+    help="--no-fast runs an ordinary hooked forward for each patch.",
+)
+#: They change how a result is computed, and not the result.
+HOW = ("memory_mb", "fast")

@@ -13,12 +13,12 @@ import click
 from lenstap.cli.ranks import is_first_rank, wait_for_ranks
 from lenstap.cli.request import command_words, difference, request_of
 from lenstap.cli.terminal import say, say_page
-from lenstap.instrument.errors import InputError
-from lenstap.instrument.files import PARTIAL_SUFFIX
+from lenstap.core.errors import InputError
+from lenstap.core.files import PARTIAL_SUFFIX
 from lenstap.report import folder as layout
 
 if TYPE_CHECKING:
-    from lenstap.instrument.result import Result
+    from lenstap.core.result import Result
 
 # Resumable work, and beside it the request that it belongs to.
 _UNFINISHED, _REQUEST, _WORK = ".unfinished", "request.json", "work"

@@ -7,11 +7,11 @@ from typing import Any
 
 import click
 
-from lenstap.cli import options, patching_options
+from lenstap.cli import options
 from lenstap.cli.options import Command, ModelChoice
 from lenstap.cli.output import Output
-from lenstap.instrument.errors import InputError, warn
-from lenstap.instrument.sites import BLOCK_SITES
+from lenstap.core.errors import InputError, warn
+from lenstap.instrument.model.sites import BLOCK_SITES
 from lenstap.readers.prompt_pairs import PromptPair, read_prompt_pairs
 from lenstap.readers.rows import gather
 
@@ -38,8 +38,8 @@ def _choice(name: str, choices: tuple[str, ...], help: str) -> Callable[[Command
 @options.bos
 @options.seed
 @options.skip_bad_rows
-@patching_options.memory_mb
-@patching_options.fast
+@options.memory_mb
+@options.fast
 @options.output
 def command(
     file: Path,
@@ -57,12 +57,12 @@ def command(
     with_answers = settings["metric"] == "logit_diff"
     pairs, unread = read_prompt_pairs(file, with_answers=with_answers, skip_bad_rows=skip_bad_rows)
     _warn_about_spaces(pairs)
-    out.check(ignore=patching_options.HOW)
+    out.check(ignore=options.HOW)
     network, tokenizer = model.load()
 
-    from lenstap.instrument.anatomy import Anatomy
-    from lenstap.interventions.prompts import Speller
-    from lenstap.interventions.sweep import sweep
+    from lenstap.instrument.model.anatomy import Anatomy
+    from lenstap.interventions.engine.prompts import Speller
+    from lenstap.interventions.sweeps.sweep import sweep
 
     speller = Speller(network, Anatomy.of(network), tokenizer, settings["bos"])
 

@@ -9,8 +9,8 @@ from lenstap.cli.options import ModelChoice
 from lenstap.cli.output import Output
 from lenstap.cli.ranks import is_first_rank
 from lenstap.cli.terminal import say
-from lenstap.instrument.errors import InputError, LenstapError
-from lenstap.instrument.memory.sizes import parse_size
+from lenstap.core.errors import InputError, LenstapError
+from lenstap.core.units import parse_size
 
 _TRACE = "memory_trace.json"
 _COUNT: dict[str, Any] = {"type": click.IntRange(1), "metavar": "N", "show_default": True}
@@ -65,7 +65,7 @@ def command(
 
     from lenstap.instrument.memory.estimate import estimate_memory
     from lenstap.instrument.memory.failure import Failure
-    from lenstap.instrument.memory.trace import write_trace
+    from lenstap.instrument.memory.profile import write_trace
     from lenstap.instrument.memory.workload import Workload
     from lenstap.studies.profiling import profile_steps
 

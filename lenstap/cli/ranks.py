@@ -23,7 +23,7 @@ def join_ranks(device: str | None) -> str | None:
     import torch
     import torch.distributed as dist
 
-    from lenstap.instrument.loading import resolve_device
+    from lenstap.instrument.model.loading import resolve_device
 
     if device == "cuda" or (device is None and torch.cuda.is_available()):
         device = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
@@ -39,7 +39,7 @@ def join_ranks(device: str | None) -> str | None:
 
 def wait_for_ranks() -> None:
     if _under_torchrun():
-        from lenstap.instrument.ranks import gather
+        from lenstap.core.ranks import gather
 
         gather(None)
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from lenstap.cli.ranks import is_first_rank
-from lenstap.instrument.errors import LenstapWarning
+from lenstap.core.errors import LenstapWarning
 from lenstap.report.text import printable
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ def tell(text: str) -> None:
 
 
 def say_table(frame: "pd.DataFrame", *, rows: int = 20) -> None:
-    from lenstap.report.cells import columns_of
+    from lenstap.report.text import columns_of
 
     columns = []
     for column in columns_of(frame, rows=rows, width=48):

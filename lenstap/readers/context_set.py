@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, overload
 
-from lenstap.instrument.targets import WordInContext
+from lenstap.instrument.text.words import WordInContext
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lenstap.instrument.errors import require_choice
-from lenstap.instrument.targets import WordInContext
+from lenstap.core.errors import require_choice
+from lenstap.instrument.text.words import WordInContext
 from lenstap.readers import datasets
 from lenstap.readers.context_set import Contexts, Pair, named
 from lenstap.readers.rows import Row

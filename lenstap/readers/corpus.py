@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from lenstap.instrument.errors import InputError
+from lenstap.core.errors import InputError
 from lenstap.readers import records
 from lenstap.readers.rows import BadRows, Row, column_name
 from lenstap.readers.table import JSON_LINES, PARQUET, read_table, require_columns

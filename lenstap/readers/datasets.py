@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from lenstap.instrument.errors import InputError
-from lenstap.instrument.targets import WordInContext
+from lenstap.core.errors import InputError
+from lenstap.instrument.text.words import WordInContext
 from lenstap.readers.context_set import Contexts, Pair, named
 from lenstap.readers.rows import Row, gather
 from lenstap.readers.table import Table

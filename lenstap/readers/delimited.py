@@ -1,12 +1,13 @@
 """CSV and its kin: finding the delimiter and the header, and splitting the rows."""
 
 import csv
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from lenstap.instrument.errors import InputError
+from lenstap.core.errors import InputError
 from lenstap.readers.rows import Row, column_name
 from lenstap.readers.text import MAX_LINE_CHARACTERS
 
@@ -97,3 +98,16 @@ def require_distinct(name: str, columns: Sequence[str], wanted: Sequence[str]) -
     for column in wanted:
         if columns.count(column) > 1:
             raise InputError(f"{name} has {columns.count(column)} columns named {column}")
+
+
+# A spreadsheet runs a cell that starts so. Apostrophes match too, to keep escaping reversible.
+_FORMULA = re.compile(r"'*(\s*[=+\-@＝＋－＠]|[\t\r\n])")  # noqa: RUF001
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
+
+
+def escape(text: str) -> str:
+    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
+
+
+def unescape(cell: str) -> str:
+    return cell[1:] if cell.startswith("'") and escape(cell[1:]) == cell else cell

@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from lenstap.instrument.errors import InputError, first_line
+from lenstap.core.errors import InputError, first_line
 from lenstap.readers.rows import BareNull, Row, column_name
 
 

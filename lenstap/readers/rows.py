@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
-from lenstap.instrument.errors import InputError, warn
+from lenstap.core.errors import InputError, warn
 
 Item = TypeVar("Item")
 Value = TypeVar("Value")

@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from lenstap.instrument.errors import InputError
+from lenstap.core.errors import InputError
 from lenstap.readers import records
 from lenstap.readers.delimited import delimited_rows, find_header, require_distinct
 from lenstap.readers.rows import Row, Value, column_name, gather

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import BinaryIO, cast
 
-from lenstap.instrument.errors import InputError, first_line
+from lenstap.core.errors import InputError, first_line
 
 #: The most that is read into memory at once. Streamed corpora may be any size.
 MAX_BYTES = 256 * 2**20

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from lenstap.instrument.errors import InputError, first_line
-from lenstap.instrument.files import sealed
+from lenstap.core.errors import InputError, first_line
+from lenstap.core.files import sealed
 from lenstap.report.text import file_stem
 
 FORMAT, FORMAT_VERSION = "lenstap-results", 1

@@ -10,10 +10,8 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from lenstap.report.cells import columns_of
-from lenstap.report.drawing import figure_bytes
-from lenstap.report.page import Page
-from lenstap.report.text import printable, shortened
+from lenstap.report.page import Page, figure_bytes
+from lenstap.report.text import columns_of, printable, shortened
 
 _MOST_ROWS, _WIDEST_CELL, _WIDEST_SETTING = 200, 300, 2000
 

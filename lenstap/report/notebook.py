@@ -4,9 +4,9 @@ from collections.abc import Iterable
 
 from matplotlib.figure import Figure
 
-from lenstap.instrument.result import Result
-from lenstap.report.drawing import draw_page
+from lenstap.core.result import Result
 from lenstap.report.markup import Section, render
+from lenstap.report.page import draw_page
 from lenstap.report.saving import as_results, plain
 from lenstap.report.text import printable
 

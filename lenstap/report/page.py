@@ -1,9 +1,17 @@
-"""What a report says about one result. Each module of `pages` builds one from tables alone."""
+"""What a report says about one result, built from tables alone by a module of `pages`."""
 
-from dataclasses import dataclass, field
+import io
+import pkgutil
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from importlib import import_module
+from typing import Any
 
 import pandas as pd
 from matplotlib.figure import Figure
+
+from lenstap.report import pages
+from lenstap.report.style import styled
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,3 +40,29 @@ class Page:
     #: The terminal shows the first, so it should be short.
     tables: list[Table] = field(default_factory=list)
     caveats: list[str] = field(default_factory=list)
+
+
+# Without a date, the same tables give the same files.
+_UNDATED: dict[str, dict[str, None]] = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
+
+
+def draw_page(
+    kind: str,
+    tables: Mapping[str, pd.DataFrame],
+    manifest: Mapping[str, Any],
+    caveats: Iterable[str],
+) -> Page:
+    """A kind without a page of its own, such as a user's, has its tables shown as they are."""
+    page = Page(kind, tables=[Table(name, frame) for name, frame in tables.items()])
+    if kind in {module.name for module in pkgutil.iter_modules(pages.__path__)}:
+        build = getattr(import_module(f"{pages.__name__}.{kind}"), "page", None)
+        with styled():
+            page = build(tables, manifest) if build else page
+    return replace(page, caveats=list(dict.fromkeys([*caveats, *page.caveats])))
+
+
+def figure_bytes(figure: Figure, figure_format: str) -> bytes:
+    buffer = io.BytesIO()
+    with styled():
+        figure.savefig(buffer, format=figure_format, metadata=_UNDATED.get(figure_format))
+    return buffer.getvalue()

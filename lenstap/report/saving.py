@@ -8,13 +8,12 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from lenstap.instrument.errors import InputError, first_line, require_choice
-from lenstap.instrument.files import sealed
-from lenstap.instrument.result import Result, digest
+from lenstap.core.errors import InputError, first_line, require_choice
+from lenstap.core.files import sealed
+from lenstap.core.result import Result, digest
 from lenstap.report import folder as layout
-from lenstap.report.drawing import draw_page, figure_bytes
 from lenstap.report.markup import Section, render
-from lenstap.report.page import Page
+from lenstap.report.page import Page, draw_page, figure_bytes
 from lenstap.report.sheets import read_sheet, write_sheet
 
 _ALWAYS_RECORDED = ("model", "revision", "dtype", "seed", "input_hash", "versions")

@@ -9,8 +9,8 @@ import pandas as pd
 import pyarrow as pa
 from pyarrow import csv
 
-from lenstap.instrument.errors import InputError, first_line
-from lenstap.readers.escaping import escape, unescape
+from lenstap.core.errors import InputError, first_line
+from lenstap.readers.delimited import escape, unescape
 
 _NEEDS_QUOTES = re.compile(r'[,;"\t\r\n]|^\s|\s$')
 _TRUTH = {"true": True, "false": False}

@@ -1,7 +1,11 @@
-"""Keeping users' text inert in a terminal, a page and a file name."""
+"""Users' text and tables, made inert and readable in a terminal, a page or a file name."""
 
+import math
 import re
 import unicodedata
+from dataclasses import dataclass
+
+import pandas as pd
 
 # Joiners are part of ordinary spelling in Persian, in Indic scripts and in emoji.
 _JOINERS = "\u200c\u200d"
@@ -31,3 +35,50 @@ def file_stem(text: str) -> str:
     """A name that stays in its folder, and is legal on Linux, macOS and Windows."""
     stem = re.sub(r"[^\w-]+", "_", text).strip("_-")[:50] or "unnamed"
     return f"{stem}_" if _WINDOWS_DEVICE.fullmatch(stem) else stem
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    cells: list[str]
+    #: Numbers align to the right.
+    numeric: bool
+
+
+def columns_of(frame: pd.DataFrame, *, rows: int, width: int) -> list[Column]:
+    """The first `rows` rows, with no cell over `width` characters."""
+    if any(name is not None for name in frame.index.names):
+        frame = frame.reset_index()
+    return [
+        Column(
+            shortened(printable(name), width),
+            [shortened(printable(cell), width) for cell in _cells(column)],
+            column.dtype.kind in "iuf",
+        )
+        for name, column in frame.head(rows).items()
+    ]
+
+
+def _cells(column: pd.Series) -> list[str]:
+    """One column shares its number of decimals, so that the points line up."""
+    values = [None if gap else v for v, gap in zip(column.tolist(), column.isna(), strict=True)]
+    sizes = [abs(v) for v in values if isinstance(v, float) and math.isfinite(v)]
+    largest, whole = max(sizes, default=0), all(size.is_integer() for size in sizes)
+    if whole and largest > 1:  # Counts with a gap among them are held as floats.
+        decimals = 0
+    elif largest >= 10:
+        decimals = 1
+    else:
+        decimals = min(max(2 - math.floor(math.log10(largest or 1)), 3), 5)
+    return [_cell(value, decimals) for value in values]
+
+
+def _cell(value: object, decimals: int) -> str:
+    if value is None:
+        return ""
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, float):
+        # A small p must not read as zero.
+        return f"{value:.0e}" if value and not round(value, decimals) else f"{value:z.{decimals}f}"
+    return str(value)

@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lenstap.instrument.errors import InputError
+from lenstap.core.errors import InputError
 from lenstap.readers.contexts import Contexts, as_contexts, read_contexts
 
 PREFIX = "builtin:"

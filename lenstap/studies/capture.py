@@ -12,24 +12,23 @@ import pandas as pd
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from lenstap.instrument import ranks
-from lenstap.instrument.anatomy import Anatomy
-from lenstap.instrument.errors import InputError
-from lenstap.instrument.fingerprint import weights_fingerprint
-from lenstap.instrument.hooks import Hooks
-from lenstap.instrument.loading import tokenizer_for
+from lenstap.core import ranks
+from lenstap.core.errors import InputError
+from lenstap.core.result import Result, digest
+from lenstap.instrument.hooks.hooks import Hooks
+from lenstap.instrument.model.anatomy import Anatomy
+from lenstap.instrument.model.provenance import make_manifest, weights_fingerprint
+from lenstap.instrument.model.running import evaluating
 from lenstap.instrument.observer import Batch, Observer, Source
-from lenstap.instrument.result import Result, digest, make_manifest
-from lenstap.instrument.running import evaluating
 from lenstap.instrument.store.capture import Capture
 from lenstap.instrument.store.folder import check_destination
 from lenstap.instrument.store.run import load
-from lenstap.instrument.tokens import encode, uses_bos
-from lenstap.instrument.watch import Watch, resolve_states, watch
+from lenstap.instrument.text.encoding import encode, tokenizer_for, uses_bos
+from lenstap.instrument.watch.watch import Watch, resolve_states, watch
 from lenstap.probes.identity import Identity
 from lenstap.probes.probe import Probe
 from lenstap.readers.corpus import Corpus, as_corpus
-from lenstap.studies.corpus_batches import TokenBatch, row_length, token_batches
+from lenstap.studies.corpus.batches import TokenBatch, row_length, token_batches
 
 # Ranks meet after this many batches each. Left alone for days, one would end so far ahead of
 # another that its wait passed the process group's timeout.

@@ -5,12 +5,12 @@ from dataclasses import asdict, replace
 import torch
 from tqdm.auto import trange
 
-from lenstap.instrument.anatomy import Anatomy
+from lenstap.core.result import digest
 from lenstap.instrument.memory.failure import is_out_of_memory
 from lenstap.instrument.memory.profile import Memory, MemoryResult
 from lenstap.instrument.memory.workload import Workload
-from lenstap.instrument.result import digest
-from lenstap.instrument.watch import watch
+from lenstap.instrument.model.anatomy import Anatomy
+from lenstap.instrument.watch.watch import watch
 
 
 def profile_steps(

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from lenstap.instrument.anatomy import Anatomy
-from lenstap.instrument.targets import Target, locate
+from lenstap.instrument.model.anatomy import Anatomy
+from lenstap.instrument.text.words import Target, locate
 from lenstap.readers.contexts import Contexts
 from lenstap.readers.rows import gather
 

@@ -10,15 +10,15 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from lenstap.instrument.anatomy import Anatomy
-from lenstap.instrument.errors import InputError, require_choice, require_count
-from lenstap.instrument.hooks import Hooks
-from lenstap.instrument.loading import tokenizer_for
-from lenstap.instrument.result import make_manifest
-from lenstap.instrument.running import by_length, evaluating, pad_right
-from lenstap.instrument.sites import state_sites
-from lenstap.instrument.taps import Taps
-from lenstap.instrument.tokens import uses_bos
+from lenstap.core.errors import InputError, require_choice, require_count
+from lenstap.instrument.hooks.hooks import Hooks
+from lenstap.instrument.hooks.taps import Taps
+from lenstap.instrument.model.anatomy import Anatomy
+from lenstap.instrument.model.provenance import make_manifest
+from lenstap.instrument.model.running import evaluating
+from lenstap.instrument.model.sites import state_sites
+from lenstap.instrument.text.batching import by_length, pad_right
+from lenstap.instrument.text.encoding import tokenizer_for, uses_bos
 from lenstap.probes.formulas import identity, mean_pairwise_cosine, unit
 from lenstap.probes.separations import cosine_separation
 from lenstap.probes.splitting import WindowsResult

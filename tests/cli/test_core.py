@@ -14,7 +14,7 @@ from click.testing import CliRunner
 from lenstap.cli import options
 from lenstap.cli.main import COMMANDS, main
 from lenstap.cli.ranks import join_ranks
-from lenstap.instrument.errors import LenstapError, warn
+from lenstap.core.errors import LenstapError, warn
 from tests.report.samples import contents, numbers
 
 

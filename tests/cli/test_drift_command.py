@@ -6,7 +6,7 @@ from click.testing import CliRunner
 
 import lenstap as lt
 from lenstap.cli.main import main
-from lenstap.report.drawing import draw_page
+from lenstap.report.page import draw_page
 from tests.models import LAYERS, save_tiny, tiny_model, tiny_tokenizer
 
 HOSTILE = "<b>$x_{$</b>"

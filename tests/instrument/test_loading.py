@@ -5,7 +5,7 @@ import torch
 from transformers import AutoConfig
 
 import lenstap as lt
-from lenstap.instrument.loading import tokenizer_for
+from lenstap.instrument.text.encoding import tokenizer_for
 from tests.models import tiny_model
 
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from lenstap import InputError, WordInContext
-from lenstap.instrument.targets import locate
+from lenstap.instrument.text.words import locate
 from tests.models import tiny_tokenizer
 
 WORDS = ["light", "slightly", "lights", "twilight", "café", "cafés", "naïve", "Zürich", "🙂a"]

@@ -5,8 +5,8 @@ from tokenizers.processors import TemplateProcessing
 from transformers import AutoTokenizer
 
 from lenstap import InputError, WordInContext
-from lenstap.instrument.targets import locate
-from lenstap.instrument.tokens import encode, uses_bos
+from lenstap.instrument.text.encoding import encode, uses_bos
+from lenstap.instrument.text.words import locate
 
 END = "<|endoftext|>"
 

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import lenstap as lt
-from lenstap.instrument.anatomy import Anatomy
-from lenstap.instrument.running import evaluating
+from lenstap.instrument.model.anatomy import Anatomy
+from lenstap.instrument.model.running import evaluating
 from tests.models import FAMILIES, LAYERS, count_hooks, random_tokens, tiny_bridge, tiny_model
 from tests.watching import ALL_STATES, Recorder, assert_equal, record
 

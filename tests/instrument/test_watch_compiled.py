@@ -7,9 +7,9 @@ import torch
 from torch._dynamo.backends.registry import lookup_backend
 
 import lenstap as lt
-from lenstap.instrument.anatomy import Anatomy
-from lenstap.instrument.running import evaluating
-from lenstap.instrument.taps import Taps
+from lenstap.instrument.hooks.taps import Taps
+from lenstap.instrument.model.anatomy import Anatomy
+from lenstap.instrument.model.running import evaluating
 from tests.models import random_tokens, tiny_model
 from tests.watching import Recorder, plain_loss, record, train
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import lenstap as lt
-from lenstap.instrument import selection
+from lenstap.instrument.watch import selection
 from tests.models import LAYERS, random_tokens, tiny_model
 from tests.watching import Recorder, assert_equal, plain_loss, record, train
 

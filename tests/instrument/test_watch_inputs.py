@@ -5,8 +5,7 @@ import torch
 from peft import PrefixTuningConfig, PromptTuningConfig, get_peft_model
 from torch.nn.attention.flex_attention import create_block_mask
 
-from lenstap.instrument.calls import CallReader
-from lenstap.instrument.layout import layout_of
+from lenstap.instrument.watch.layout import CallReader, layout_of
 from tests.models import LAYERS, random_tokens, tiny_model
 from tests.watching import assert_equal, record
 

@@ -9,8 +9,8 @@ import torch
 from transformers import BatchEncoding
 
 import lenstap as lt
-from lenstap.instrument.sites import block_site
-from lenstap.interventions import replay
+from lenstap.instrument.model.sites import block_site
+from lenstap.interventions.engine import replay
 from lenstap.studies.builtin import load_contexts
 from tests.interventions.test_patch import activation
 from tests.models import (

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import lenstap as lt
-from lenstap.interventions.causal.verdict import verdict
+from lenstap.interventions.causal.estimates import verdict
 from tests.interventions.planted import SENSES, planted_contexts, planted_model
 from tests.interventions.test_causal import CONTRAST, causal
 from tests.models import tiny_model

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from lenstap.instrument.head import Head
+from lenstap.instrument.model.unembedding import Unembedding
 from lenstap.instrument.observer import Batch, Source
 
 N_LAYERS, WIDTH, VOCAB, STEPS, ROWS = 2, 12, 14, 5, 4
@@ -96,7 +96,7 @@ def steps_of(data, *, masked=False, device="cpu"):
 
 
 def source_of(data, device="cpu"):
-    head = Head(torch.tensor(data.unembedding).to(device))
+    head = Unembedding(torch.tensor(data.unembedding).to(device))
     return Source("synthetic", N_LAYERS, WIDTH, STATES, head=head)
 
 

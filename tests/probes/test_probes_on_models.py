@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import lenstap as lt
-from lenstap.instrument import ranks
+from lenstap.core import ranks
 from tests.models import LAYERS, random_tokens, tiny_model
 from tests.probes.streams import fed, show, source_of, steps_of, stream
 

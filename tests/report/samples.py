@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import pandas as pd
 
 import lenstap as lt
-from lenstap.instrument.result import Result, make_manifest
+from lenstap.core.result import Result
+from lenstap.instrument.model.provenance import make_manifest
 
 SCRIPT = "<script>document.title='owned'</script>"
 HOSTILE = [

@@ -8,10 +8,10 @@ import pytest
 
 import lenstap as lt
 from lenstap.report import style
-from lenstap.report.cells import columns_of
-from lenstap.report.drawing import figure_bytes
 from lenstap.report.folder import Names
+from lenstap.report.page import figure_bytes
 from lenstap.report.saving import redraw
+from lenstap.report.text import columns_of
 from tests.report.samples import HOSTILE, SCRIPT, contents, hostile_decisions, numbers
 
 

@@ -6,10 +6,10 @@ import torch
 from tqdm import tqdm
 
 import lenstap as lt
-from lenstap.instrument import ranks
-from lenstap.instrument.tokens import encode
+from lenstap.core import ranks
+from lenstap.instrument.text.encoding import encode
 from lenstap.studies import capture as study
-from lenstap.studies.corpus_batches import token_batches
+from lenstap.studies.corpus.batches import token_batches
 from tests.models import LAYERS, count_hooks, tiny_model, tiny_tokenizer
 
 TEXTS = [f"The {'light ' * (i % 9)}bank number {i} will lead" for i in range(24)]

@@ -8,7 +8,7 @@ from click.testing import CliRunner
 
 import lenstap as lt
 from lenstap.cli.main import main
-from lenstap.instrument.loading import load_config
+from lenstap.instrument.model.loading import load_config
 from tests.models import FAMILIES, count_hooks, save_tiny, tiny_bridge, tiny_model
 
 

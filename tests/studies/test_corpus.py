@@ -6,7 +6,7 @@ from click.testing import CliRunner
 
 import lenstap as lt
 from lenstap.cli.main import main
-from lenstap.instrument.loading import tokenizer_for
+from lenstap.instrument.text.encoding import tokenizer_for
 from tests.models import LAYERS, save_tiny, shared_data, tiny_model
 
 WORDS = ("the", "light", "bank", "lead", "river", "zebra", "of", "day", ".")

@@ -4,8 +4,8 @@ import random
 import pytest
 
 import lenstap as lt
-from lenstap.instrument.tokens import encode
-from lenstap.studies.corpus_batches import token_batches
+from lenstap.instrument.text.encoding import encode
+from lenstap.studies.corpus.batches import token_batches
 
 WORDS = ("light", "bank", "lead", "é", "river", "<|endoftext|>")
 _RANDOM = random.Random(0)

@@ -9,7 +9,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 
-from lenstap.instrument.memory.sizes import format_size, unit_for
+from lenstap.core.units import format_size, unit_for
 from lenstap.report.page import Chart, Page, Table
 from lenstap.report.style import COLORS, GREY, new_figure
 

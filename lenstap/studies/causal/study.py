@@ -9,17 +9,18 @@ import pandas as pd
 import torch
 from torch import nn
 
-from lenstap.instrument.anatomy import Anatomy
-from lenstap.instrument.errors import InputError, require_choice, require_count
-from lenstap.instrument.result import Result, make_manifest
-from lenstap.instrument.running import evaluating
-from lenstap.instrument.targets import WordInContext, locate
-from lenstap.instrument.tokens import encode, uses_bos
+from lenstap.core.errors import InputError, require_choice, require_count
+from lenstap.core.result import Result
+from lenstap.instrument.model.anatomy import Anatomy
+from lenstap.instrument.model.provenance import make_manifest
+from lenstap.instrument.model.running import evaluating
+from lenstap.instrument.text.encoding import encode, uses_bos
+from lenstap.instrument.text.words import WordInContext, locate
 from lenstap.interventions.causal.estimates import FEWEST_UNITS
 from lenstap.interventions.causal.experiment import Experiment
-from lenstap.interventions.engine import DEFAULT_MEMORY_MB, Engine
-from lenstap.interventions.journal import Journal
-from lenstap.interventions.prompts import Speller
+from lenstap.interventions.engine.engine import DEFAULT_MEMORY_MB, Engine
+from lenstap.interventions.engine.journal import Journal
+from lenstap.interventions.engine.prompts import Speller
 from lenstap.readers.contexts import Contexts
 from lenstap.readers.rows import gather
 from lenstap.studies.builtin import load_contexts

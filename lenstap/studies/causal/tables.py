@@ -6,10 +6,9 @@ import numpy as np
 import pandas as pd
 from scipy.stats import rankdata
 
-from lenstap.instrument.sites import state_sites
-from lenstap.interventions.causal.estimates import estimates
+from lenstap.instrument.model.sites import state_sites
+from lenstap.interventions.causal.estimates import estimates, verdict
 from lenstap.interventions.causal.experiment import READOUTS, Experiment, Measurements
-from lenstap.interventions.causal.verdict import verdict
 from lenstap.probes.significance import separation_with_interval
 from lenstap.studies.causal.words import Word
 

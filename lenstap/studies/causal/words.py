@@ -8,8 +8,8 @@ import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from lenstap.instrument.errors import InputError
-from lenstap.instrument.targets import WordInContext
+from lenstap.core.errors import InputError
+from lenstap.instrument.text.words import WordInContext
 from lenstap.interventions.causal.design import Design, Indices, make_design
 
 

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lenstap.instrument.errors import InputError
-from lenstap.instrument.sites import block_site, find_site
-from lenstap.instrument.taps import Taps
+from lenstap.core.errors import InputError
+from lenstap.instrument.hooks.taps import Taps
+from lenstap.instrument.model.sites import block_site, find_site
 from lenstap.interventions.patch import patch
-from lenstap.interventions.sweep import sweep
+from lenstap.interventions.sweeps.sweep import sweep
 from lenstap.studies.check.trial import SLOTS, Outcome, Trial, difference, logit_difference
 
 _PARTS = ("attn_out", "mlp_out", "head")

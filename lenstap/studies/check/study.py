@@ -9,10 +9,11 @@ import torch
 from torch import nn
 from tqdm.auto import tqdm
 
-from lenstap.instrument.anatomy import Anatomy
-from lenstap.instrument.errors import LenstapError, LenstapWarning, first_line, require_count
-from lenstap.instrument.result import Result, make_manifest
-from lenstap.instrument.running import evaluating
+from lenstap.core.errors import LenstapError, LenstapWarning, first_line, require_count
+from lenstap.core.result import Result
+from lenstap.instrument.model.anatomy import Anatomy
+from lenstap.instrument.model.provenance import make_manifest
+from lenstap.instrument.model.running import evaluating
 from lenstap.studies.check import patching, reading
 from lenstap.studies.check.trial import ROWS, SLOTS, Outcome, Trial
 

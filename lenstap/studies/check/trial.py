@@ -9,10 +9,10 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lenstap.instrument.anatomy import Anatomy
-from lenstap.instrument.errors import LenstapError
+from lenstap.core.errors import LenstapError
+from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.observer import Batch, Observer
-from lenstap.instrument.watch import watch
+from lenstap.instrument.watch.watch import watch
 
 ROWS, SLOTS = 2, 8
 _HOOKED = "_output_capturing_hooks_installed"

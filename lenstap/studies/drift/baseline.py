@@ -9,12 +9,13 @@ import pandas as pd
 import torch
 from tqdm.auto import tqdm
 
-from lenstap.instrument.anatomy import Anatomy
-from lenstap.instrument.errors import InputError
-from lenstap.instrument.running import by_length, pad_right, run_trunk
-from lenstap.instrument.targets import Target
-from lenstap.instrument.tokens import encode
-from lenstap.instrument.watch import watch
+from lenstap.core.errors import InputError
+from lenstap.instrument.model.anatomy import Anatomy
+from lenstap.instrument.model.running import run_trunk
+from lenstap.instrument.text.batching import by_length, pad_right
+from lenstap.instrument.text.encoding import encode
+from lenstap.instrument.text.words import Target
+from lenstap.instrument.watch.watch import watch
 from lenstap.probes.baseline import Baseline, Moments
 from lenstap.readers.corpus import Corpus
 from lenstap.studies.drift.word_batch import BATCH_TOKENS

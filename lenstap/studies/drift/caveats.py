@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import pandas as pd
 import torch
 
-from lenstap.instrument.targets import Target
+from lenstap.instrument.text.words import Target
 from lenstap.readers.contexts import Contexts
 from lenstap.studies.drift.separation import labelled_words
 

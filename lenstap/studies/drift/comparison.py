@@ -6,8 +6,9 @@ from typing import ClassVar
 
 import pandas as pd
 
-from lenstap.instrument.errors import InputError
-from lenstap.instrument.result import Result, make_manifest
+from lenstap.core.errors import InputError
+from lenstap.core.result import Result
+from lenstap.instrument.model.provenance import make_manifest
 from lenstap.studies.drift.study import DriftResult
 
 _CURVES = ["identity", "context", "context_adjusted", "context_z_scored"]

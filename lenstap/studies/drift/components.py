@@ -7,7 +7,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from lenstap.instrument.anatomy import Anatomy
+from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.probes import formulas
 from lenstap.probes.attribution import head_writes, identity_reader, separation_reader
 from lenstap.probes.last_step import AffineNorm

@@ -1,6 +1,6 @@
 """The choices and limits of a drift study. Imports no torch, so a command can check them first."""
 
-from lenstap.instrument.errors import InputError
+from lenstap.core.errors import InputError
 from lenstap.readers.contexts import Contexts
 
 POOLINGS = ("last", "first", "mean")

@@ -8,12 +8,12 @@ from typing import Any, ClassVar
 
 import pandas as pd
 
-from lenstap.instrument.anatomy import Anatomy
-from lenstap.instrument.errors import InputError, require_choice, require_count
-from lenstap.instrument.loading import tokenizer_for
-from lenstap.instrument.result import Result, make_manifest
-from lenstap.instrument.running import evaluating
-from lenstap.instrument.tokens import uses_bos
+from lenstap.core.errors import InputError, require_choice, require_count
+from lenstap.core.result import Result
+from lenstap.instrument.model.anatomy import Anatomy
+from lenstap.instrument.model.provenance import make_manifest
+from lenstap.instrument.model.running import evaluating
+from lenstap.instrument.text.encoding import tokenizer_for, uses_bos
 from lenstap.probes.formulas import HALF_LIFE_THRESHOLD
 from lenstap.readers.contexts import Contexts
 from lenstap.readers.corpus import as_corpus
@@ -21,8 +21,8 @@ from lenstap.studies.builtin import load_contexts
 from lenstap.studies.drift import caveats, curves, scores, settings
 from lenstap.studies.drift.baseline import corpus_sample, measure_baseline, own_sample
 from lenstap.studies.drift.components import attribution_table, sources_table
+from lenstap.studies.drift.curves import projection_table
 from lenstap.studies.drift.predictions import lens_table, next_tokens_table
-from lenstap.studies.drift.projection import projection_table
 from lenstap.studies.drift.separation import last_step_table, separation_table
 from lenstap.studies.drift.trajectories import trace
 from lenstap.studies.drift.writes import read_writes

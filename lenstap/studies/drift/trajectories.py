@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from lenstap.instrument.anatomy import Anatomy
-from lenstap.instrument.errors import InputError
-from lenstap.instrument.running import run_trunk
-from lenstap.instrument.sites import state_sites
-from lenstap.instrument.taps import Taps
-from lenstap.instrument.targets import Target
+from lenstap.core.errors import InputError
+from lenstap.instrument.hooks.taps import Taps
+from lenstap.instrument.model.anatomy import Anatomy
+from lenstap.instrument.model.running import run_trunk
+from lenstap.instrument.model.sites import state_sites
+from lenstap.instrument.text.words import Target
 from lenstap.probes.last_step import AffineNorm
 from lenstap.readers.contexts import Contexts
 from lenstap.studies.drift.word_batch import word_batches

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lenstap.instrument.running import by_length, pad_right
-from lenstap.instrument.selection import to_device
-from lenstap.instrument.targets import Target
+from lenstap.instrument.text.batching import by_length, pad_right
+from lenstap.instrument.text.words import Target
+from lenstap.instrument.watch.selection import to_device
 
 BATCH_TOKENS = 1024
 

@@ -8,7 +8,7 @@ import torch
 import lenstap as lt
 from benchmarks.memory import independent_peak
 from lenstap.instrument.memory import recorder
-from lenstap.instrument.memory.allocator import AllocatorMeter
+from lenstap.instrument.memory.meter import AllocatorMeter
 from tests.models import LAYERS, random_tokens, tiny_model
 from tests.profiling import MIB, in_backward_of, leak, modes, profiled, rows, spike, train
 

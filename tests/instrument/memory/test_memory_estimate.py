@@ -4,8 +4,8 @@ import torch
 from transformers import BertConfig, LlamaConfig
 
 import lenstap as lt
+from lenstap.core.units import format_size, parse_size
 from lenstap.instrument.memory.estimate import largest_batch
-from lenstap.instrument.memory.sizes import format_size, parse_size
 from lenstap.instrument.memory.workload import Workload
 from lenstap.studies.profiling import profile_steps
 from tests.models import CONTEXT, tiny_model

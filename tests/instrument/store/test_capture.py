@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import lenstap as lt
-from lenstap.instrument import selection
-from lenstap.instrument.head import Head
+from lenstap.instrument.model.unembedding import Unembedding
+from lenstap.instrument.watch import selection
 from tests.instrument.store.runs import SOURCE, assert_planted, planted, show, store
 from tests.models import FAMILIES, LAYERS, WIDTH, random_tokens, tiny_model
 
@@ -98,7 +98,7 @@ def test_the_unembedding_is_kept_on_request(tmp_path):
         logits = model(tokens).logits.flatten(0, 1)
     for run in (lt.load(tmp_path / "run"), lt.load(lt.load(tmp_path / "run").pack(tmp_path / "p"))):
         run.feed(probe)
-        assert isinstance(probe.source.head, Head)
+        assert isinstance(probe.source.head, Unembedding)
         torch.testing.assert_close(probe.source.head.logits(run.states(-1)), logits)
     other = lt.Capture(tmp_path / "run", unembedding=True, append=True)
     with pytest.raises(lt.InputError, match="another unembedding"):

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import lenstap as lt
-from lenstap.instrument import selection
-from lenstap.instrument.store.download import Download
+from lenstap.instrument.store.staging import Download
+from lenstap.instrument.watch import selection
 from tests.instrument.store.runs import SOURCE, planted, planted_batch
 from tests.instrument.store.test_capture import MASK, Transcript
 from tests.models import FAMILIES, random_tokens, tiny_model

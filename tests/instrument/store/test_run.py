@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import lenstap as lt
-from lenstap.instrument import ranks
+from lenstap.core import ranks
 from lenstap.instrument.store.array_file import ArrayFile
 from tests.instrument.store.runs import SOURCE, assert_planted, planted, show, store
 from tests.instrument.store.test_capture import Transcript

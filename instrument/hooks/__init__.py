@@ -1,0 +1,1 @@
+"""Hooks and taps on an unchanged model."""

@@ -1,0 +1,1 @@
+"""A model's parts and sites, and loading, running and identifying it."""

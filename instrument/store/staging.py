@@ -1,0 +1,160 @@
+"""One step on its way from the model's hooks to the arrays of a shard."""
+
+import json
+import time
+from functools import cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lenstap.core.errors import LenstapError
+from lenstap.instrument.observer import Batch
+from lenstap.instrument.store.format import STEP, TOKEN, Array, state_array
+from lenstap.instrument.store.tensors import to_array
+
+
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+class Download:
+    """A tensor that nobody else holds, on its way to the host.
+
+    Make it on the thread that computed the tensor. Any thread may start it and wait for it.
+    """
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor = tensor
+        self._computed: torch.cuda.Event | None = None
+        self._copied: torch.cuda.Event | None = None
+        self.started = False
+        if tensor.is_cuda:
+            self._computed = torch.cuda.current_stream(tensor.device).record_event()
+
+    def start(self, rows: int | None = None) -> "Download":
+        """Send the first rows, or all of them."""
+        self._tensor, self.started = self._tensor[:rows], True
+        if self._computed is None:
+            return self
+        source, stream = self._tensor, _side_stream(self._tensor.device)
+        # Without the device, leaving the stream would open a context on GPU 0 from every rank.
+        with torch.cuda.device(source.device), torch.cuda.stream(stream), torch.inference_mode():
+            stream.wait_event(self._computed)
+            # torch keeps freed pinned memory, so steps take turns with the same buffers.
+            host = torch.empty(source.shape, dtype=source.dtype, device="cpu", pin_memory=True)
+            self._tensor = host.copy_(source, non_blocking=True)
+            self._copied = stream.record_event(torch.cuda.Event(blocking=True))
+            # Or the allocator would hand the memory back to the model while it is being read.
+            source.record_stream(stream)
+        return self
+
+    def arrived(self) -> bool:
+        return self._copied is None or bool(self._copied.query())
+
+    def wait(self) -> Tensor:
+        if self._copied is not None and not self.arrived():
+            self._copied.synchronize()
+        return self._tensor.cpu()
+
+
+_COLUMNS = ("row", "position", "token_id", "sequence")
+
+
+class Step:
+    """The hooks fill it and never wait. The writer calls `land`, and does the waiting.
+
+    Where `batch.keep` is set, the kept tokens are moved to the front on the device. Their count
+    goes ahead to the host, and from its arrival on only they cross the bus.
+    """
+
+    def __init__(self, batch: Batch, number: int, rank: int, *, embeddings: bool) -> None:
+        self.number, self.finished_at = number, 0.0
+        self._rank, self._training, self._n_rows = rank, batch.training, batch.n_rows
+        self._tags = json.dumps(dict(batch.tags)).encode() + b"\n"
+        #: An upper bound on the host memory that the step needs.
+        self.nbytes = len(self._tags)
+        self._downloads: dict[str, Download] = {}
+        self._overflows: dict[int, Download] = {}
+        self._order: Tensor | None = None
+        self._count: Download | None = None
+        if batch.keep is not None:
+            self._order = torch.argsort((~batch.keep).to(torch.uint8), stable=True)
+            self._count = Download(batch.keep.sum()[None]).start()
+        columns = torch.stack([getattr(batch, name).long() for name in _COLUMNS], 1)
+        self._downloads["tokens"] = self._send(self._snapshot(columns))
+        if embeddings and batch.embedding is not None:
+            self._downloads["embeddings"] = self._send(self._snapshot(batch.embedding))
+
+    def add(self, state: int, hidden: Tensor, dtype: torch.dtype | None) -> None:
+        if dtype in (None, hidden.dtype):
+            stored = self._snapshot(hidden)
+        else:
+            wide = hidden.detach() if self._order is None else self._snapshot(hidden)
+            stored = wide.to(dtype, memory_format=torch.contiguous_format)
+            self._overflows[state] = self._send((stored.isinf() & wide.isfinite()).any(1))
+        self._downloads[state_array(state)] = self._send(stored)
+        if self._count is None or self._count.arrived():
+            self._start_downloads()
+
+    def finish(self) -> "Step":
+        self.finished_at, self._order = time.monotonic(), None
+        return self
+
+    def land(self) -> dict[str, Array]:
+        """The step's part of each array of a shard, or nothing if it has no token."""
+        self._start_downloads()
+        arrays = {name: to_array(download.wait()) for name, download in self._downloads.items()}
+        for state, overflow in self._overflows.items():
+            if to_array(overflow.wait()).any():
+                raise LenstapError(
+                    f"state {state} of step {self.number} overflows the storage dtype, so the "
+                    "capture stops before that step; bfloat16 has the range of float32"
+                )
+        self._downloads, self._overflows = {}, {}
+        columns = arrays["tokens"]
+        if not len(columns):
+            return {}
+        tokens = np.empty(len(columns), TOKEN)
+        tokens["step"], tokens["rank"], tokens["training"] = self.number, self._rank, self._training
+        for name, column in zip(_COLUMNS, columns.T, strict=True):
+            tokens[name] = column
+        tokens["embedding"] = -1
+        if "embeddings" in arrays:
+            arrays["embeddings"], tokens["embedding"] = _distinct_rows(
+                arrays["embeddings"], tokens["token_id"]
+            )
+        counts = (len(tokens), len(arrays.get("embeddings", ())), len(self._tags))
+        record = (self.number, self._rank, self._training, self._n_rows, *counts)
+        tags = np.frombuffer(self._tags, np.uint8)
+        return {"steps": np.array([record], STEP), "tags": tags, **arrays, "tokens": tokens}
+
+    def _snapshot(self, values: Tensor) -> Tensor:
+        """A copy, since the model may go on to change its own tensor in place."""
+        if self._order is None:
+            return values.detach().clone(memory_format=torch.contiguous_format)
+        # A model spread over devices hands its states over on each of them.
+        order = self._order.to(values.device, non_blocking=values.is_cuda)
+        return values.detach().index_select(0, order)
+
+    def _send(self, values: Tensor) -> Download:
+        self.nbytes += values.nbytes
+        return Download(values)
+
+    def _start_downloads(self) -> None:
+        rows = None if self._count is None else int(self._count.wait())
+        for download in (*self._downloads.values(), *self._overflows.values()):
+            if not download.started:
+                download.start(rows)
+
+
+def _distinct_rows(embeddings: Array, token_id: Array) -> tuple[Array, Array]:
+    """One row for each token id, and one more for each token whose bits differ from that row."""
+    _, first, inverse = np.unique(token_id, return_index=True, return_inverse=True)
+    bits, like = embeddings.view(f"u{embeddings.itemsize}"), first[inverse]
+    repeats = np.flatnonzero(like != np.arange(len(like)))
+    odd = repeats[(bits[repeats] != bits[like[repeats]]).any(1)]
+    like[odd] = odd
+    kept, place = np.unique(like, return_inverse=True)
+    return embeddings[kept], place

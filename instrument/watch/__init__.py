@@ -1,0 +1,1 @@
+"""From the hooks on a model to the steps that observers see."""

@@ -1,0 +1,171 @@
+"""Which slots of a forward call hold real tokens, and at which positions.
+
+Nothing here reads a GPU tensor's values on the host, so nothing waits for the device.
+"""
+
+import inspect
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention.flex_attention import BlockMask
+from transformers.cache_utils import CacheLayerMixin
+
+from lenstap.core.errors import LenstapError
+
+
+class Call(NamedTuple):
+    input_ids: Tensor | None = None
+    inputs_embeds: Tensor | None = None
+    #: [rows, keys] or [rows, heads, slots, keys].
+    attention_mask: Tensor | None = None
+    position_ids: Tensor | None = None
+    #: Slots already in the KV cache, or None without one. A static cache counts in a tensor.
+    past: int | Tensor | None = None
+    #: Whether a recurrent cache, which keeps no count, has read something already.
+    resumes: bool | Tensor = False
+
+
+class CallReader:
+    """Names the arguments that a trunk or a block is called with."""
+
+    def __init__(self, module: nn.Module) -> None:
+        inner = getattr(module, "_orig_mod", module)
+        self._names = tuple(inspect.signature(type(inner).forward).parameters)[1:]
+        self.is_recurrent = "cache_params" in self._names
+
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        named = dict(zip(self._names, args, strict=False)) | kwargs
+        past, resumes = None, False
+        for name in ("past_key_values", "layer_past", "cache_params"):
+            if named.get(name) is not None:
+                past, resumes = _read_cache(named[name])
+        return Call(
+            named.get("input_ids"),
+            named.get("inputs_embeds"),
+            _as_tensor(named.get("attention_mask"), past),
+            named.get("position_ids"),
+            past,
+            resumes,
+        )
+
+
+def _read_cache(cache: Any) -> tuple[int | Tensor | None, bool]:
+    layers = getattr(cache, "layers", ())
+    if layers and not any(isinstance(layer, CacheLayerMixin) for layer in layers):
+        return None, cache.has_previous_state()
+    past = cache.get_seq_length() if hasattr(cache, "get_seq_length") else None
+    # A static cache goes on to change its count in place.
+    return (past.clone() if isinstance(past, Tensor) else past), False
+
+
+def _as_tensor(mask: Any, past: int | Tensor | None) -> Tensor | None:
+    if isinstance(mask, dict):  # One mask for each kind of layer, and all show the same padding.
+        masks = [mask.get("full_attention"), *mask.values()]
+        mask = next((found for found in masks if found is not None), None)
+    if isinstance(mask, BlockMask):
+        # Flex attention holds a function. Ask it whether each slot may read itself.
+        (rows, _, slots, keys), device = mask.shape, mask.kv_indices.device
+        row = torch.arange(rows, device=device)[:, None].expand(rows, slots)
+        slot = torch.arange(slots, device=device).expand(rows, slots)
+        return mask.mask_mod(row, torch.zeros_like(row), slot, slot + first_key(past, keys, slots))
+    return mask if isinstance(mask, Tensor) else None
+
+
+def first_key(past: int | Tensor | None, keys: int, slots: int) -> int | Tensor:
+    """The mask's column for a call's first slot. A static cache has empty columns after them."""
+    if isinstance(past, Tensor):
+        return past.clamp(max=keys - slots)
+    return keys - slots if past is None else min(past, keys - slots)
+
+
+# Additive masks block with -inf, the dtype's minimum or -1e4; biases are far smaller than this.
+_BLOCKED = -1e3
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """All [rows, slots]. `real` is None when every slot is a token."""
+
+    real: Tensor | None
+    position: Tensor
+    #: True at the first slot of each row and of each further sequence packed into it.
+    starts: Tensor
+
+
+def to_device(values: Tensor, device: torch.device) -> Tensor:
+    """Move a small tensor without waiting for the device."""
+    if device.type == "cuda" and values.device.type == "cpu":
+        return values.contiguous().pin_memory().to(device, non_blocking=True)
+    return values.to(device)
+
+
+def layout_of(call: Call, hidden: Tensor) -> Layout:
+    """For the [rows, slots, ...] activations of this call."""
+    (rows, slots), device = hidden.shape[:2], hidden.device
+    slot = torch.arange(slots, device=device).expand(rows, slots)
+    past = call.past
+    if isinstance(past, Tensor):
+        past = int(past) if past.ndim == 0 and past.is_cpu else to_device(past, device)
+
+    given, restarts = call.position_ids, torch.zeros_like(slot, dtype=torch.bool)
+    if given is not None:
+        # Multimodal rotary positions come stacked, with the text's first.
+        given = to_device(given[0] if given.ndim == 3 else given, device).long().expand(rows, slots)
+        restarts = (given == 0) | (given.diff(prepend=given[:, :1]) < 0)
+
+    if call.attention_mask is None:
+        position = slot + (0 if past is None else past) if given is None else given
+        return Layout(None, position, restarts | (slot == 0))
+
+    mask = to_device(call.attention_mask, device)
+    keys = mask.shape[-1]
+    if keys < slots or mask.shape[0] not in (1, rows):
+        raise LenstapError(
+            f"a mask of shape {tuple(mask.shape)} does not fit {(rows, slots)} slots"
+        )
+    first = first_key(past, keys, slots)
+    column = slot + first
+    if mask.ndim == 2:
+        visible = (mask != 0).expand(rows, keys)
+        real = visible.gather(1, column)
+    else:
+        allowed = _allowed(mask).expand(rows, slots, keys)
+        # Nothing may read padding, not even the padding itself.
+        real = allowed.gather(2, column[..., None])[..., 0]
+        visible = allowed[:, 0]
+        if given is None:
+            restarts = allowed.count_nonzero(2) == 1
+
+    earlier = (visible & (torch.arange(keys, device=device) < first)).sum(1, keepdim=True)
+    count = earlier + real.cumsum(1) - 1
+    restarts = restarts & real & (count > 0)
+    position = count - torch.where(restarts, count, 0).cummax(1).values
+    if past is not None:
+        # Keys that have left a sliding window are missing from the mask, or hidden by it.
+        complete = mask.ndim == 2 and keys > slots
+        if given is not None and not complete and (isinstance(past, Tensor) or past):
+            position = given
+        else:
+            position = position + (past - first)
+    return Layout(real, position, restarts | (slot == 0))
+
+
+def _allowed(mask: Tensor) -> Tensor:
+    """[rows, slots, keys], from a boolean or an additive mask."""
+    one_head = mask[:, 0] if mask.ndim == 4 else mask
+    return one_head > _BLOCKED if mask.is_floating_point() else one_head != 0
+
+
+def tokens_read(call: Call, before: int | Tensor | None) -> int | Tensor:
+    """What a recurrent model has read after this call: one number, or [rows, 1]."""
+    inputs = call.inputs_embeds if call.input_ids is None else call.input_ids
+    slots, mask = 0 if inputs is None else inputs.shape[1], call.attention_mask
+    now = slots if mask is None else (mask[:, -slots:] != 0).sum(1, keepdim=True)
+    return now if before is None else before + now
+
+
+def in_backward() -> bool:
+    """True while gradient checkpointing runs a forward for the second time."""
+    return bool(torch._C._current_graph_task_id() != -1)

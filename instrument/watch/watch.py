@@ -1,0 +1,205 @@
+"""Observe a model inside somebody else's loop."""
+
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from types import TracebackType
+from typing import Any, Literal, Self
+
+import torch
+from torch import Tensor
+
+from lenstap.core.errors import InputError, first_line, require_choice, require_count, warn
+from lenstap.instrument.model.anatomy import Anatomy
+from lenstap.instrument.observer import Observer, Source, Tag
+from lenstap.instrument.watch.audience import Audience
+from lenstap.instrument.watch.selection import Selection
+from lenstap.instrument.watch.steps import Steps
+
+# Tags become columns beside these.
+_COLUMNS = ("step", "row", "position", "token_id", "sequence", "training", "rank", "state")
+
+
+def watch(
+    model: torch.nn.Module,
+    *observers: Observer,
+    every: int = 1,
+    states: Iterable[int] | None = None,
+    token_ids: Iterable[int] | None = None,
+    positions: Iterable[int] | None = None,
+    first_step: int = 0,
+    on_error: Literal["raise", "warn"] = "raise",
+) -> "Watch":
+    """Show the residual stream to observers, for the length of a `with` block.
+
+        with lt.watch(model, lt.Capture("runs/a"), identity, every=10):
+            trainer.train()
+
+    Args:
+        every: Watch the forward calls whose number is a multiple of this.
+        states: The states to show, from 0 to L + 1; negative ones count from the end.
+        token_ids: Show only these tokens.
+        positions: Show only these positions, counted over real tokens from 0.
+        first_step: The number of the first forward call, for a run that resumes.
+        on_error: With "warn" the loop goes on, without an observer that fails or past a step
+            that cannot be read.
+    """
+    require_count("every", every)
+    require_choice("on_error", on_error, ("raise", "warn"))
+    if not observers or not all(isinstance(observer, Observer) for observer in observers):
+        raise InputError(f"watch needs observers, such as lt.Identity(); got {observers!r}")
+    if len(set(map(id, observers))) < len(observers):
+        raise InputError("an observer is listed twice, and would count every token twice")
+    anatomy = Anatomy.of(model)
+    chosen = resolve_states(states, anatomy.n_states)
+    selection = Selection(_counts("token_ids", token_ids), _counts("positions", positions))
+    if selection.token_ids and max(selection.token_ids) >= anatomy.vocab_size:
+        raise InputError(
+            f"token id {max(selection.token_ids)} is outside a vocabulary of {anatomy.vocab_size}"
+        )
+    require_count("first_step", first_step, least=0)
+    steps = Steps(anatomy, chosen, selection, every)
+    steps.next = int(first_step)
+    source = Source(anatomy.name, anatomy.n_layers, anatomy.d_model, chosen, anatomy)
+    return Watch(steps, source, observers, strict=on_error == "raise")
+
+
+def resolve_states(states: Iterable[int] | None, n_states: int) -> tuple[int, ...]:
+    chosen = _listed("states", range(n_states) if states is None else states)
+    if not chosen or any(state not in range(-n_states, n_states) for state in chosen):
+        raise InputError(f"states must be some of 0 to {n_states - 1}; got {chosen}")
+    return tuple(sorted({int(state) % n_states for state in chosen}))
+
+
+def _counts(name: str, values: Iterable[int] | None) -> tuple[int, ...] | None:
+    if values is None:
+        return None
+    listed = _listed(name, values)
+    if not listed:
+        raise InputError(f"{name} is empty, so nothing would be watched")
+    for value in listed:
+        require_count(f"each of {name}", value, least=0)
+    return tuple(map(int, listed))
+
+
+def _listed(name: str, values: Any) -> list[Any]:
+    plain = _plain(values)
+    if isinstance(plain, str) or not isinstance(plain, Iterable):
+        raise InputError(f"{name} must be a list of whole numbers; got {values!r}")
+    return list(plain)
+
+
+def _plain(value: Any) -> Any:
+    """Tensors, arrays and their scalars as Python values."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _tag(name: str, value: Any) -> Tag | tuple[Tag, ...]:
+    if name in _COLUMNS or not name.isidentifier():
+        raise InputError(
+            f"a tag cannot be named {name!r}: use an identifier other than {', '.join(_COLUMNS)}"
+        )
+    value = _plain(value)
+    per_row = isinstance(value, list | tuple | range)
+    values = tuple(map(_plain, value)) if per_row else (value,)
+    if not all(isinstance(one, str | int | float) for one in values):
+        raise InputError(
+            f"tag {name!r} must be a text, number or boolean, or a list with one for each row; "
+            f"got {value!r}"
+        )
+    if len({isinstance(one, str) for one in values}) > 1:
+        raise InputError(f"tag {name!r} mixes texts and numbers")
+    return values if per_row else values[0]
+
+
+class Watch:
+    """What `watch` returns. Entered again later, it goes on counting steps."""
+
+    def __init__(
+        self, steps: Steps, source: Source, observers: tuple[Observer, ...], *, strict: bool
+    ) -> None:
+        self._steps, self._source, self._observers, self._strict = steps, source, observers, strict
+        self._stack: ExitStack | None = None
+
+    @property
+    def step(self) -> int:
+        """The number that the next forward call will get."""
+        return self._steps.next
+
+    @step.setter
+    def step(self, number: int) -> None:
+        require_count("step", number, least=0)
+        self._steps.next = int(number)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def tag(self, **tags: Any) -> None:
+        """Label the steps from here on, with one value each or one for every row.
+
+        Each call replaces all earlier tags.
+        """
+        checked = {name: _tag(name, value) for name, value in tags.items()}
+        self._steps.selection = replace(self._steps.selection, tags=checked)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def select(self, mask: Tensor | None) -> None:
+        """From here on, show only the slots where this [rows, slots] mask is true."""
+        if mask is not None:
+            try:
+                mask = torch.as_tensor(mask).detach()
+            except (TypeError, ValueError, RuntimeError) as error:
+                raise InputError(f"the mask is no tensor: {first_line(error)}") from error
+            if mask.ndim != 2:
+                raise InputError(f"the mask must be [rows, slots]; got {tuple(mask.shape)}")
+        self._steps.selection = replace(self._steps.selection, mask=mask)
+
+    def __enter__(self) -> Self:
+        if self._stack is not None:
+            raise InputError("this watch is already open; for a nested one, call lt.watch again")
+        audience = Audience(self._observers, strict=self._strict)
+        with ExitStack() as stack:
+            for observer in self._observers:
+                observer.start(self._source)
+                stack.push(partial(_close, audience, observer))
+            stack.enter_context(self._steps.following(audience))
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        stack, self._stack = self._stack, None
+        if stack is not None:
+            stack.__exit__(kind, error, traceback)
+            if error is None and (shortfall := self._shortfall()):
+                warn(shortfall)
+
+    def _shortfall(self) -> str | None:
+        """What the observers lack that the user would expect them to hold."""
+        outcomes = self._steps.outcomes
+        watched = outcomes["whole"] + outcomes["broken"]
+        if not outcomes:
+            return (
+                "the watch saw no forward call of this model, so its observers hold nothing; it "
+                "does not see copies of the model, DataParallel's among them"
+            )
+        if not watched:
+            return (
+                f"none of the {outcomes['skipped']} forward calls had a number that `every` "
+                "divides, so the observers hold nothing"
+            )
+        if outcomes["broken"]:
+            return (
+                f"the watch missed states in {outcomes['broken']} of {watched} watched steps: the "
+                "forward failed, stopped early, left out a block or could not be read"
+            )
+        if not self._steps.kept_a_token:
+            return f"the watch selected no token in {watched} steps, so its observers hold nothing"
+        return None
+
+
+def _close(audience: Audience, observer: Observer, _: object, error: Any, __: object) -> None:
+    audience.close(observer, error)

@@ -1,0 +1,1 @@
+"""Patched runs, by replay or by ordinary forwards."""

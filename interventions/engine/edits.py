@@ -1,0 +1,111 @@
+"""What goes into a patched run and what comes out, whichever way it is computed."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from lenstap.instrument.model.unembedding import Unembedding
+
+Prompt = Sequence[int]
+
+
+@dataclass(frozen=True, eq=False)
+class Outputs:
+    """Some runs at their last token. With a head, logits are computed only when they are read."""
+
+    #: Final states [n, d_model] or, where `head` is None, the model's own logits.
+    rows: Tensor
+    head: Unembedding | None
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: Tensor | slice) -> "Outputs":
+        return Outputs(self.rows[index], self.head)
+
+    def logits(self) -> Tensor:
+        return self.rows.float() if self.head is None else self.head.logits(self.rows)
+
+    def logits_of(self, token_ids: Tensor) -> Tensor:
+        """[n, k] logits of the [n, k] tokens."""
+        if self.head is None:
+            return self.rows.gather(1, token_ids.to(self.rows.device)).float()
+        return self.head.logits_of(self.rows, token_ids)
+
+
+@dataclass(frozen=True, eq=False)
+class Recording:
+    """Unpatched runs of some prompts, padded on the right."""
+
+    prompts: Sequence[Prompt]
+    #: [prompt, position, width] by site. Heads lie side by side.
+    activations: dict[str, Tensor]
+    outputs: Outputs
+    #: Keys and values [prompt, head, position, d_head] by layer, where they can be reused.
+    cache: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
+
+    @cached_property
+    def lengths(self) -> Tensor:
+        return torch.tensor([len(prompt) for prompt in self.prompts])
+
+    def lookup(self, prompts: Sequence[Prompt]) -> "Recording | None":
+        """The same runs in another order, without keys and values, if all are here."""
+        places = {tuple(prompt): place for place, prompt in enumerate(self.prompts)}
+        if any(tuple(prompt) not in places for prompt in prompts):
+            return None
+        order = torch.tensor([places[tuple(prompt)] for prompt in prompts])
+        activations = {site: tensor[order] for site, tensor in self.activations.items()}
+        return Recording(prompts, activations, self.outputs[order])
+
+
+@dataclass(frozen=True, eq=False)
+class Edits:
+    """Many patched runs ("cells") at one site. Each cell overwrites one or more vectors."""
+
+    prompt: Tensor  # [cells], into the baseline
+    cell: Tensor  # [vectors]
+    position: Tensor  # [vectors]
+    #: [vectors], the head; 0 where a vector spans the whole activation.
+    part: Tensor
+    values: Tensor  # [vectors, width]
+
+    @classmethod
+    def one_each(cls, prompt: Tensor, position: Tensor, values: Tensor) -> "Edits":
+        cell = torch.arange(len(prompt))
+        return cls(prompt, cell, position, torch.zeros_like(cell), values)
+
+    def vectors(self, keep: Tensor) -> "Edits":
+        """The same cells, with only some of their vectors."""
+        return Edits(
+            self.prompt, self.cell[keep], self.position[keep], self.part[keep], self.values[keep]
+        )
+
+    def cells(self, chosen: Tensor) -> "Edits":
+        """Only the cells with these indices, numbered in that order."""
+        number = torch.full_like(self.prompt, -1)
+        number[chosen] = torch.arange(len(chosen))
+        kept = self.vectors(number[self.cell] >= 0)
+        return Edits(self.prompt[chosen], number[kept.cell], kept.position, kept.part, kept.values)
+
+    def first_positions(self) -> Tensor:
+        return torch.zeros_like(self.prompt).scatter_reduce(
+            0, self.cell, self.position, "amin", include_self=False
+        )
+
+    def overwritten(self, activation: Tensor) -> Tensor:
+        """The vectors that these would replace in a baseline's activation."""
+        parts: Tensor = activation.unflatten(-1, (-1, self.values.shape[-1]))
+        return parts[self.prompt[self.cell], self.position, self.part]
+
+    def hook(self, row: Tensor, slot: Tensor) -> Callable[..., Tensor]:
+        """A TransformerLens hook that writes each vector at its row and slot."""
+
+        def write(tensor: Tensor, hook: object) -> Tensor:
+            parts = tensor.reshape(*tensor.shape[:2], -1, self.values.shape[-1])
+            written: Tensor = parts.index_put((row, slot, self.part), self.values.to(parts))
+            return written.view_as(tensor)
+
+        return write

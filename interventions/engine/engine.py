@@ -1,0 +1,140 @@
+"""The one engine under sweeps and the causal test. Use it inside `evaluating(model)`."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from lenstap.core.errors import InputError, warn
+from lenstap.instrument.model.anatomy import Anatomy
+from lenstap.instrument.model.sites import find_site
+from lenstap.instrument.model.unembedding import Unembedding
+from lenstap.instrument.text.batching import by_length
+from lenstap.interventions.engine.edits import Edits, Outputs, Prompt, Recording
+from lenstap.interventions.engine.hooked import HookedRunner
+from lenstap.interventions.engine.replay import ReplayRunner
+from lenstap.interventions.engine.self_check import head_is_faithful, replay_objection
+
+DEFAULT_MEMORY_MB = 1024
+# Larger batches are no faster, and only delay progress and checkpoints.
+_USEFUL_TOKENS = {"cpu": 1024, "cuda": 32768}
+# Vectors of d_model that a block holds for each token at its peak, mostly in the MLP.
+_WORKING_VECTORS = 32
+# Vocabulary-sized float32 rows that a readout holds for each cell.
+_READOUT_ROWS = 8
+
+
+class Engine:
+    """Runs patches by replay where that is right for the model, and the ordinary way elsewhere.
+
+    Half of the memory budget is for baselines, a quarter for the batch that is running, and a
+    quarter for logits. The model's own weights are not counted.
+    """
+
+    def __init__(
+        self,
+        anatomy: Anatomy,
+        prompts: Sequence[Prompt],
+        *,
+        memory_mb: float = DEFAULT_MEMORY_MB,
+        fast: bool = True,
+    ) -> None:
+        if not memory_mb > 0:
+            raise InputError(f"memory_mb must be positive; got {memory_mb!r}")
+        self.anatomy, self._budget = anatomy, memory_mb * 2**20
+        self._vector_bytes = anatomy.d_model * anatomy.dtype.itemsize
+        self._useful_tokens = _USEFUL_TOKENS.get(anatomy.device.type, _USEFUL_TOKENS["cpu"])
+        scores = 2 * 4 * max(anatomy.n_heads, 1) * (max(map(len, prompts)) + 128)
+        self._working_bytes = _WORKING_VECTORS * self._vector_bytes + scores
+        self._batch_tokens = self._tokens_within(self._budget / 4, self._working_bytes)
+        #: The most cells whose whole distributions may be held at once.
+        self.readout_rows = max(1, int(self._budget / 4 / (_READOUT_ROWS * 4 * anatomy.vocab_size)))
+        #: Why replay is not in use, if it was asked for.
+        self.fallback: str | None = None
+        self._runner = self._choose_runner(prompts, fast)
+        if self.fallback:
+            warn(self.caveats[0])
+
+    @property
+    def name(self) -> str:
+        return "replay" if isinstance(self._runner, ReplayRunner) else "hooked"
+
+    @property
+    def caveats(self) -> list[str]:
+        if self.fallback is None:
+            return []
+        return [
+            f"{self.anatomy.name} is patched with ordinary hooked forwards, which are slower but "
+            f"give the same results: {self.fallback}."
+        ]
+
+    def chunks(self, lengths: Sequence[int], n_sites: int, *, copies: int = 1) -> list[list[int]]:
+        """Groups of prompts whose baselines fit the budget, `copies` baselines at a time."""
+        kept = (3 * self.anatomy.n_layers + n_sites) * self._vector_bytes
+        tokens = self._tokens_within(self._budget / 2, copies * kept + self._working_bytes)
+        # Each prompt's own distribution may be held too.
+        return [
+            chunk[at : at + self.readout_rows]
+            for chunk in by_length(lengths, tokens)
+            for at in range(0, len(chunk), self.readout_rows)
+        ]
+
+    def record(self, prompts: Sequence[Prompt], sites: Sequence[str]) -> Recording:
+        return self._runner.record(prompts, sites)
+
+    def run(self, baseline: Recording, site: str, edits: Edits) -> Iterator[tuple[Tensor, Outputs]]:
+        """Indices of cells and their outputs. A cell that cannot differ is left out."""
+        matters = (edits.values != edits.overwritten(baseline.activations[site])).any(-1).cpu()
+        found = find_site(self.anatomy, site)
+        if found.layer >= self.anatomy.n_layers - 1 and found.kind != "resid_pre":
+            # Past the last attention, nothing moves between positions.
+            matters &= edits.position == baseline.lengths[edits.prompt[edits.cell]] - 1
+        edits = edits.vectors(matters)
+        live = edits.cell.unique()
+        if not len(live):
+            return
+        # With gradients, every block's working memory stays.
+        tokens = self._batch_tokens // (self.anatomy.n_layers if edits.values.requires_grad else 1)
+        for cells, outputs in self._runner.run(baseline, site, edits.cells(live), max(tokens, 1)):
+            for at in range(0, len(cells), self.readout_rows):
+                rows = slice(at, at + self.readout_rows)
+                yield live[cells[rows]], outputs[rows]
+
+    def precision_caveats(self, outputs: Outputs, gap: float) -> list[str]:
+        """Warn if rounding in the model's dtype is over a twentieth of a logit difference."""
+        dtype = self.anatomy.dtype
+        if dtype.itemsize >= 4:
+            return []
+        rows = outputs.rows[:8].float()
+        if outputs.head is None:
+            size = rows.abs().mean()
+        else:
+            weight = outputs.head.weight[:: max(1, len(outputs.head.weight) // 64)].float()
+            size = (rows.to(weight.device)[:, None] * weight.diff(dim=0)).norm(dim=-1).mean()
+        # Each block rounds the stream afresh, so the errors add in quadrature.
+        noise = float(size) * torch.finfo(dtype).eps * self.anatomy.n_layers**0.5
+        if noise < abs(gap) / 20:
+            return []
+        caveat = (
+            f"In {str(dtype).removeprefix('torch.')}, rounding moves a logit difference by about "
+            f"{noise:.2g}, against a gap of {abs(gap):.2g}: small effects cannot be resolved. "
+            "Use float32."
+        )
+        warn(caveat)
+        return [caveat]
+
+    def _tokens_within(self, budget: float, bytes_per_token: int) -> int:
+        return max(1, min(self._useful_tokens, int(budget / bytes_per_token)))
+
+    def _choose_runner(self, prompts: Sequence[Prompt], fast: bool) -> HookedRunner | ReplayRunner:
+        head = Unembedding.of(self.anatomy)
+        if not head_is_faithful(self.anatomy, head, prompts[0]):
+            if fast:
+                self.fallback = "its logits are more than an unembedding of the final state"
+            return HookedRunner(self.anatomy, None)
+        if fast:
+            replay = ReplayRunner(self.anatomy, head)
+            self.fallback = replay_objection(replay, prompts, self._batch_tokens)
+            if self.fallback is None:
+                return replay
+        return HookedRunner(self.anatomy, head)

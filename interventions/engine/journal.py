@@ -1,0 +1,95 @@
+"""Long experiments as units of work: shown, saved as they finish, and split over ranks."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from lenstap.core import ranks
+from lenstap.core.errors import InputError, LenstapError, warn
+from lenstap.core.files import sealed
+from lenstap.core.result import digest
+from lenstap.instrument.model.anatomy import Anatomy
+from lenstap.instrument.model.provenance import weights_fingerprint
+
+Unit = TypeVar("Unit")
+
+# Raise this when a saved unit comes to mean something else: old ones are then computed afresh.
+_FORMAT = 1
+
+
+class Journal:
+    """Saved units sit under a hash of the experiment and the weights, so none is ever misused."""
+
+    def __init__(
+        self,
+        anatomy: Anatomy,
+        folder: str | Path | None,
+        *,
+        progress: bool = False,
+        split_ranks: bool = False,
+    ) -> None:
+        self._folder = None if folder is None else Path(folder)
+        self._model = folder and [weights_fingerprint(anatomy), _settings(anatomy)]
+        self._progress = progress and ranks.rank() == 0
+        self._split = split_ranks
+
+    def map(
+        self,
+        compute: Callable[[Unit], Tensor],
+        units: Sequence[Unit],
+        *,
+        experiment: object,
+        label: str,
+    ) -> list[Tensor]:
+        """`compute` of each unit, in order. `experiment` and `units` are plain JSON values."""
+        folder = None
+        if self._folder is not None:
+            folder = self._folder / digest([_FORMAT, self._model, experiment, units])[:24]
+            try:
+                folder.mkdir(parents=True, exist_ok=True)
+            except OSError as error:
+                raise InputError(f"cannot keep checkpoints in {self._folder}: {error}") from error
+        indices = range(len(units))
+        mine = indices[ranks.rank() :: ranks.world_size()] if self._split else indices
+        done = {}
+        for index in tqdm(mine, desc=label, disable=not self._progress, leave=False):
+            path = None if folder is None else folder / f"{index}.npz"
+            value = None if path is None else _read(path)
+            if value is None:
+                value = compute(units[index]).cpu()
+                if path is not None:
+                    _write(path, value)
+            done[index] = value
+        if self._split:
+            done = {index: value for part in ranks.gather(done) for index, value in part.items()}
+        return [done[index] for index in indices]
+
+
+def _read(path: Path) -> Tensor | None:
+    if not path.exists():
+        return None
+    try:
+        with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
+            return torch.from_numpy(archive["value"])
+    except Exception:  # The archive has a checksum, and damage shows as any of several errors.
+        warn(f"{path} is damaged, so its part of the experiment is computed again")
+        return None
+
+
+def _write(path: Path, value: Tensor) -> None:
+    try:
+        with sealed(path) as file:
+            np.savez(file, value=value.numpy())
+    except OSError as error:
+        raise LenstapError(f"cannot write {path}: {error}. Earlier work is kept.") from error
+
+
+def _settings(anatomy: Anatomy) -> list[str]:
+    """The model's config, less the line that an upgrade of transformers would change."""
+    lines = anatomy.config.to_json_string().splitlines()
+    return [line for line in lines if "transformers_version" not in line]

@@ -1,0 +1,219 @@
+"""Patched runs that compute only what a patch can change.
+
+A cell starts at its block and at its first patched position, and attends to the baseline's keys
+and values before that. Cells lie side by side in a row, kept apart by the attention mask. The
+model's own forward does the work, while the blocks below the patch hand their input on.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import DynamicCache
+from transformers.activations import NewGELUActivation
+
+from lenstap.core.errors import LenstapError
+from lenstap.instrument.hooks.hooks import Hooks
+from lenstap.instrument.hooks.taps import hidden_input
+from lenstap.instrument.model.anatomy import Anatomy
+from lenstap.instrument.model.sites import FINAL, block_site, find_site
+from lenstap.instrument.model.unembedding import Unembedding
+from lenstap.instrument.text.batching import pad_right
+from lenstap.interventions.engine.edits import Edits, Outputs, Prompt, Recording
+from lenstap.interventions.engine.hooked import HookedRunner, keeper, run_hooked, with_cache
+from lenstap.interventions.engine.packing import pack
+
+LayerCache = dict[int, tuple[Tensor, Tensor]]
+
+
+class _Recorder(DynamicCache):
+    def __init__(self) -> None:
+        super().__init__()
+        self.recorded: LayerCache = {}
+
+    def update(self, keys: Tensor, values: Tensor, layer: int, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+        self.recorded[layer] = keys.contiguous(), values.contiguous()
+        return keys, values
+
+
+class _Prefix(DynamicCache):
+    """Puts the baseline's keys and values before each row's own, and keeps nothing."""
+
+    def __init__(self, recorded: LayerCache, row_prompt: Tensor, length: int) -> None:
+        super().__init__()
+        self._recorded, self._row_prompt, self._length = recorded, row_prompt, length
+
+    def update(self, keys: Tensor, values: Tensor, layer: int, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+        return tuple(
+            torch.cat([old[self._row_prompt.to(old.device), :, : self._length], new], dim=2)
+            for old, new in zip(self._recorded[layer], (keys, values), strict=True)
+        )
+
+    def get_seq_length(self, *_: Any, **__: Any) -> int:
+        return self._length
+
+
+@dataclass(frozen=True, eq=False)
+class _Grid:
+    """What each [row, slot] of a batch holds. Padding is a cell of its own, with no prefix."""
+
+    cell: Tensor
+    position: Tensor
+    #: Recording positions below this one are visible.
+    start: Tensor
+
+    @classmethod
+    def of(
+        cls, shape: tuple[int, int], row: Tensor, offset: Tensor, start: Tensor, length: Tensor
+    ) -> "_Grid":
+        cell = torch.repeat_interleave(length)
+        step = torch.arange(len(cell)) - (length.cumsum(0) - length)[cell]
+        where = row[cell], offset[cell] + step
+        zeros = torch.zeros(shape, dtype=torch.long)
+        return cls(
+            (zeros - 1).index_put(where, cell),
+            zeros.index_put(where, start[cell] + step),
+            zeros.index_put(where, start[cell]),
+        )
+
+    def mask(self, prefix: int, like: Tensor) -> Tensor:
+        """Additive, [rows, 1, slots, prefix + slots]."""
+        cell, start = self.cell.to(like.device), self.start.to(like.device)
+        earlier = torch.arange(prefix, device=like.device) < start[:, :, None]
+        own = (cell[:, :, None] == cell[:, None, :]).tril()
+        hidden = ~torch.cat([earlier, own], dim=-1)[:, None]
+        return like.new_zeros(hidden.shape).masked_fill_(hidden, torch.finfo(like.dtype).min)
+
+
+class ReplayRunner:
+    """Right for models that mix positions by ordinary attention alone. `Engine` checks that."""
+
+    def __init__(self, anatomy: Anatomy, head: Unembedding) -> None:
+        self.anatomy, self.head = anatomy, head
+        self._extra_outputs: dict[int, int | None] = {}
+        self._fused = fused_activations(anatomy.trunk)
+        #: The most keys that a row may hold. GPT-Neo adds a mask of its own, which counts its
+        #: window in slots and so takes the cells that share a row for one long text.
+        self.most_keys: int | None = None
+        if isinstance(window := getattr(anatomy.config, "window_size", None), int) and window > 0:
+            self.most_keys = min(window, anatomy.context_length or window)
+
+    def record(self, prompts: Sequence[Prompt], sites: Sequence[str]) -> Recording:
+        needed = dict.fromkeys([*sites, *(self._entry(site)[0] for site in sites)])
+        activations: dict[str, Tensor] = {}
+        cache = _Recorder()
+        with Hooks() as hooks, standing_in(self._fused):
+            for layer, block in enumerate(self.anatomy.blocks):
+                hooks.after(block.module, partial(self._note_output, layer))
+            outputs = HookedRunner(self.anatomy, self.head).forward(
+                prompts, [keeper(activations, site) for site in needed], cache
+            )
+        if len(cache.recorded) != self.anatomy.n_layers:
+            raise LenstapError("not every block has keys and values of its own")
+        return Recording(prompts, activations, outputs, cache.recorded)
+
+    def run(
+        self, baseline: Recording, site: str, edits: Edits, max_tokens: int
+    ) -> Iterator[tuple[Tensor, Outputs]]:
+        start = edits.first_positions()
+        length = baseline.lengths[edits.prompt] - start
+        keys = int(start.max())
+        widest = max_tokens if self.most_keys is None else min(max_tokens, self.most_keys - keys)
+        packing = pack(tuple(edits.prompt.tolist()), tuple(length.tolist()), keys, widest)
+        # Each row also holds a copy of its prefix's keys and values, for one layer at a time.
+        most_rows = max(1, max_tokens // (packing.width + keys // 4))
+        rows = torch.arange(len(packing.row_prompt))
+        for batch in rows.tensor_split(-(len(rows) // -most_rows)):
+            cells = ((packing.row >= batch[0]) & (packing.row <= batch[-1])).nonzero()[:, 0]
+            row, offset = packing.row[cells] - batch[0], packing.offset[cells]
+            grid = _Grid.of((len(batch), packing.width), row, offset, start[cells], length[cells])
+            part = edits.cells(cells)
+            write = part.hook(row[part.cell], (offset - start[cells])[part.cell] + part.position)
+            read = row, offset + length[cells] - 1
+            with self._shortcuts(site, read):
+                final = self._forward(baseline, packing.row_prompt[batch], grid, site, write)
+            yield cells, Outputs(final[read], self.head)
+
+    def _forward(
+        self, baseline: Recording, row_prompt: Tensor, grid: _Grid, site: str, write: Any
+    ) -> Tensor:
+        entry, _ = self._entry(site)
+        device, where = self.anatomy.device, (row_prompt[:, None], grid.position)
+        stream = baseline.activations[entry][where]
+        prefix = int(grid.start.max())
+        forward = partial(
+            self.anatomy.trunk,
+            input_ids=pad_right(baseline.prompts, device)[0][where],
+            attention_mask=grid.mask(prefix, next(self.anatomy.embedding.parameters())),
+            position_ids=grid.position.to(device),
+            **with_cache(_Prefix(baseline.cache, row_prompt, prefix)),
+        )
+        kept: dict[str, Tensor] = {}
+        hooks = [(entry, lambda tensor, hook: stream), (site, write), keeper(kept, FINAL)]
+        run_hooked(self.anatomy, hooks, forward)
+        return kept[FINAL]
+
+    def _shortcuts(self, site: str, read: tuple[Tensor, Tensor]) -> AbstractContextManager[None]:
+        blocks, forwards = self.anatomy.blocks, dict(self._fused)
+        for layer in range(self._entry(site)[1]):
+            forwards[blocks[layer].module] = partial(hand_on, self._extra_outputs[layer])
+        # A patch inside the last MLP needs to find every token in its place.
+        if (mlp := blocks[-1].mlp) is not None and site != block_site("mlp_out", len(blocks) - 1):
+            forwards[mlp] = partial(only_at, read, mlp.forward)
+        return standing_in(forwards)
+
+    def _entry(self, site: str) -> tuple[str, int]:
+        """Where the baseline's stream is put back, and the first block that must run."""
+        found = find_site(self.anatomy, site)
+        if found.kind == "final":
+            return site, found.layer
+        if found.kind == "resid_post":
+            return site, found.layer + 1
+        return block_site("resid_pre", found.layer), found.layer
+
+    def _note_output(self, layer: int, _: object, output: Any) -> None:
+        self._extra_outputs[layer] = None if isinstance(output, Tensor) else len(output) - 1
+
+
+Forward = Callable[..., Any]
+
+
+@contextmanager
+def standing_in(forwards: Mapping[nn.Module, Forward]) -> Iterator[None]:
+    """Shadow each module's forward, minding one that accelerate has already put there."""
+    before = {module: vars(module).get("forward") for module in forwards}
+    try:
+        for module, forward in forwards.items():
+            vars(module)["forward"] = forward
+        yield
+    finally:
+        for module, earlier in before.items():
+            vars(module).pop("forward", None)
+            if earlier is not None:
+                vars(module)["forward"] = earlier
+
+
+def hand_on(extra_outputs: int | None, /, *args: Any, **kwargs: Any) -> Any:
+    """For a block below the patch. Some blocks return a tuple, with this many further items."""
+    hidden = hidden_input(args, kwargs)
+    return hidden if extra_outputs is None else (hidden, *[None] * extra_outputs)
+
+
+def only_at(read: tuple[Tensor, Tensor], forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    """For the last MLP, whose output matters only at the tokens that are read."""
+    if kwargs or len(args) != 1 or args[0].ndim != 3:
+        return forward(*args, **kwargs)
+    output = forward(args[0][read][None])
+    values = output if isinstance(output, Tensor) else output[0]
+    spread = values.new_zeros(args[0].shape).index_put(read, values.reshape(len(read[0]), -1))
+    return spread if isinstance(output, Tensor) else (spread, *output[1:])
+
+
+def fused_activations(model: nn.Module) -> dict[nn.Module, Forward]:
+    """GPT-2's GELU makes eight passes over its input, and torch has the same function in one."""
+    fused = partial(torch.nn.functional.gelu, approximate="tanh")
+    return {module: fused for module in model.modules() if type(module) is NewGELUActivation}

@@ -1,0 +1,1 @@
+"""Patching over grids of layers, positions and heads."""

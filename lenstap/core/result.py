@@ -1,0 +1,44 @@
+"""What every study returns: tidy tables, and how they were made."""
+
+import hashlib
+import html
+import json
+from dataclasses import dataclass, field, fields
+from typing import Any, ClassVar
+
+import pandas as pd
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Result:
+    """Subclasses add DataFrame fields. Each is saved as a CSV under the field's name."""
+
+    #: Names the report page that can draw these tables.
+    kind: ClassVar[str]
+    #: Model, versions and settings, as plain JSON values.
+    manifest: dict[str, Any] = field(default_factory=dict)
+    #: What a reader must know before trusting the tables, in whole sentences.
+    caveats: tuple[str, ...] = ()
+
+    @property
+    def tables(self) -> dict[str, pd.DataFrame]:
+        values = {item.name: getattr(self, item.name) for item in fields(self)}
+        return {name: value for name, value in values.items() if isinstance(value, pd.DataFrame)}
+
+    def __repr__(self) -> str:
+        sizes = ", ".join(f"{name}: {len(table)} rows" for name, table in self.tables.items())
+        return f"{type(self).__name__}({sizes})"
+
+    def _repr_html_(self) -> str:
+        caveats = "".join(f"<li>{html.escape(caveat)}</li>" for caveat in self.caveats)
+        tables = "".join(
+            f"<details{'' if index else ' open'}><summary><code>.{name}</code>, {len(table)} rows"
+            f"</summary>{table.to_html(max_rows=30, index=False, na_rep='')}</details>"
+            for index, (name, table) in enumerate(self.tables.items())
+        )
+        return f"<div><b>{type(self).__name__}</b>{tables}<ul>{caveats}</ul></div>"
+
+
+def digest(value: object) -> str:
+    """SHA-256 of plain JSON values."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()

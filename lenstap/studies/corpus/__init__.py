@@ -1,0 +1,1 @@
+"""Measures over a whole corpus."""

@@ -1,0 +1,110 @@
+"""Running many sequences while computing each prefix that they share only once.
+
+New tokens of all the sequences go through the model as one row. A mask lets each see only its
+own ancestors, so the cache is never copied and nothing is padded.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+
+from lenstap.instrument.model.anatomy import Anatomy
+from lenstap.studies.decisions.prompts import Tokens
+
+_ROOT = -1
+# More than the narrowest window of models that count slots and not positions (GPT-Neo's 256).
+_DECOY_TOKENS = 300
+
+
+class Separately:
+    """One ordinary forward for each sequence, which is right for every model."""
+
+    def __init__(self, anatomy: Anatomy) -> None:
+        self.anatomy = anatomy
+        #: Which tokens of the forward in progress end a sequence, for an observer.
+        self.ends: list[int] = []
+
+    def finals(self, sequences: Sequence[Tokens], last: Sequence[int]) -> Tensor:
+        """Final states at the `last` few tokens of each sequence, as [sum(last), d_model]."""
+        states = []
+        for sequence, count in zip(sequences, last, strict=True):
+            self.ends = [len(sequence) - 1]
+            token_ids = torch.tensor([sequence], device=self.anatomy.device)
+            states.append(self.anatomy.trunk(input_ids=token_ids, use_cache=False)[0][0, -count:])
+        return torch.cat(states)
+
+    def forget(self) -> None:
+        """Drop all that was computed after the stem."""
+
+
+class PrefixTree(Separately):
+    def __init__(self, anatomy: Anatomy, stem: Tokens) -> None:
+        """`stem` starts every sequence, and is kept throughout."""
+        super().__init__(anatomy)
+        self._stem = len(stem)
+        self._cache = DynamicCache()
+        #: Each token's slot in the cache, by its parent's slot and its id.
+        self._slots: dict[tuple[int, int], int] = {}
+        self._finals: list[Tensor] = []
+        if stem:
+            self.finals([stem], [1])
+
+    def finals(self, sequences: Sequence[Tokens], last: Sequence[int]) -> Tensor:
+        cached = len(self._slots)
+        paths = [self._path(sequence) for sequence in sequences]
+        if len(self._slots) > cached:
+            self._run(paths, cached)
+        slots = [slot for path, count in zip(paths, last, strict=True) for slot in path[-count:]]
+        return torch.stack([self._finals[slot] for slot in slots])
+
+    def forget(self) -> None:
+        self._cache.crop(self._stem - len(self._slots))
+        self._slots = dict(list(self._slots.items())[: self._stem])
+        del self._finals[self._stem :]
+
+    def _path(self, sequence: Tokens) -> list[int]:
+        slot = _ROOT
+        return [slot := self._slots.setdefault((slot, t), len(self._slots)) for t in sequence]
+
+    def _run(self, paths: list[list[int]], cached: int) -> None:
+        token_ids = torch.tensor([token for _, token in list(self._slots)[cached:]])
+        visible = torch.zeros(len(token_ids), len(self._slots), dtype=torch.bool)
+        for path in map(torch.tensor, paths):
+            new = path[path >= cached]
+            visible[new[:, None] - cached, path] = path <= new[:, None]
+        device, dtype = self.anatomy.device, self.anatomy.dtype
+        mask = torch.zeros(visible.shape, dtype=dtype).masked_fill(~visible, torch.finfo(dtype).min)
+        self.ends = [path[-1] - cached for path in paths]
+        output = self.anatomy.trunk(
+            input_ids=token_ids[None].to(device),
+            attention_mask=mask[None, None].to(device),
+            position_ids=(visible.sum(1)[None] - 1).to(device),
+            past_key_values=self._cache,
+            use_cache=True,
+        )
+        self._finals += output[0][0].unbind()
+
+
+def checked_tree(anatomy: Anatomy, stem: Tokens, longest: Tokens) -> PrefixTree | None:
+    """None unless a tree agrees with an ordinary forward on the longest sequence of the job.
+
+    Recurrent blocks, ALiBi and a sliding window shorter than that sequence do not.
+    """
+    rest, vocabulary = longest[len(stem) :], anatomy.vocab_size
+    decoys = [
+        (*stem, *((token + shift) % vocabulary for token in rest))
+        for shift in range(1, _DECOY_TOKENS // len(rest) + 2)
+    ]
+    expected = Separately(anatomy).finals([longest], [len(rest)]).float()
+    try:
+        tree = PrefixTree(anatomy, stem)
+        found = tree.finals([*decoys, longest], [*[1] * len(decoys), len(rest)])[len(decoys) :]
+        tree.forget()
+    except torch.OutOfMemoryError:
+        raise
+    except Exception:  # Each architecture rejects a mask or a cache in its own way.
+        return None
+    tolerance = max(1e-3, 8 * torch.finfo(anatomy.dtype).eps)
+    return tree if (found - expected).norm() <= tolerance * expected.norm() else None

@@ -1,0 +1,101 @@
+"""The one prompt that both interfaces get, and each label's tokens after it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from jinja2 import TemplateError
+
+from lenstap.core.errors import InputError, first_line
+from lenstap.instrument.text.encoding import encode
+from lenstap.studies.decisions.task import Message, Task
+
+Tokens = tuple[int, ...]
+
+_INSTRUCTION = (
+    "Classify the message. Answer with exactly one of these labels, spelled as it is here, and "
+    "give no explanation."
+)
+
+
+@dataclass(frozen=True)
+class Prompts:
+    #: One for each message.
+    tokens: list[Tokens]
+    #: Each label, ending in the token that closes an answer.
+    answers: list[Tokens]
+    stop_ids: frozenset[int]
+    #: Without a chat template, the model continues a list, and a line break ends its answer.
+    chat: bool
+    #: The prompt, with {message} where the message goes.
+    template: str
+
+
+def build_prompts(task: Task, tokenizer: Any, *, bos: bool | None, end_ids: Any) -> Prompts:
+    """`end_ids` is what the model's generation config says: an id, a list or None."""
+    chat = bool(getattr(tokenizer, "chat_template", None))
+    if chat and bos is None:
+        bos = False  # A chat template holds its own.
+
+    def prompt(text: str) -> str:
+        instruction = _instruction(task.labels)
+        if chat:
+            return _chat(tokenizer, instruction, task.examples, text)
+        shown = "".join(f"Message: {e.text}\nLabel: {e.label}\n\n" for e in task.examples)
+        return f"{instruction}\n\n{shown}Message: {text}\nLabel:"
+
+    def tokens(text: str) -> Tokens:
+        return tuple(encode(tokenizer, text, bos=bos))
+
+    template = prompt("{message}")
+    start = tokens(template)
+
+    def continuation(text: str) -> Tokens:
+        # In context where that is possible, since some tokenizers give a text a leading space.
+        whole = tokens(template + text)
+        if whole[: len(start)] == start:
+            return whole[len(start) :]
+        return tuple(encode(tokenizer, text, bos=False))
+
+    ends = [tokenizer.eos_token_id, *(end_ids if isinstance(end_ids, list) else [end_ids])]
+    if chat:
+        ends = [token for token in (_turn_end(tokenizer), *ends) if token is not None]
+        answers = [(*continuation(label), *ends[:1]) for label in task.labels]
+    else:
+        answers = [continuation(f" {label}\n") for label in task.labels]
+    if len(set(answers)) < len(answers):
+        raise InputError("two labels have the same tokens in this model, so it cannot choose")
+    each = [tokens(prompt(message.text)) for message in task.messages]
+    return Prompts(each, answers, frozenset(ends) - {None}, chat, template)
+
+
+def _instruction(labels: Mapping[str, str]) -> str:
+    lines = (f"{label}: {meaning}" if meaning else label for label, meaning in labels.items())
+    return f"{_INSTRUCTION}\n\n" + "\n".join(lines)
+
+
+def _chat(tokenizer: Any, instruction: str, examples: Sequence[Message], text: str) -> str:
+    said = [*(part for example in examples for part in (example.text, example.label)), text]
+    turns = [(("user", "assistant")[index % 2], part) for index, part in enumerate(said)]
+    try:
+        return _render(tokenizer, [("system", instruction), *turns])
+    except InputError:  # Some templates refuse a system turn.
+        return _render(tokenizer, [("user", f"{instruction}\n\n{said[0]}"), *turns[1:]])
+
+
+def _turn_end(tokenizer: Any) -> int | None:
+    """The special token that the template puts after an answer, which need not be EOS."""
+    rendered = _render(tokenizer, [("user", "?"), ("assistant", "{answer}")], ask=False)
+    after = encode(tokenizer, rendered.rpartition("{answer}")[2], bos=False)
+    return next((token for token in after if token in tokenizer.added_tokens_decoder), None)
+
+
+def _render(tokenizer: Any, turns: Sequence[tuple[str, str]], *, ask: bool = True) -> str:
+    conversation = [{"role": role, "content": content} for role, content in turns]
+    try:
+        rendered: str = tokenizer.apply_chat_template(
+            conversation, tokenize=False, add_generation_prompt=ask, enable_thinking=False
+        )
+    except TemplateError as error:
+        raise InputError(f"the model's chat template fails: {first_line(error)}") from error
+    return rendered
