@@ -9,6 +9,15 @@ ALPHA = 0.05
 _RESAMPLES = 2000
 # Resampled values held at a time.
 _BLOCK = 2**21
+# A gap this small beside the metric itself is rounding.
+_NO_GAP = 1e-6
+
+
+def recovery(patched: Array, clean: Array, corrupt: Array) -> Array:
+    """(patched − corrupt) / (clean − corrupt), or NaN where there is no gap to recover."""
+    gap = clean - corrupt
+    usable = np.abs(gap) > _NO_GAP * np.maximum(1, np.abs(clean))
+    return (patched - corrupt) / np.where(usable, gap, np.nan)
 
 
 def ratio_interval(top: Array, bottom: Array, seed: int) -> tuple[Array, Array]:

@@ -1,6 +1,6 @@
 """What goes into a patched run and what comes out, whichever way it is computed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -16,7 +16,8 @@ Prompt = Sequence[int]
 class Outputs:
     """Some runs at their last token. With a head, logits are computed only when they are read."""
 
-    #: Final states [n, d_model] or, where `head` is None, the model's own logits.
+    #: Final states [n, d_model] or, where `head` is None, the model's own logits. Where several
+    #: tokens are read, [n, tail, width].
     rows: Tensor
     head: Unembedding | None
 
@@ -46,6 +47,8 @@ class Recording:
     outputs: Outputs
     #: Keys and values [prompt, head, position, d_head] by layer, where they can be reused.
     cache: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    #: [prompt, position, width], added to the embeddings of these runs and of their patches.
+    noise: Tensor | None = None
 
     @cached_property
     def lengths(self) -> Tensor:
@@ -90,11 +93,6 @@ class Edits:
         kept = self.vectors(number[self.cell] >= 0)
         return Edits(self.prompt[chosen], number[kept.cell], kept.position, kept.part, kept.values)
 
-    def first_positions(self) -> Tensor:
-        return torch.zeros_like(self.prompt).scatter_reduce(
-            0, self.cell, self.position, "amin", include_self=False
-        )
-
     def overwritten(self, activation: Tensor) -> Tensor:
         """The vectors that these would replace in a baseline's activation."""
         parts: Tensor = activation.unflatten(-1, (-1, self.values.shape[-1]))
@@ -109,3 +107,11 @@ class Edits:
             return written.view_as(tensor)
 
         return write
+
+
+#: The same cells' vectors at each of some sites.
+Patches = Mapping[str, Edits]
+
+
+def prompts_of(patches: Patches) -> Tensor:
+    return next(iter(patches.values())).prompt

@@ -1,17 +1,18 @@
-"""The one engine under sweeps and the causal test. Use it inside `evaluating(model)`."""
+"""The one engine under every patching experiment. Use it inside `evaluating(model)`."""
 
 from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from lenstap.core.errors import InputError, warn
+from lenstap.core.errors import warn
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.sites import find_site
 from lenstap.instrument.model.unembedding import Unembedding
 from lenstap.instrument.text.batching import by_length
-from lenstap.interventions.engine.edits import Edits, Outputs, Prompt, Recording
-from lenstap.interventions.engine.hooked import HookedRunner
+from lenstap.interventions.engine.edits import Edits, Outputs, Patches, Prompt, Recording
+from lenstap.interventions.engine.execution import Execution
+from lenstap.interventions.engine.hooked import HookedRunner, SiteHook
 from lenstap.interventions.engine.replay import ReplayRunner
 from lenstap.interventions.engine.self_check import head_is_faithful, replay_objection
 
@@ -20,8 +21,9 @@ DEFAULT_MEMORY_MB = 1024
 _USEFUL_TOKENS = {"cpu": 1024, "cuda": 32768}
 # Vectors of d_model that a block holds for each token at its peak, mostly in the MLP.
 _WORKING_VECTORS = 32
-# Vocabulary-sized float32 rows that a readout holds for each cell.
+# Vocabulary-sized float32 rows that a readout holds for each token that it reads.
 _READOUT_ROWS = 8
+_REACH_OTHER_TOKENS = ("resid_pre", "k", "v")
 
 
 class Engine:
@@ -29,29 +31,38 @@ class Engine:
 
     Half of the memory budget is for baselines, a quarter for the batch that is running, and a
     quarter for logits. The model's own weights are not counted.
+
+    Args:
+        prompts: All that will be run.
+        sites: Those that will be patched. The self-check covers one of each kind.
+        tail: How many of each prompt's last tokens are read.
     """
 
     def __init__(
         self,
         anatomy: Anatomy,
         prompts: Sequence[Prompt],
+        how: Execution | None = None,
         *,
-        memory_mb: float = DEFAULT_MEMORY_MB,
+        sites: Sequence[str] = (),
+        tail: int = 1,
+        memory_mb: float | None = None,
         fast: bool = True,
     ) -> None:
-        if not memory_mb > 0:
-            raise InputError(f"memory_mb must be positive; got {memory_mb!r}")
-        self.anatomy, self._budget = anatomy, memory_mb * 2**20
+        how = how or Execution(memory_mb=memory_mb, fast=fast)
+        self.anatomy, self._tail = anatomy, tail
+        self._budget = how.budget_mb(anatomy.device) * 2**20
         self._vector_bytes = anatomy.d_model * anatomy.dtype.itemsize
         self._useful_tokens = _USEFUL_TOKENS.get(anatomy.device.type, _USEFUL_TOKENS["cpu"])
         scores = 2 * 4 * max(anatomy.n_heads, 1) * (max(map(len, prompts)) + 128)
         self._working_bytes = _WORKING_VECTORS * self._vector_bytes + scores
         self._batch_tokens = self._tokens_within(self._budget / 4, self._working_bytes)
+        readout_bytes = _READOUT_ROWS * 4 * anatomy.vocab_size * tail
         #: The most cells whose whole distributions may be held at once.
-        self.readout_rows = max(1, int(self._budget / 4 / (_READOUT_ROWS * 4 * anatomy.vocab_size)))
+        self.readout_rows = max(1, int(self._budget / 4 / readout_bytes))
         #: Why replay is not in use, if it was asked for.
         self.fallback: str | None = None
-        self._runner = self._choose_runner(prompts, fast)
+        self._hooked, self._runner = self._choose_runner(prompts, sites, how.fast)
         if self.fallback:
             warn(self.caveats[0])
 
@@ -69,7 +80,10 @@ class Engine:
         ]
 
     def chunks(self, lengths: Sequence[int], n_sites: int, *, copies: int = 1) -> list[list[int]]:
-        """Groups of prompts whose baselines fit the budget, `copies` baselines at a time."""
+        """Groups of prompts whose baselines fit the budget, `copies` baselines at a time.
+
+        `n_sites` counts the vectors of d_model that are recorded for each token.
+        """
         kept = (3 * self.anatomy.n_layers + n_sites) * self._vector_bytes
         tokens = self._tokens_within(self._budget / 2, copies * kept + self._working_bytes)
         # Each prompt's own distribution may be held too.
@@ -79,23 +93,34 @@ class Engine:
             for at in range(0, len(chunk), self.readout_rows)
         ]
 
-    def record(self, prompts: Sequence[Prompt], sites: Sequence[str]) -> Recording:
-        return self._runner.record(prompts, sites)
+    def record(
+        self, prompts: Sequence[Prompt], sites: Sequence[str], noise: Tensor | None = None
+    ) -> Recording:
+        """Unpatched runs. `noise` [prompt, position, width] is added to the embeddings."""
+        return self._runner.record(prompts, sites, noise)
+
+    def forward(self, prompts: Sequence[Prompt], hooks: Sequence[SiteHook]) -> Outputs:
+        """One ordinary forward, padded on the right, with gradients if they are enabled."""
+        return self._hooked.forward(prompts, hooks)
 
     def run(self, baseline: Recording, site: str, edits: Edits) -> Iterator[tuple[Tensor, Outputs]]:
         """Indices of cells and their outputs. A cell that cannot differ is left out."""
-        matters = (edits.values != edits.overwritten(baseline.activations[site])).any(-1).cpu()
-        found = find_site(self.anatomy, site)
-        if found.layer >= self.anatomy.n_layers - 1 and found.kind != "resid_pre":
-            # Past the last attention, nothing moves between positions.
-            matters &= edits.position == baseline.lengths[edits.prompt[edits.cell]] - 1
-        edits = edits.vectors(matters)
-        live = edits.cell.unique()
+        differs = (edits.values != edits.overwritten(baseline.activations[site])).any(-1).cpu()
+        return self.run_together(baseline, {site: edits.vectors(differs)})
+
+    def run_together(
+        self, baseline: Recording, patches: Patches
+    ) -> Iterator[tuple[Tensor, Outputs]]:
+        """As `run`, for cells that each write at several sites. All have the same `prompt`."""
+        patches = {site: self._in_reach(baseline, site, e) for site, e in patches.items()}
+        live = torch.cat([edits.cell for edits in patches.values()]).unique()
         if not len(live):
             return
-        # With gradients, every block's working memory stays.
-        tokens = self._batch_tokens // (self.anatomy.n_layers if edits.values.requires_grad else 1)
-        for cells, outputs in self._runner.run(baseline, site, edits.cells(live), max(tokens, 1)):
+        patches = {site: edits.cells(live) for site, edits in patches.items() if len(edits.cell)}
+        tokens = self._batch_tokens
+        if any(edits.values.requires_grad for edits in patches.values()):
+            tokens //= self.anatomy.n_layers  # Every block's working memory stays.
+        for cells, outputs in self._runner.run(baseline, patches, max(tokens, 1)):
             for at in range(0, len(cells), self.readout_rows):
                 rows = slice(at, at + self.readout_rows)
                 yield live[cells[rows]], outputs[rows]
@@ -105,7 +130,7 @@ class Engine:
         dtype = self.anatomy.dtype
         if dtype.itemsize >= 4:
             return []
-        rows = outputs.rows[:8].float()
+        rows = outputs.rows.flatten(0, -2)[:8].float()
         if outputs.head is None:
             size = rows.abs().mean()
         else:
@@ -123,18 +148,29 @@ class Engine:
         warn(caveat)
         return [caveat]
 
+    def _in_reach(self, baseline: Recording, site: str, edits: Edits) -> Edits:
+        """Past the last attention, nothing moves to the tokens that are read."""
+        found = find_site(self.anatomy, site)
+        if found.layer < self.anatomy.n_layers - 1 or found.kind in _REACH_OTHER_TOKENS:
+            return edits
+        first_read = baseline.lengths[edits.prompt[edits.cell]] - self._tail
+        return edits.vectors(edits.position >= first_read)
+
     def _tokens_within(self, budget: float, bytes_per_token: int) -> int:
         return max(1, min(self._useful_tokens, int(budget / bytes_per_token)))
 
-    def _choose_runner(self, prompts: Sequence[Prompt], fast: bool) -> HookedRunner | ReplayRunner:
+    def _choose_runner(
+        self, prompts: Sequence[Prompt], sites: Sequence[str], fast: bool
+    ) -> tuple[HookedRunner, HookedRunner | ReplayRunner]:
         head = Unembedding.of(self.anatomy)
         if not head_is_faithful(self.anatomy, head, prompts[0]):
             if fast:
                 self.fallback = "its logits are more than an unembedding of the final state"
-            return HookedRunner(self.anatomy, None)
-        if fast:
-            replay = ReplayRunner(self.anatomy, head)
-            self.fallback = replay_objection(replay, prompts, self._batch_tokens)
-            if self.fallback is None:
-                return replay
-        return HookedRunner(self.anatomy, head)
+            hooked = HookedRunner(self.anatomy, None, self._tail)
+            return hooked, hooked
+        hooked = HookedRunner(self.anatomy, head, self._tail)
+        if not fast:
+            return hooked, hooked
+        replay = ReplayRunner(hooked)
+        self.fallback = replay_objection(replay, prompts, self._batch_tokens)
+        return hooked, hooked if self.fallback else replay

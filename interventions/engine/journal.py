@@ -38,6 +38,14 @@ class Journal:
         self._progress = progress and ranks.rank() == 0
         self._split = split_ranks
 
+    @staticmethod
+    def make_folder(folder: Path) -> Path:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(f"cannot keep checkpoints in {folder}: {error}") from error
+        return folder
+
     def map(
         self,
         compute: Callable[[Unit], Tensor],
@@ -49,11 +57,8 @@ class Journal:
         """`compute` of each unit, in order. `experiment` and `units` are plain JSON values."""
         folder = None
         if self._folder is not None:
-            folder = self._folder / digest([_FORMAT, self._model, experiment, units])[:24]
-            try:
-                folder.mkdir(parents=True, exist_ok=True)
-            except OSError as error:
-                raise InputError(f"cannot keep checkpoints in {self._folder}: {error}") from error
+            name = digest([_FORMAT, self._model, experiment, units])[:24]
+            folder = self.make_folder(self._folder / name)
         indices = range(len(units))
         mine = indices[ranks.rank() :: ranks.world_size()] if self._split else indices
         done = {}

@@ -1,4 +1,4 @@
-"""What a sweep reads from the last token's logits."""
+"""What is read from the logits of a run. Every readout is differentiable."""
 
 from collections.abc import Callable
 
@@ -14,34 +14,32 @@ UserMetric = Callable[[Tensor, Tensor], Tensor]
 Readout = Callable[[Outputs, Tensor], Tensor]
 
 
-def logit_difference(outputs: Outputs, answers: Tensor) -> Tensor:
-    logits = outputs.logits_of(answers)
-    return logits[:, 0] - logits[:, 1]
+def answer_score(outputs: Outputs, token_ids: Tensor, weights: Tensor, *, in_logs: bool) -> Tensor:
+    """The weighted sum of some answers' probabilities, or of their logarithms.
+
+    `token_ids` is [n, tail, answers], with -1 where nothing is read; `weights` is [n, answers].
+    """
+    if in_logs and token_ids.shape[1] == 1:
+        # The weights sum to zero, so the softmax's normaliser cancels: no vocabulary is needed.
+        scores = outputs.logits_of(token_ids[:, 0].clamp_min(0))
+    else:
+        log_p = outputs.logits().log_softmax(-1).view(*token_ids.shape[:2], -1)
+        token_ids = token_ids.to(log_p.device)
+        scores = log_p.gather(2, token_ids.clamp_min(0)).where(token_ids >= 0, 0).sum(1)
+    return ((scores if in_logs else scores.exp()) * weights.to(scores.device)).sum(-1)
 
 
 class Divergence:
     """KL(reference ‖ other), in nats, from each of some reference distributions."""
 
     def __init__(self, reference_logits: Tensor) -> None:
-        self._log_p = reference_logits.log_softmax(-1)
+        self._log_p = reference_logits.detach().log_softmax(-1)
         self._p = self._log_p.exp()
 
     def __call__(self, logits: Tensor, reference: Tensor) -> Tensor:
         reference = reference.to(logits.device)
         difference = self._log_p.index_select(0, reference).sub_(logits.log_softmax(-1))
         return difference.mul_(self._p.index_select(0, reference)).sum(-1)
-
-
-def readout(
-    metric: str | UserMetric, pairs: Tensor, answers: Tensor | None, clean: Outputs
-) -> Readout:
-    """The metric for one chunk, whose prompts are the given pairs."""
-    if callable(metric):
-        return lambda outputs, prompt: call_metric(metric, outputs.logits(), pairs[prompt])
-    if answers is not None:
-        return lambda outputs, prompt: logit_difference(outputs, answers[pairs[prompt]])
-    divergence = Divergence(clean.logits())
-    return lambda outputs, prompt: divergence(outputs.logits(), prompt)
 
 
 def call_metric(metric: UserMetric, logits: Tensor, pair: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ model's own forward does the work, while the blocks below the patch hand their i
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -19,12 +19,16 @@ from transformers.activations import NewGELUActivation
 from lenstap.core.errors import LenstapError
 from lenstap.instrument.hooks.hooks import Hooks
 from lenstap.instrument.hooks.taps import hidden_input
-from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.sites import FINAL, block_site, find_site
-from lenstap.instrument.model.unembedding import Unembedding
 from lenstap.instrument.text.batching import pad_right
-from lenstap.interventions.engine.edits import Edits, Outputs, Prompt, Recording
-from lenstap.interventions.engine.hooked import HookedRunner, keeper, run_hooked, with_cache
+from lenstap.interventions.engine.edits import Outputs, Patches, Prompt, Recording, prompts_of
+from lenstap.interventions.engine.hooked import (
+    HookedRunner,
+    SiteHook,
+    keeper,
+    run_hooked,
+    with_cache,
+)
 from lenstap.interventions.engine.packing import pack
 
 LayerCache = dict[int, tuple[Tensor, Tensor]]
@@ -45,11 +49,14 @@ class _Prefix(DynamicCache):
 
     def __init__(self, recorded: LayerCache, row_prompt: Tensor, length: int) -> None:
         super().__init__()
-        self._recorded, self._row_prompt, self._length = recorded, row_prompt, length
+        self._recorded, self._length = recorded, length
+        # Moved once, since each move waits for the device.
+        devices = {keys.device for keys, _ in recorded.values()}
+        self._row_prompt = {device: row_prompt.to(device) for device in devices}
 
     def update(self, keys: Tensor, values: Tensor, layer: int, *_: Any, **__: Any) -> Any:  # type: ignore[override]
         return tuple(
-            torch.cat([old[self._row_prompt.to(old.device), :, : self._length], new], dim=2)
+            torch.cat([old[self._row_prompt[old.device], :, : self._length], new], dim=2)
             for old, new in zip(self._recorded[layer], (keys, values), strict=True)
         )
 
@@ -92,8 +99,8 @@ class _Grid:
 class ReplayRunner:
     """Right for models that mix positions by ordinary attention alone. `Engine` checks that."""
 
-    def __init__(self, anatomy: Anatomy, head: Unembedding) -> None:
-        self.anatomy, self.head = anatomy, head
+    def __init__(self, hooked: HookedRunner) -> None:
+        self.hooked, self.anatomy = hooked, (anatomy := hooked.anatomy)
         self._extra_outputs: dict[int, int | None] = {}
         self._fused = fused_activations(anatomy.trunk)
         #: The most keys that a row may hold. GPT-Neo adds a mask of its own, which counts its
@@ -102,28 +109,30 @@ class ReplayRunner:
         if isinstance(window := getattr(anatomy.config, "window_size", None), int) and window > 0:
             self.most_keys = min(window, anatomy.context_length or window)
 
-    def record(self, prompts: Sequence[Prompt], sites: Sequence[str]) -> Recording:
-        needed = dict.fromkeys([*sites, *(self._entry(site)[0] for site in sites)])
-        activations: dict[str, Tensor] = {}
+    def record(
+        self, prompts: Sequence[Prompt], sites: Sequence[str], noise: Tensor | None = None
+    ) -> Recording:
+        needed = list(dict.fromkeys([*sites, *(self._entry(site)[0] for site in sites)]))
         cache = _Recorder()
         with Hooks() as hooks, standing_in(self._fused):
             for layer, block in enumerate(self.anatomy.blocks):
                 hooks.after(block.module, partial(self._note_output, layer))
-            outputs = HookedRunner(self.anatomy, self.head).forward(
-                prompts, [keeper(activations, site) for site in needed], cache
-            )
+            recording = self.hooked.record(prompts, needed, noise, cache)
         if len(cache.recorded) != self.anatomy.n_layers:
             raise LenstapError("not every block has keys and values of its own")
-        return Recording(prompts, activations, outputs, cache.recorded)
+        return replace(recording, cache=cache.recorded)
 
     def run(
-        self, baseline: Recording, site: str, edits: Edits, max_tokens: int
+        self, baseline: Recording, patches: Patches, max_tokens: int
     ) -> Iterator[tuple[Tensor, Outputs]]:
-        start = edits.first_positions()
-        length = baseline.lengths[edits.prompt] - start
+        prompt = prompts_of(patches)
+        start = (baseline.lengths[prompt] - self.hooked.tail).clamp_min(0)
+        for edits in patches.values():
+            start = start.scatter_reduce(0, edits.cell, edits.position, "amin")
+        length = baseline.lengths[prompt] - start
         keys = int(start.max())
         widest = max_tokens if self.most_keys is None else min(max_tokens, self.most_keys - keys)
-        packing = pack(tuple(edits.prompt.tolist()), tuple(length.tolist()), keys, widest)
+        packing = pack(tuple(prompt.tolist()), tuple(length.tolist()), keys, widest)
         # Each row also holds a copy of its prefix's keys and values, for one layer at a time.
         most_rows = max(1, max_tokens // (packing.width + keys // 4))
         rows = torch.arange(len(packing.row_prompt))
@@ -131,17 +140,24 @@ class ReplayRunner:
             cells = ((packing.row >= batch[0]) & (packing.row <= batch[-1])).nonzero()[:, 0]
             row, offset = packing.row[cells] - batch[0], packing.offset[cells]
             grid = _Grid.of((len(batch), packing.width), row, offset, start[cells], length[cells])
-            part = edits.cells(cells)
-            write = part.hook(row[part.cell], (offset - start[cells])[part.cell] + part.position)
-            read = row, offset + length[cells] - 1
-            with self._shortcuts(site, read):
-                final = self._forward(baseline, packing.row_prompt[batch], grid, site, write)
-            yield cells, Outputs(final[read], self.head)
+            shift, writes = offset - start[cells], []
+            for site, edits in patches.items():
+                part = edits.cells(cells)
+                writes.append((site, part.hook(row[part.cell], shift[part.cell] + part.position)))
+            read = self.hooked.read_at(row, offset, length[cells])
+            final = self._forward(baseline, packing.row_prompt[batch], grid, writes, read)
+            yield cells, Outputs(final, self.hooked.head)
 
     def _forward(
-        self, baseline: Recording, row_prompt: Tensor, grid: _Grid, site: str, write: Any
+        self,
+        baseline: Recording,
+        row_prompt: Tensor,
+        grid: _Grid,
+        writes: Sequence[SiteHook],
+        read: tuple[Tensor, Tensor],
     ) -> Tensor:
-        entry, _ = self._entry(site)
+        sites = [site for site, _ in writes]
+        entry, first_block = min(map(self._entry, sites), key=lambda entry: entry[1])
         device, where = self.anatomy.device, (row_prompt[:, None], grid.position)
         stream = baseline.activations[entry][where]
         prefix = int(grid.start.max())
@@ -153,16 +169,21 @@ class ReplayRunner:
             **with_cache(_Prefix(baseline.cache, row_prompt, prefix)),
         )
         kept: dict[str, Tensor] = {}
-        hooks = [(entry, lambda tensor, hook: stream), (site, write), keeper(kept, FINAL)]
-        run_hooked(self.anatomy, hooks, forward)
-        return kept[FINAL]
+        hooks = [(entry, lambda tensor, hook: stream), *writes, keeper(kept, FINAL)]
+        with self._shortcuts(first_block, sites, read):
+            run_hooked(self.anatomy, hooks, forward)
+        return kept[FINAL][read]
 
-    def _shortcuts(self, site: str, read: tuple[Tensor, Tensor]) -> AbstractContextManager[None]:
+    def _shortcuts(
+        self, first_block: int, sites: Sequence[str], read: tuple[Tensor, Tensor]
+    ) -> AbstractContextManager[None]:
         blocks, forwards = self.anatomy.blocks, dict(self._fused)
-        for layer in range(self._entry(site)[1]):
+        for layer in range(first_block):
             forwards[blocks[layer].module] = partial(hand_on, self._extra_outputs[layer])
         # A patch inside the last MLP needs to find every token in its place.
-        if (mlp := blocks[-1].mlp) is not None and site != block_site("mlp_out", len(blocks) - 1):
+        found = [find_site(self.anatomy, site) for site in sites]
+        inside = any(s.layer == len(blocks) - 1 and s.kind in ("mlp_out", "neurons") for s in found)
+        if (mlp := blocks[-1].mlp) is not None and not inside:
             forwards[mlp] = partial(only_at, read, mlp.forward)
         return standing_in(forwards)
 
@@ -207,9 +228,9 @@ def only_at(read: tuple[Tensor, Tensor], forward: Forward, /, *args: Any, **kwar
     """For the last MLP, whose output matters only at the tokens that are read."""
     if kwargs or len(args) != 1 or args[0].ndim != 3:
         return forward(*args, **kwargs)
-    output = forward(args[0][read][None])
+    output = forward(args[0][read].flatten(0, -2)[None])
     values = output if isinstance(output, Tensor) else output[0]
-    spread = values.new_zeros(args[0].shape).index_put(read, values.reshape(len(read[0]), -1))
+    spread = values.new_zeros(args[0].shape).index_put(read, values.reshape(*read[0].shape, -1))
     return spread if isinstance(output, Tensor) else (spread, *output[1:])
 
 

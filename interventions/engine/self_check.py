@@ -42,7 +42,7 @@ def replay_objection(
         return (
             f"its attention window of {replay.most_keys} tokens is under twice the longest prompt"
         )
-    hooked = HookedRunner(anatomy, replay.head)
+    hooked = replay.hooked
     sites = [block_site("resid_pre", 0), block_site("resid_post", (anatomy.n_layers - 1) // 2)]
     try:
         baseline = replay.record([longest], sites)
@@ -76,7 +76,7 @@ def _trial_edits(baseline: Recording, site: str) -> Edits:
 def _finals(
     runner: ReplayRunner, baseline: Recording, site: str, edits: Edits, tokens: int
 ) -> Tensor:
-    batches = list(runner.run(baseline, site, edits, tokens))
+    batches = list(runner.run(baseline, {site: edits}, tokens))
     order = torch.cat([cells for cells, _ in batches]).argsort()
     return torch.cat([outputs.rows for _, outputs in batches])[order]
 

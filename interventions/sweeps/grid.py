@@ -15,7 +15,8 @@ from lenstap.instrument.model.sites import block_site
 from lenstap.interventions.engine.edits import Edits, Outputs, Prompt, Recording
 from lenstap.interventions.engine.engine import Engine
 from lenstap.interventions.engine.hooked import HookedRunner
-from lenstap.interventions.engine.metrics import Readout, UserMetric, readout
+from lenstap.interventions.engine.metrics import Readout
+from lenstap.interventions.engine.task import Task
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,12 +99,11 @@ class GridRunner:
         self,
         engine: Engine,
         grid: Grid,
-        metric: str | UserMetric,
-        answers: Tensor | None,
+        task: Task,
         *,
         exact: bool,
     ) -> None:
-        self._engine, self._grid, self._metric, self._answers = engine, grid, metric, answers
+        self._engine, self._grid, self._task = engine, grid, task
         self._exact = exact
         self._chunk: _Chunk | None = None
 
@@ -145,7 +145,7 @@ class GridRunner:
         source = target.lookup(sources) or self._engine.record(sources, grid.sites)
         source.cache.clear()
         clean, corrupt = (source, target) if grid.denoise else (target, source)
-        read = readout(self._metric, torch.tensor(pairs), self._answers, clean.outputs)
+        read = self._task.readout(pairs, clean.outputs)
         ends = torch.stack([read(run.outputs, every) for run in (clean, corrupt)], dim=1).cpu()
         slopes = None if self._exact else gradients(self._engine.anatomy, target, grid.sites, read)
         return _Chunk(pairs, source, target, read, ends, slopes)

@@ -20,6 +20,7 @@ from lenstap.interventions.engine.engine import DEFAULT_MEMORY_MB, Engine
 from lenstap.interventions.engine.journal import Journal
 from lenstap.interventions.engine.metrics import UserMetric, call_metric
 from lenstap.interventions.engine.prompts import Speller, answer_ids
+from lenstap.interventions.engine.task import Task
 from lenstap.interventions.sweeps.grid import Grid, GridRunner
 from lenstap.interventions.sweeps.tables import SweepValues
 
@@ -81,6 +82,11 @@ def sweep(
     require_choice("method", method, ("exact", "attribution"))
     require_count("seed", seed, least=0)
     _check_metric(metric, answers, method, direction)
+    task = Task.of(
+        model, clean, corrupt, answers=answers, metric=metric, tokenizer=tokenizer, bos=bos
+    )
+    if task.tail > 1:
+        raise InputError("an answer must be one token")
     anatomy = Anatomy.of(model)
     speller = Speller(model, anatomy, tokenizer, bos)
     clean, corrupt = speller.prompts(clean, "clean"), speller.prompts(corrupt, "corrupt")
@@ -111,8 +117,7 @@ def sweep(
     with evaluating(anatomy.model):
         exact = method == "exact"
         engine = Engine(anatomy, [*clean, *corrupt], memory_mb=memory_mb, fast=fast and exact)
-        answer_tensor = None if answers is None else torch.tensor(answers)
-        runner = GridRunner(engine, grid, metric, answer_tensor, exact=exact)
+        runner = GridRunner(engine, grid, task, exact=exact)
         units = runner.units()
         signature = _signature(metric, anatomy, len(clean)) if checkpoint else None
         parts = Journal(anatomy, checkpoint, progress=progress).map(

@@ -1,0 +1,194 @@
+"""Clean and corrupt prompts and a metric: what every patching experiment starts from."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lenstap.core.errors import InputError, require_choice, warn
+from lenstap.instrument.model.anatomy import Anatomy
+from lenstap.instrument.model.provenance import make_manifest
+from lenstap.interventions.engine.answers import (
+    Continuation,
+    Sides,
+    answer_table,
+    continuations,
+    read_answers,
+)
+from lenstap.interventions.engine.edits import Outputs, Prompt
+from lenstap.interventions.engine.metrics import (
+    Divergence,
+    Readout,
+    UserMetric,
+    answer_score,
+    call_metric,
+)
+from lenstap.interventions.engine.prompts import Speller
+from lenstap.interventions.statistics import Array, ratio_interval, recovery
+
+METRICS = ("logit_diff", "kl", "prob_diff", "prob")
+_FEW_PAIRS = 10
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """Pairs of prompts, as the runs that score them.
+
+    An answer of several tokens is scored on its prompt followed by all but its last token, so a
+    pair may need several runs, read at their last `tail` tokens. A pair's metric is the sum over
+    its runs. With answers of one token, or none, runs and pairs are the same.
+    """
+
+    anatomy: Anatomy
+    speller: Speller
+    #: The clean and the corrupt prompt of each pair.
+    prompts: Sequence[tuple[Prompt, Prompt]]
+    answers: Sequence[Sides] | None
+    metric: str | UserMetric
+
+    @classmethod
+    def of(
+        cls,
+        model: Any,
+        clean: Any,
+        corrupt: Any,
+        *,
+        answers: Any = None,
+        metric: str | UserMetric = "logit_diff",
+        tokenizer: Any = None,
+        bos: bool | None = None,
+    ) -> "Task":
+        """From a user's arguments. Without `corrupt`, each prompt is paired with itself."""
+        if not callable(metric):
+            require_choice("metric", metric, METRICS)
+        needs_answers = not callable(metric) and metric != "kl"
+        if needs_answers and answers is None:
+            raise InputError(f'the metric {metric} needs answers; or choose metric="kl"')
+        anatomy = Anatomy.of(model)
+        speller = Speller(model, anatomy, tokenizer, bos)
+        clean = speller.prompts(clean, "clean")
+        corrupt = clean if corrupt is None else speller.prompts(corrupt, "corrupt")
+        if len(clean) != len(corrupt):
+            raise InputError(f"got {len(clean)} clean prompts and {len(corrupt)} corrupt ones")
+        sides = None
+        if needs_answers:
+            sides = read_answers(speller, answers, clean, paired=metric != "prob")
+        task = cls(anatomy, speller, list(zip(clean, corrupt, strict=True)), sides, metric)
+        if task.tail > 1:
+            speller.checked(max(task.every_run, key=len), "a prompt with its answer")
+        return task
+
+    @property
+    def n_pairs(self) -> int:
+        return len(self.prompts)
+
+    @cached_property
+    def pair(self) -> list[int]:
+        """The pair that each run belongs to."""
+        return [pair for pair, _ in self._runs]
+
+    @cached_property
+    def clean(self) -> list[Prompt]:
+        """The token ids of each clean run."""
+        return [[*self.prompts[pair][0], *after.tokens] for pair, after in self._runs]
+
+    @cached_property
+    def corrupt(self) -> list[Prompt]:
+        return [[*self.prompts[pair][1], *after.tokens] for pair, after in self._runs]
+
+    @property
+    def every_run(self) -> list[Prompt]:
+        return [*self.clean, *self.corrupt]
+
+    @cached_property
+    def tail(self) -> int:
+        return 1 + max(len(after.tokens) for _, after in self._runs)
+
+    def runs_of(self, pairs: Sequence[int]) -> list[int]:
+        wanted = set(pairs)
+        return [run for run, pair in enumerate(self.pair) if pair in wanted]
+
+    def readout(self, runs: Sequence[int], clean: Outputs) -> Readout:
+        """The metric for a chunk of runs, given their unpatched clean outputs."""
+        metric, index = self.metric, torch.tensor(runs)
+        if callable(metric):
+            return lambda outputs, place: call_metric(metric, outputs.logits(), index[place])
+        if metric == "kl":
+            divergence = Divergence(clean.logits())
+            return lambda outputs, place: divergence(outputs.logits(), place)
+        token_ids, weights = (table[index] for table in self._answer_table)
+        in_logs = metric == "logit_diff"
+        return lambda outputs, place: answer_score(
+            outputs, token_ids[place], weights[place], in_logs=in_logs
+        )
+
+    def by_pair(self, values: Tensor) -> Tensor:
+        """[runs, ...] values of the metric, summed to [pairs, ...] in float64."""
+        total = torch.zeros(self.n_pairs, *values.shape[1:], dtype=torch.float64)
+        return total.index_add_(0, torch.tensor(self.pair), values.cpu().double())
+
+    def signature(self) -> list[Any]:
+        """Plain values that tell this task from any other, for a journal."""
+        if not callable(self.metric):
+            return [self.prompts, self.answers, self.metric]
+        # A function cannot be hashed, but its values on fixed logits tell it from another.
+        noise = torch.randn(1, self.anatomy.vocab_size, generator=torch.Generator().manual_seed(0))
+        logits, pairs = noise.to(self.anatomy.device), torch.arange(self.n_pairs)[:, None]
+        return [self.prompts, [float(call_metric(self.metric, logits.clone(), p)) for p in pairs]]
+
+    def manifest(self, **settings: Any) -> dict[str, Any]:
+        metric = self.metric
+        return make_manifest(
+            self.anatomy,
+            [self.prompts, self.answers],
+            metric=metric if isinstance(metric, str) else getattr(metric, "__name__", "custom"),
+            pairs=self.n_pairs,
+            bos=self.speller.added_bos,
+            **settings,
+        )
+
+    @cached_property
+    def _runs(self) -> list[tuple[int, Continuation]]:
+        if self.answers is None:
+            return [(pair, Continuation((), [])) for pair in range(self.n_pairs)]
+        return [
+            (pair, after)
+            for pair, sides in enumerate(self.answers)
+            for after in continuations(sides, mean=self.metric == "logit_diff")
+        ]
+
+    @cached_property
+    def _answer_table(self) -> tuple[Tensor, Tensor]:
+        return answer_table([after for _, after in self._runs], self.tail)
+
+
+def gap_caveats(clean: Array, corrupt: Array | None, patched: Array, seed: int) -> list[str]:
+    """What a reader must know of each pair's unpatched metrics. It warns of the grave ones."""
+    caveats = []
+    if not all(np.isfinite(part).all() for part in (clean, corrupt, patched) if part is not None):
+        caveats.append(
+            "The metric is not finite in some runs, so their cells are empty. If the model "
+            "overflows, use float32."
+        )
+        warn(caveats[-1])
+    elif corrupt is not None:
+        means = clean.mean(keepdims=True), corrupt.mean(keepdims=True)
+        low, high = ratio_interval((clean - corrupt)[None], np.ones(1), seed)
+        if np.isnan(recovery(means[0], *means)).any():
+            caveats.append(
+                "The clean and corrupt runs have the same mean metric: recovery is empty."
+            )
+            warn(caveats[-1])
+        elif low[0] <= 0 <= high[0]:
+            caveats.append(
+                "The interval of the gap between the clean and corrupt runs includes zero, so "
+                "recovery is unstable: read effect instead."
+            )
+            warn(caveats[-1])
+    if len(clean) < _FEW_PAIRS:
+        caveats.append(f"Intervals from only {len(clean)} pair(s) are rough, and too narrow.")
+    return caveats
