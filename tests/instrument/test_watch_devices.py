@@ -111,7 +111,7 @@ def test_training_on_a_gpu_is_unchanged():
     recorder.assert_whole(range(3))
 
 
-@pytest.mark.cuda
+@pytest.mark.cuda(real=True)
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
 def test_a_compiled_model_on_a_gpu(mode):
     model, tokens = tiny_model(use_cache=False).cuda(), TOKENS.cuda()

@@ -166,7 +166,7 @@ def test_cuda_finds_a_short_lived_allocation(phase, source):
     assert table.seconds["blocks.1", phase] > 0
 
 
-@pytest.mark.cuda
+@pytest.mark.cuda(real=True)
 def test_cuda_total_and_estimate_agree_with_the_allocator():
     others = torch.cuda.memory_allocated()
     model, optimizer, tokens = gpt2_on_cuda()
