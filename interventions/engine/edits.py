@@ -20,12 +20,15 @@ class Outputs:
     #: tokens are read, [n, tail, width].
     rows: Tensor
     head: Unembedding | None
+    #: Of patched runs: [n, 2], the row and slot of each first patched token in the batch that ran.
+    place: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __getitem__(self, index: Tensor | slice) -> "Outputs":
-        return Outputs(self.rows[index], self.head)
+        place = None if self.place is None else self.place[index]
+        return Outputs(self.rows[index], self.head, place)
 
     def logits(self) -> Tensor:
         return self.rows.float() if self.head is None else self.head.logits(self.rows)
@@ -115,3 +118,10 @@ Patches = Mapping[str, Edits]
 
 def prompts_of(patches: Patches) -> Tensor:
     return next(iter(patches.values())).prompt
+
+
+def first_positions(patches: Patches) -> Tensor:
+    cell = torch.cat([edits.cell for edits in patches.values()])
+    position = torch.cat([edits.position for edits in patches.values()])
+    first = torch.zeros_like(prompts_of(patches))
+    return first.scatter_reduce(0, cell, position, "amin", include_self=False)

@@ -84,7 +84,7 @@ class Engine:
 
         `n_sites` counts the vectors of d_model that are recorded for each token.
         """
-        kept = (3 * self.anatomy.n_layers + n_sites) * self._vector_bytes
+        kept = self._kept_bytes(n_sites)
         tokens = self._tokens_within(self._budget / 2, copies * kept + self._working_bytes)
         # Each prompt's own distribution may be held too.
         return [
@@ -92,6 +92,10 @@ class Engine:
             for chunk in by_length(lengths, tokens)
             for at in range(0, len(chunk), self.readout_rows)
         ]
+
+    def baseline_tokens(self, n_sites: int) -> int:
+        """How many tokens of baselines, padding included, the budget can hold at once."""
+        return int(self._budget / 2 / self._kept_bytes(n_sites))
 
     def record(
         self, prompts: Sequence[Prompt], sites: Sequence[str], noise: Tensor | None = None
@@ -103,8 +107,12 @@ class Engine:
         """One ordinary forward, padded on the right, with gradients if they are enabled."""
         return self._hooked.forward(prompts, hooks)
 
-    def run(self, baseline: Recording, site: str, edits: Edits) -> Iterator[tuple[Tensor, Outputs]]:
-        """Indices of cells and their outputs. A cell that cannot differ is left out."""
+    def run(
+        self, baseline: Recording, site: str, edits: Edits, *, every_cell: bool = False
+    ) -> Iterator[tuple[Tensor, Outputs]]:
+        """Indices of cells and their outputs. A cell that cannot differ is left out by default."""
+        if every_cell:
+            return self._run(baseline, {site: edits})
         differs = (edits.values != edits.overwritten(baseline.activations[site])).any(-1).cpu()
         return self.run_together(baseline, {site: edits.vectors(differs)})
 
@@ -112,7 +120,10 @@ class Engine:
         self, baseline: Recording, patches: Patches
     ) -> Iterator[tuple[Tensor, Outputs]]:
         """As `run`, for cells that each write at several sites. All have the same `prompt`."""
-        patches = {site: self._in_reach(baseline, site, e) for site, e in patches.items()}
+        reaching = {site: self._in_reach(baseline, site, e) for site, e in patches.items()}
+        return self._run(baseline, reaching)
+
+    def _run(self, baseline: Recording, patches: Patches) -> Iterator[tuple[Tensor, Outputs]]:
         live = torch.cat([edits.cell for edits in patches.values()]).unique()
         if not len(live):
             return
@@ -155,6 +166,9 @@ class Engine:
             return edits
         first_read = baseline.lengths[edits.prompt[edits.cell]] - self._tail
         return edits.vectors(edits.position >= first_read)
+
+    def _kept_bytes(self, n_sites: int) -> int:
+        return (3 * self.anatomy.n_layers + n_sites) * self._vector_bytes
 
     def _tokens_within(self, budget: float, bytes_per_token: int) -> int:
         return max(1, min(self._useful_tokens, int(budget / bytes_per_token)))

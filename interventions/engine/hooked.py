@@ -1,6 +1,7 @@
 """Patched runs the ordinary way: one whole hooked forward for each cell."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,7 +15,14 @@ from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.sites import FINAL
 from lenstap.instrument.model.unembedding import Unembedding
 from lenstap.instrument.text.batching import by_length, pad_right
-from lenstap.interventions.engine.edits import Outputs, Patches, Prompt, Recording, prompts_of
+from lenstap.interventions.engine.edits import (
+    Outputs,
+    Patches,
+    Prompt,
+    Recording,
+    first_positions,
+    prompts_of,
+)
 
 SiteHook = tuple[str, Callable[..., Tensor | None]]
 
@@ -64,14 +72,15 @@ class HookedRunner:
     def run(
         self, baseline: Recording, patches: Patches, max_tokens: int
     ) -> Iterator[tuple[Tensor, Outputs]]:
-        prompt = prompts_of(patches)
+        prompt, first = prompts_of(patches), first_positions(patches)
         for batch in by_length(baseline.lengths[prompt].tolist(), max_tokens):
             cells = torch.tensor(batch)
             parts = {site: edits.cells(cells) for site, edits in patches.items()}
             hooks = [(site, part.hook(part.cell, part.position)) for site, part in parts.items()]
             prompts = [baseline.prompts[index] for index in prompt[cells].tolist()]
             noise = None if baseline.noise is None else baseline.noise[prompt[cells]]
-            yield cells, self.forward(prompts, hooks, noise)
+            place = torch.stack([torch.arange(len(cells)), first[cells]], dim=1)
+            yield cells, replace(self.forward(prompts, hooks, noise), place=place)
 
     def read_at(self, row: Tensor, first: Tensor, length: Tensor) -> tuple[Tensor, Tensor]:
         """The rows and slots that are read, of runs that begin at the slots `first`."""

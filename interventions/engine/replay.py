@@ -21,7 +21,14 @@ from lenstap.instrument.hooks.hooks import Hooks
 from lenstap.instrument.hooks.taps import hidden_input
 from lenstap.instrument.model.sites import FINAL, block_site, find_site
 from lenstap.instrument.text.batching import pad_right
-from lenstap.interventions.engine.edits import Outputs, Patches, Prompt, Recording, prompts_of
+from lenstap.interventions.engine.edits import (
+    Outputs,
+    Patches,
+    Prompt,
+    Recording,
+    first_positions,
+    prompts_of,
+)
 from lenstap.interventions.engine.hooked import (
     HookedRunner,
     SiteHook,
@@ -125,10 +132,8 @@ class ReplayRunner:
     def run(
         self, baseline: Recording, patches: Patches, max_tokens: int
     ) -> Iterator[tuple[Tensor, Outputs]]:
-        prompt = prompts_of(patches)
-        start = (baseline.lengths[prompt] - self.hooked.tail).clamp_min(0)
-        for edits in patches.values():
-            start = start.scatter_reduce(0, edits.cell, edits.position, "amin")
+        prompt, first = prompts_of(patches), first_positions(patches)
+        start = first.minimum((baseline.lengths[prompt] - self.hooked.tail).clamp_min(0))
         length = baseline.lengths[prompt] - start
         keys = int(start.max())
         widest = max_tokens if self.most_keys is None else min(max_tokens, self.most_keys - keys)
@@ -146,7 +151,10 @@ class ReplayRunner:
                 writes.append((site, part.hook(row[part.cell], shift[part.cell] + part.position)))
             read = self.hooked.read_at(row, offset, length[cells])
             final = self._forward(baseline, packing.row_prompt[batch], grid, writes, read)
-            yield cells, Outputs(final, self.hooked.head)
+            yield (
+                cells,
+                Outputs(final, self.hooked.head, torch.stack([row, shift + first[cells]], 1)),
+            )
 
     def _forward(
         self,

@@ -8,6 +8,10 @@ from typing import Any, ClassVar
 
 import pandas as pd
 
+from lenstap.core.errors import InputError
+
+_ORIGIN = "table_of"
+
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Result:
@@ -24,6 +28,31 @@ class Result:
     def tables(self) -> dict[str, pd.DataFrame]:
         values = {item.name: getattr(self, item.name) for item in fields(self)}
         return {name: value for name, value in values.items() if isinstance(value, pd.DataFrame)}
+
+    @property
+    def attachments(self) -> dict[str, bytes]:
+        """Files that are saved beside the tables, by name."""
+        return {}
+
+    def plain_table(self, name: str) -> pd.DataFrame:
+        """One table alone, with the manifest and the caveats in its `attrs`. `lt.save` takes it."""
+        table = self.tables[name].copy(deep=False)
+        table.attrs = {**self.manifest, "caveats": self.caveats, _ORIGIN: (self.kind, name)}
+        return table
+
+    @staticmethod
+    def of_table(table: pd.DataFrame) -> "Result":
+        """The part of a result that `plain_table` gave out."""
+        manifest = dict(table.attrs)
+        if _ORIGIN not in manifest:
+            raise InputError(
+                "expected the result of a study; got DataFrame, with no manifest in its attrs"
+            )
+        kind, name = manifest.pop(_ORIGIN)
+        caveats = tuple(manifest.pop("caveats", ()))
+        alone = type("Result", (Result,), {"kind": kind, "tables": {name: table}})
+        result: Result = alone(manifest=manifest, caveats=caveats)
+        return result
 
     def __repr__(self) -> str:
         sizes = ", ".join(f"{name}: {len(table)} rows" for name, table in self.tables.items())

@@ -8,6 +8,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
 from lenstap.core.errors import InputError, first_line, require_choice
 from lenstap.core.files import sealed
 from lenstap.core.result import Result, digest
@@ -17,10 +19,12 @@ from lenstap.report.page import Page, draw_page, figure_bytes
 from lenstap.report.sheets import read_sheet, write_sheet
 
 _ALWAYS_RECORDED = ("model", "revision", "dtype", "seed", "input_hash", "versions")
+#: A result, or the plain table that a study such as `lt.sweep` returns.
+Saveable = Result | pd.DataFrame
 
 
 def save(
-    results: Result | Iterable[Result],
+    results: Saveable | Iterable[Saveable],
     out: str | os.PathLike[str],
     *,
     overwrite: bool = False,
@@ -40,8 +44,10 @@ def save(
     return folder / layout.REPORT
 
 
-def as_results(results: Result | Iterable[Result]) -> list[Result]:
-    listed = list(results) if isinstance(results, Iterable) else [results]
+def as_results(results: Saveable | Iterable[Saveable]) -> list[Result]:
+    several = isinstance(results, Iterable) and not isinstance(results, pd.DataFrame)
+    listed: list[Any] = list(results) if several else [results]  # type: ignore[arg-type]
+    listed = [Result.of_table(one) if isinstance(one, pd.DataFrame) else one for one in listed]
     if not listed or not all(isinstance(result, Result) for result in listed):
         raise InputError(
             f"expected the result of a study, or a list of them; got {type(results).__name__}"
@@ -72,6 +78,11 @@ def write_tables(
             tables[name] = {"file": file, "sha256": checksum, "columns": columns}
         about = {"kind": result.kind, "manifest": result.manifest, "caveats": result.caveats}
         saved.append(plain(about) | {"tables": tables})
+        for name, content in result.attachments.items():
+            stem, _, suffix = name.rpartition(".")
+            sheets[file := names.take(stem, suffix)] = content
+            entry = {"file": file, "sha256": hashlib.sha256(content).hexdigest()}
+            saved[-1].setdefault("attachments", {})[name] = entry
     if earlier and earlier["results"] != saved and not overwrite:
         raise InputError(
             f"{folder} holds other results; choose another folder, or pass overwrite=True"
