@@ -12,7 +12,7 @@ import transformers
 
 import lenstap as lt
 from benchmarks.tiny_architectures import tiny_model
-from lenstap.instrument.model.anatomy import architecture_of, causal_architectures
+from lenstap.instrument.model.architectures import architecture_of, causal_architectures
 
 COLUMNS = ("Model type", "Capture", "Patch", "Fast replay", "Sublayers", "Limit or reason")
 

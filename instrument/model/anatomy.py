@@ -1,31 +1,26 @@
-"""Where a model keeps its parts. The only module that knows TransformerLens's adapters.
+"""One map of a model's parts, found without changing it."""
 
-An adapter is used as a map and nothing more: booting a bridge would rewrite the user's model.
-"""
-
-import copy
-import logging
 import sys
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import nn
 from transformers import PreTrainedModel
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from lenstap.core.errors import InputError, first_line
-
-_user_log_level = logging.getLogger("transformers").level
-from transformer_lens.factories.architecture_adapter_factory import (  # noqa: E402
-    SUPPORTED_ARCHITECTURES,
-    ArchitectureAdapterFactory,
+from lenstap.core.errors import InputError
+from lenstap.instrument.model.architectures import (
+    ENCODERS,
+    Prediction,
+    Step,
+    find,
+    head_of,
+    is_causal,
+    paths_of,
 )
-from transformer_lens.model_bridge.sources import build_bridge_config_from_hf  # noqa: E402
-
-# Importing the bridge silences transformers' warnings for the whole process.
-logging.getLogger("transformers").setLevel(_user_log_level)
+from lenstap.instrument.model.architectures import architecture_of as architecture_of
+from lenstap.instrument.model.weights import device_of, refuse_tensor_parallelism
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,44 +35,93 @@ class Block:
     #: The modules whose outputs are added to the residual stream.
     attention_writer: nn.Module | None
     mlp_writer: nn.Module | None
-    #: Every part that the adapter names, by its path there: "ln1", "attn.qkv", "mlp.out".
+    #: Every part that is mapped, by TransformerLens's name: "ln1", "attn.qkv", "mlp.out".
     parts: dict[str, nn.Module]
+
+    @classmethod
+    def of(cls, module: nn.Module, paths: Mapping[str, str]) -> "Block":
+        found = {name: find(module, path) for name, path in paths.items()}
+        parts = {name: part for name, part in found.items() if part is not None}
+
+        def first(*names: str) -> nn.Module | None:
+            return next((parts[name] for name in names if name in parts), None)
+
+        # Projections come before whole sublayers, some of which add the residual themselves.
+        return cls(
+            module=module,
+            attention=first("attn"),
+            mlp=first("mlp"),
+            head_mixer=first("attn.o"),
+            attention_writer=first("ln1_post", "attn.o", "attn"),
+            mlp_writer=first("ln2_post", "mlp.out", "mlp"),
+            parts=parts,
+        )
 
 
 @dataclass(frozen=True, eq=False)
 class Anatomy:
-    """The parts of a causal language model, found without changing it."""
+    """The parts of a model. It stands for the model wherever lenstap takes one."""
 
-    #: The Hugging Face model, inside whatever wraps it.
+    #: The Hugging Face model inside whatever wraps it, or the module given to `adapt`.
     model: Any
+    #: The language model's config, also where it sits inside a multimodal one.
+    config: Any
     #: The module that runs the embedding, the blocks and the final norm.
     trunk: nn.Module
     embedding: nn.Module
     blocks: tuple[Block, ...]
     final_norm: nn.Module | None
-    unembedding: nn.Module | None
+    #: From the final state to logits. The last step is a linear layer.
+    head_steps: tuple[Step, ...]
+    #: None without a head.
+    predicts: Prediction | None
+    #: Whether a token's states depend on earlier tokens alone.
+    causal: bool
     d_model: int
     n_heads: int
+    #: Mapped by hand: the trunk is the whole model, and takes token ids as its first argument.
+    adapted: bool = False
+    #: Why only the user's own loop can run this model rightly, if so.
+    needs_wrapper: str | None = None
+
+    def __post_init__(self) -> None:
+        refuse_tensor_parallelism(self.model)
 
     @classmethod
     def of(cls, model: object) -> "Anatomy":
-        """Map a Hugging Face model, wrapped or not, or a TransformerBridge."""
-        inner = unwrap(model)
-        adapter = _adapter(inner)
-        parts = adapter.component_mapping
-        stack = _find(inner, parts.get("blocks"))
+        """Map a Hugging Face model, wrapped or not, a TransformerBridge or what `adapt` gave."""
+        if isinstance(model, Anatomy):
+            return model
+        inner = _only_model(model)
+        if isinstance(inner, Adapted):
+            return replace(inner.anatomy)
+        paths, embedding = paths_of(inner.config), inner.get_input_embeddings()
+        stack = find(inner, paths.blocks)
         if not isinstance(stack, nn.ModuleList) or not len(stack):
             raise InputError(f"{type(inner).__name__} has no single stack of blocks to watch")
+        predicts, head_steps = head_of(inner)
+        holder = next(m for m in inner.modules() if any(c is stack for c in m.children()))
         return cls(
             model=inner,
-            trunk=next(m for m in inner.modules() if any(c is stack for c in m.children())),
-            embedding=inner.get_input_embeddings(),
-            blocks=tuple(_block(module, parts["blocks"].submodules) for module in stack),
-            final_norm=_find(inner, parts.get("ln_final")),
-            unembedding=inner.get_output_embeddings(),
-            d_model=adapter.cfg.d_model,
-            n_heads=adapter.cfg.n_heads,
+            config=inner.config.get_text_config(),
+            # An encoder's blocks sit in a module that takes no token ids.
+            trunk=inner.base_model if inner.config.model_type in ENCODERS else holder,
+            embedding=embedding,
+            blocks=tuple(Block.of(module, paths.parts) for module in stack),
+            final_norm=find(inner, paths.final_norm),
+            head_steps=head_steps,
+            predicts=predicts,
+            causal=is_causal(inner.config),
+            d_model=paths.d_model,
+            n_heads=paths.n_heads,
+            needs_wrapper=learned_prompt(model),
         )
+
+    @property
+    def unembedding(self) -> nn.Module | None:
+        """The head's last layer. For logits, use `Unembedding.of`."""
+        last = self.head_steps[-1] if self.head_steps else None
+        return last if isinstance(last, nn.Module) else None
 
     @property
     def n_layers(self) -> int:
@@ -88,22 +132,43 @@ class Anatomy:
         return self.n_layers + 2
 
     @property
-    def config(self) -> Any:
-        """The language model's config, also where it sits inside a multimodal one."""
-        return self.model.config.get_text_config()
+    def n_kv_heads(self) -> int:
+        if getattr(self.config, "new_decoder_architecture", False):  # Falcon's names.
+            return int(self.config.num_kv_heads)
+        if getattr(self.config, "multi_query", False):
+            return 1
+        return getattr(self.config, "num_key_value_heads", None) or self.n_heads
+
+    @property
+    def d_head(self) -> int:
+        return getattr(self.config, "head_dim", None) or self.d_model // max(self.n_heads, 1)
+
+    @property
+    def post_norm(self) -> bool:
+        """Whether a block normalises the stream itself, after each sublayer has added to it."""
+        after = getattr(self.config, "do_layer_norm_before", True) is False
+        return after or self.config.model_type in (*ENCODERS, "openai-gpt")
+
+    @property
+    def depends_on_batch(self) -> bool:
+        """bitsandbytes' 8-bit layers choose which columns to keep exact from the whole batch."""
+        layers = (m for m in self.model.modules() if type(m).__name__ == "Linear8bitLt")
+        return any(layer.state.threshold > 0 for layer in layers)
 
     @property
     def name(self) -> str:
-        return str(self.model.config.name_or_path or type(self.model).__name__)
+        config = self.config if self.adapted else self.model.config
+        return str(config.name_or_path or type(self.model).__name__)
 
     @property
     def device(self) -> torch.device:
         """Where token ids go."""
-        return next(self.embedding.parameters()).device
+        return device_of(self.embedding)
 
     @property
     def dtype(self) -> torch.dtype:
-        return next(self.embedding.parameters()).dtype
+        weights = (p for module in (self.embedding, self.model) for p in module.parameters())
+        return next(p.dtype for p in weights if p.is_floating_point())
 
     @property
     def vocab_size(self) -> int:
@@ -112,7 +177,20 @@ class Anatomy:
     @property
     def context_length(self) -> int | None:
         length = getattr(self.config, "max_position_embeddings", None)
+        if self.config.model_type == "roberta":  # Its positions start after the padding id.
+            return int(length - self.config.pad_token_id - 1)
         return length or getattr(self.config, "max_seq_len", None)
+
+
+class Adapted(nn.Module):
+    """A hand-written model with its map, as `lt.adapt` returns it. Calling it calls the model."""
+
+    def __init__(self, anatomy: Anatomy) -> None:
+        super().__init__()
+        self.module, self.anatomy = anatomy.model, anatomy
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module(*args, **kwargs)
 
 
 def is_bridge(model: object) -> bool:
@@ -121,108 +199,44 @@ def is_bridge(model: object) -> bool:
 
 
 def unwrap(model: object) -> Any:
-    """The Hugging Face model inside DDP, PEFT, torch.compile, a bridge or a user's module."""
+    """The model inside DDP, PEFT, torch.compile, a bridge or a user's module."""
+    if isinstance(model, Anatomy):
+        return model.model
+    inner = _only_model(model)
+    return inner.module if isinstance(inner, Adapted) else inner
+
+
+def learned_prompt(model: Any) -> str | None:
+    """Says so if PEFT puts learned tokens before the text, which it does outside the model."""
+    for module in model.modules():
+        if "prompt_encoder" in dict(module.named_children()) and hasattr(module, "peft_config"):
+            kind = module.active_peft_config.peft_type.value.lower().replace("_", " ")
+            return (
+                f"this model uses {kind}, whose learned tokens are added by PEFT's wrapper, so a "
+                "study would run it untuned. Use lt.watch around your own calls, or pass "
+                "model.get_base_model() to study the untuned model"
+            )
+    return None
+
+
+def _only_model(model: object) -> Any:
     if not isinstance(model, nn.Module):
         raise InputError(
-            "expected a Hugging Face causal language model or a TransformerBridge, got "
-            f"{type(model).__name__}; lenstap.load_model(name) loads one"
+            f"expected a Hugging Face model or a TransformerBridge, got {type(model).__name__}; "
+            "lenstap.load_model(name) loads one"
         )
     found = list({id(inner): inner for inner in _outermost_models(model)}.values())
     if len(found) != 1:
-        raise InputError(
-            f"{type(model).__name__} holds {len(found)} Hugging Face models; pass exactly one"
-        )
+        advice = "pass exactly one" if found else "lt.adapt maps a hand-written model"
+        raise InputError(f"{type(model).__name__} holds {len(found)} Hugging Face models; {advice}")
     return found[0]
-
-
-def causal_architectures() -> dict[str, str]:
-    """Class names by model type, for what both transformers and TransformerLens know."""
-    return {
-        model_type: name
-        for model_type, name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items()
-        if name in SUPPORTED_ARCHITECTURES
-    }
-
-
-def architecture_of(config: Any) -> str:
-    """TransformerLens's name for a causal model's architecture, or an error that says why not."""
-    kind = config.model_type
-    if getattr(config, "is_encoder_decoder", False):
-        raise InputError(f"{kind} is an encoder-decoder model; lenstap needs a causal one")
-    if kind in ("bert", "roberta") and not config.is_decoder:
-        raise InputError(f"{kind} reads text in both directions; lenstap needs a causal model")
-    text = config.get_text_config()
-    if (streams := getattr(text, "hc_mult", 0) or getattr(text, "altup_num_inputs", 0)) > 1:
-        raise InputError(f"{kind} keeps {streams} residual streams; lenstap follows a single one")
-    declared = getattr(config, "architectures", None) or ()
-    for name in (MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(kind), *declared):
-        if name in SUPPORTED_ARCHITECTURES and not name.endswith("MaskedLM"):
-            return str(name)
-    raise InputError(
-        f"model type {kind!r} is not supported: TransformerLens has no causal adapter for it"
-    )
 
 
 def _outermost_models(module: nn.Module) -> Iterator[nn.Module]:
     if is_bridge(module):
         yield module.original_model  # type: ignore[misc]
-    elif isinstance(module, PreTrainedModel):
+    elif isinstance(module, PreTrainedModel | Adapted):
         yield module
     else:
         for child in module.children():
             yield from _outermost_models(child)
-
-
-def _adapter(model: Any) -> Any:
-    architecture = architecture_of(model.config)
-    try:
-        # Building the bridge's config writes to the one that it is given.
-        config = build_bridge_config_from_hf(
-            copy.deepcopy(model.config), architecture, architecture, torch.float32
-        )
-        return ArchitectureAdapterFactory.select_architecture_adapter(config)
-    except Exception as error:
-        raise InputError(
-            f"TransformerLens cannot map this {architecture}: {first_line(error)}"
-        ) from error
-
-
-def _find(root: nn.Module | None, component: Any) -> nn.Module | None:
-    path = getattr(component, "name", None)
-    if root is None or not path:
-        return None
-    steps = path.split(".")
-    # A model without its head lacks the first step of every path.
-    if isinstance(root, PreTrainedModel) and steps[0] == root.base_model_prefix:
-        root, steps = root.base_model, steps[1:]
-    found: Any = root
-    for step in steps:
-        found = getattr(found, step, None)
-    return found if isinstance(found, nn.Module) else None
-
-
-def _parts(owner: nn.Module, components: dict[str, Any]) -> Iterator[tuple[str, nn.Module]]:
-    for name, component in components.items():
-        if (found := _find(owner, component)) is not None:
-            yield name, found
-        # A component without a name, such as OPT's MLP, has its parts directly on the owner.
-        if (inner := found if component.name else owner) is not None:
-            yield from ((f"{name}.{n}", m) for n, m in _parts(inner, component.submodules))
-
-
-def _block(module: nn.Module, components: dict[str, Any]) -> Block:
-    parts = dict(_parts(module, components))
-
-    def first(*names: str) -> nn.Module | None:
-        return next((parts[name] for name in names if name in parts), None)
-
-    # Projections come before whole sublayers, some of which add the residual themselves.
-    return Block(
-        module=module,
-        attention=first("attn"),
-        mlp=first("mlp"),
-        head_mixer=first("attn.o"),
-        attention_writer=first("ln1_post", "attn.o", "attn"),
-        mlp_writer=first("ln2_post", "mlp.out", "mlp"),
-        parts=parts,
-    )

@@ -1,63 +1,91 @@
-"""From the final state to logits, always in float32."""
+"""From the final state to logits: in float32, and checked against the model."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lenstap.core.errors import InputError
-
-if TYPE_CHECKING:
-    from lenstap.instrument.model.anatomy import Anatomy
+from lenstap.instrument.model import running
+from lenstap.instrument.model.anatomy import Anatomy
+from lenstap.instrument.model.architectures import Step
+from lenstap.instrument.model.rounding import tolerance
+from lenstap.instrument.model.weights import device_of, fetched, is_sharded
 
 # Vocabulary rows at a time: a half-precision matrix is never widened whole, and on a CPU blocks
 # that stay in the cache are faster than one product.
 _BLOCK_ROWS = 2048
+# A power of two, so exact in any dtype, and large enough that a bias costs the weights no digits.
+_PROBE_LENGTH = 256
+
+_faithful: WeakKeyDictionary[Anatomy, bool] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True, eq=False)
 class Unembedding:
-    """An unembedding. Half precision would round Pythia's logits, near 840, to steps of 0.5."""
+    """A model's head. Half precision would round Pythia's logits, near 840, to steps of 0.5."""
 
-    weight: Tensor  # [vocabulary, d_model]
+    #: [logits, width], with any adapter merged in.
+    weight: Tensor
     bias: Tensor | None = None
     scale: float = 1.0
     soft_cap: float | None = None
+    #: What the head does to the final state before the matrix, as BERT's does.
+    transform: Step | None = None
 
     @classmethod
-    def of(cls, anatomy: "Anatomy") -> "Unembedding":
-        weight = getattr(anatomy.unembedding, "weight", None)
-        if not isinstance(weight, Tensor):
-            raise InputError(f"{anatomy.name} has no unembedding: load it as a causal LM")
-        bias = getattr(anatomy.unembedding, "bias", None)
+    def of(cls, anatomy: Anatomy) -> "Unembedding":
+        """The head as it is now. The first call for an anatomy tries it on a few tokens."""
+        running.require_head(anatomy)
+        *before, last = anatomy.head_steps
+        assert isinstance(last, nn.Module)
 
         def setting(name: str) -> float | None:
-            value: float | None = getattr(anatomy.config, name, None)
-            return value
+            return getattr(anatomy.config, name, None) if anatomy.predicts == "next" else None
 
         scale = (setting("logit_scale") or 1.0) * (setting("lm_head_multiplier") or 1.0)
-        return cls(
-            weight.detach(),
-            None if bias is None else bias.detach(),
-            scale / (setting("logits_scaling") or 1.0),
-            setting("final_logit_softcapping") or setting("logits_soft_cap"),
+        head = cls(
+            *_matrix(last, anatomy),
+            scale=scale / (setting("logits_scaling") or 1.0),
+            soft_cap=setting("final_logit_softcapping") or setting("logits_soft_cap"),
+            transform=partial(_transform, before) if before else None,
         )
+        if anatomy not in _faithful:
+            _faithful[anatomy] = _gives_models_logits(head, anatomy)
+        if not _faithful[anatomy]:
+            raise InputError(
+                f"the logits of {anatomy.name} are more than its head applied to the final state, "
+                "so they cannot be read from states"
+            )
+        return head
 
     def logits(self, final: Tensor) -> Tensor:
-        """[..., d_model] to [..., vocabulary]."""
-        final = final.to(self.weight.device, torch.float32)
-        columns = final.reshape(-1, final.shape[-1]).T
-        raw = torch.cat([(rows.float() @ columns).T for rows in self.weight.split(_BLOCK_ROWS)], 1)
-        return self._finish(raw.view(*final.shape[:-1], len(self.weight)), self.bias)
+        """[..., d_model] to [..., logits]."""
+        with running.full_precision():
+            hidden = self._hidden(final)
+            columns = hidden.reshape(-1, hidden.shape[-1]).T
+            # On a GPU each block costs a launch, and float32 needs no widening.
+            whole = self.weight.is_cuda and self.weight.dtype == torch.float32
+            blocks = self.weight.split(len(self.weight) if whole else _BLOCK_ROWS)
+            raw = torch.cat([(rows.float() @ columns).T for rows in blocks], 1)
+            return self._finish(raw.view(*final.shape[:-1], len(self.weight)), self.bias)
 
     def logits_of(self, final: Tensor, token_ids: Tensor) -> Tensor:
         """[n, d_model] and [n, k] to [n, k], without the rest of the vocabulary."""
-        token_ids = token_ids.to(self.weight.device)
-        final = final.to(self.weight.device, torch.float32)
-        needed, columns = token_ids.unique(return_inverse=True)
-        raw = (final @ self.weight[needed].float().T).gather(1, columns)
-        return self._finish(raw, None if self.bias is None else self.bias[token_ids])
+        token_ids = token_ids.to(self.weight.device, non_blocking=token_ids.is_cpu)
+        if token_ids.shape[1] * self.weight.shape[1] > 4 * len(self.weight):
+            return self.logits(final).gather(1, token_ids)  # Less memory than k rows for each.
+        with running.full_precision():
+            raw = (self.weight[token_ids].float() * self._hidden(final)[:, None]).sum(-1)
+            return self._finish(raw, None if self.bias is None else self.bias[token_ids])
+
+    def _hidden(self, final: Tensor) -> Tensor:
+        hidden = final if self.transform is None else self.transform(final.float())
+        return hidden.to(self.weight.device, torch.float32)
 
     def _finish(self, raw: Tensor, bias: Tensor | None) -> Tensor:
         if bias is not None:
@@ -65,3 +93,71 @@ class Unembedding:
         if self.scale != 1.0:
             raw = raw * self.scale
         return torch.tanh(raw / self.soft_cap) * self.soft_cap if self.soft_cap else raw
+
+
+def _matrix(layer: nn.Module, anatomy: Anatomy) -> tuple[Tensor, Tensor | None]:
+    """The weight and bias that a linear layer amounts to."""
+    inner: Any = getattr(layer, "original_component", layer)  # A bridge wraps the layer.
+    if type(inner).forward is nn.Linear.forward and not _is_quantised(inner.weight):
+        with fetched(inner):
+            return inner.weight.detach(), None if inner.bias is None else inner.bias.detach()
+    # Adapters and quantisers keep weights in many forms, but each can be run on unit vectors.
+    width = getattr(layer, "in_features", anatomy.d_model)
+    with running.undisturbed(layer):
+        units = torch.eye(width + 1, width, dtype=anatomy.dtype, device=device_of(layer))
+        bias = layer(units[-1:]).float()
+        columns = [layer(part * _PROBE_LENGTH).float() - bias for part in units[:-1].split(512)]
+    return torch.cat([part.T for part in columns], 1).div_(_PROBE_LENGTH), bias[0]
+
+
+def _is_quantised(weight: Any) -> bool:
+    packed = hasattr(weight, "__tensor_flatten__") and not hasattr(weight, "device_mesh")
+    return packed or not weight.is_floating_point()
+
+
+def _transform(steps: Sequence[Step], hidden: Tensor) -> Tensor:
+    for step in steps:
+        weights = dict(step.named_parameters()) if isinstance(step, nn.Module) else {}
+        if not isinstance(step, nn.Module) or not weights:
+            hidden = step(hidden)
+            continue
+        hidden, wants_gradient = hidden.to(device_of(step)), torch.is_grad_enabled()
+        with running.undisturbed(step), torch.set_grad_enabled(wants_gradient):
+            if any(weight.is_meta or _is_quantised(weight) for weight in weights.values()):
+                own = next((w.dtype for w in weights.values() if w.is_floating_point()), None)
+                hidden = step(hidden.to(own or hidden.dtype)).float()
+            else:
+                widened = {name: weight.detach().float() for name, weight in weights.items()}
+                hidden = torch.func.functional_call(step, widened, (hidden,))
+    return hidden
+
+
+def _gives_models_logits(head: Unembedding, anatomy: Anatomy) -> bool:
+    """False only on evidence. Inside a user's loop, the model may not be ours to run."""
+    in_study = running.open_pauses() > 0
+    if not in_study and is_sharded(anatomy.model):
+        return True
+    with running.undisturbed(anatomy.model):
+        token_ids = running.ordinary_tokens(anatomy, 1, 4)
+        try:
+            with running.keeping_final(anatomy) as kept:
+                own = running.run_model(anatomy, token_ids).float()
+        except torch.OutOfMemoryError:
+            raise
+        except Exception:  # An open patch or a user's hook may fit only the user's own batches.
+            return True
+        if anatomy.predicts == "classes":
+            final = kept[0][:, running.read_position(anatomy, token_ids[0].tolist())]
+        else:  # Some hand-written models unembed only their last token.
+            final, own = kept[0][:, -1], own.reshape(-1, own.shape[-1])[-1:]
+        try:
+            ours = head.logits(final).to(own.device)
+        except RuntimeError:  # The final state is not even as wide as the head's input.
+            return False
+        if ours.shape != own.shape:
+            return False
+        size = own.norm()
+        if own.shape[1] < 64:  # A few logits may all be near 0 by chance.
+            terms = head._hidden(final) * head.weight.float() * head.scale
+            size = size + terms.norm().to(size.device)
+        return bool((ours - own).norm() <= tolerance(anatomy) * size)

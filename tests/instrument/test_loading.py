@@ -14,9 +14,7 @@ def test_a_half_precision_checkpoint_loads_in_float32(tmp_path):
     assert lt.load_model(str(tmp_path)).dtype == torch.float32
 
 
-@pytest.mark.parametrize(
-    ("kind", "cause"), [("t5", "encoder-decoder"), ("bert", "both directions"), ("vit", "causal")]
-)
+@pytest.mark.parametrize(("kind", "cause"), [("t5", "encoder-decoder"), ("vit", "causal")])
 def test_an_unsupported_model_is_refused_from_its_config(kind, cause, tmp_path):
     AutoConfig.for_model(kind).save_pretrained(tmp_path)
     with pytest.raises(lt.InputError, match=cause):

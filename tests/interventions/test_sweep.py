@@ -83,7 +83,6 @@ def test_replay_equals_the_plain_forward(family):
         ("mamba", {}, "keys and values"),
         ("bloom", {}, "keys and values"),
         ("mpt", {}, "differ from an ordinary forward"),
-        ("opt", {"word_embed_proj_dim": 16}, "more than an unembedding"),
     ],
 )
 def test_it_falls_back_and_says_so(family, settings, cause):

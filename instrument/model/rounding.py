@@ -1,0 +1,50 @@
+"""What counts as rounding, when two ways of running a model are compared."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lenstap.instrument.model.anatomy import Anatomy
+from lenstap.instrument.model.running import final_state, undisturbed
+
+# Kernels differ by batch shape, so even float32 agrees with itself only to about 1e-5.
+_LEAST, _MOST = 1e-4, 0.05
+
+
+def relative_error(actual: Tensor, expected: Tensor) -> float:
+    """The largest distance between vectors, relative to the expected one's length."""
+    if actual.shape != expected.shape:
+        return torch.inf
+    expected = expected.to(actual.device, torch.float32)
+    distance = (actual.float() - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-30)
+    return float(distance.nan_to_num(nan=torch.inf).max())
+
+
+def tolerance(anatomy: Anatomy, prompt: Sequence[int] | None = None) -> float:
+    """The relative error that rounding explains.
+
+    Some models, such as Pythia, magnify rounding. Given a prompt, this allows for that, at the
+    cost of two forwards.
+    """
+    noise = 0.0 if prompt is None else _magnified(anatomy, prompt)
+    return min(max(_LEAST, 16 * torch.finfo(anatomy.dtype).eps, 4 * noise), _MOST)
+
+
+def is_rounding(anatomy: Anatomy, error: float, prompt: Sequence[int]) -> bool:
+    """Whether rounding explains this relative error. Runs the model only if in doubt."""
+    return error <= tolerance(anatomy) or (error <= _MOST and error <= tolerance(anatomy, prompt))
+
+
+def _magnified(anatomy: Anatomy, prompt: Sequence[int]) -> float:
+    """How far the final state moves when the embeddings change in their last digit."""
+
+    def nudge(_: nn.Module, __: object, output: Any) -> Any:
+        return output * (1 + 2 * torch.finfo(output.dtype).eps)
+
+    token_ids = torch.tensor([list(prompt)], device=anatomy.device)
+    with undisturbed(anatomy.model):
+        plain = final_state(anatomy, token_ids)
+        with anatomy.embedding.register_forward_hook(nudge):
+            return relative_error(final_state(anatomy, token_ids), plain)
