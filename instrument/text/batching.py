@@ -1,17 +1,44 @@
-"""Token ids in padded batches."""
+"""Token ids in padded batches, on the model's device."""
 
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from lenstap.instrument.model.anatomy import Anatomy
 
-def pad_right(sequences: Sequence[Sequence[int]], device: torch.device) -> tuple[Tensor, Tensor]:
-    """Token ids and their mask. A causal model never reads to its right, so no result changes."""
-    width = max(map(len, sequences))
-    token_ids = torch.tensor([[*ids, *[0] * (width - len(ids))] for ids in sequences])
-    mask = torch.arange(width) < torch.tensor([len(ids) for ids in sequences])[:, None]
-    return token_ids.to(device), mask.long().to(device)
+
+def to_device(values: Tensor, device: torch.device) -> Tensor:
+    """Move a small tensor without waiting for the device."""
+    if device.type == "cuda" and values.device.type == "cpu":
+        return values.contiguous().pin_memory().to(device, non_blocking=True)
+    return values.to(device)
+
+
+def pad_right(
+    sequences: Sequence[Sequence[int]], device: torch.device, width: int | None = None
+) -> tuple[Tensor, Tensor]:
+    """Token ids and their mask. Padding on the right moves no position, so no result changes."""
+    both = np.zeros((2, len(sequences), width or max(map(len, sequences))), np.int64)
+    for row, token_ids in enumerate(sequences):
+        both[0, row, : len(token_ids)], both[1, row, : len(token_ids)] = token_ids, 1
+    moved = to_device(torch.from_numpy(both), device)
+    return moved[0], moved[1]
+
+
+def pad_for(anatomy: Anatomy, sequences: Sequence[Sequence[int]]) -> tuple[Tensor, Tensor]:
+    """As `pad_right`, to the width that suits the model's device."""
+    return pad_right(sequences, anatomy.device, padded_width(anatomy, max(map(len, sequences))))
+
+
+def padded_width(anatomy: Anatomy, longest: int) -> int:
+    """On CUDA, one of four widths to each doubling: cuDNN plans attention anew for every shape."""
+    if anatomy.device.type != "cuda":
+        return longest
+    step = max(8, 1 << max(longest.bit_length() - 3, 0))
+    width = -(longest // -step) * step
+    return max(longest, min(width, anatomy.context_length or width))
 
 
 def by_length(lengths: Sequence[int], max_tokens: int) -> Iterator[list[int]]:

@@ -1,55 +1,133 @@
-"""Text to token ids, with one rule for BOS.
+"""Text to token ids and back, with one rule for special tokens.
 
-`bos=None` follows the tokenizer, True and False overrule it, and BOS is never doubled. Nothing
-is ever appended: an EOS after the last word would move the readout.
+`bos=None` follows the tokenizer, True and False overrule it, and BOS is never doubled. A chat
+template brings its own. For a causal model nothing is appended: an EOS after the last word would
+move the readout. A bidirectional model gets both ends, as in [CLS] ... [SEP].
 """
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
-from transformers import AutoTokenizer
-
-from lenstap.core.errors import InputError, first_line
-from lenstap.instrument.model.anatomy import is_bridge, unwrap
-
-
-def uses_bos(tokenizer: Any, bos: bool | None) -> bool:
-    if bos is None:
-        plain = tokenizer("a", add_special_tokens=False)["input_ids"]
-        first = tokenizer("a")["input_ids"][:1]
-        return bool(first == [tokenizer.bos_token_id] and first != plain[:1])
-    if bos and tokenizer.bos_token_id is None:
-        raise InputError("a BOS token was asked for, but this tokenizer has none")
-    return bos
-
-
-def bos_prefix(tokenizer: Any, token_ids: Sequence[int], bos: bool | None) -> list[int]:
-    if uses_bos(tokenizer, bos) and list(token_ids[:1]) != [tokenizer.bos_token_id]:
-        return [tokenizer.bos_token_id]
-    return []
-
-
-def encode(tokenizer: Any, text: str, *, bos: bool | None = None) -> list[int]:
-    token_ids = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-    return [*bos_prefix(tokenizer, token_ids, bos), *token_ids]
+from lenstap.core.errors import InputError
+from lenstap.instrument.text.chat import Chat, render
 
 
 def tokenizer_for(model: Any, tokenizer: Any = None, *, trust_remote_code: bool = False) -> Any:
-    """The given tokenizer, or else the one stored where the model was loaded from."""
-    if tokenizer is not None:
-        return tokenizer
-    name, cause = unwrap(model).config.name_or_path, "it was not loaded from a name or folder"
-    # A bridge's own tokenizer comes second: the bridge has changed whether it adds BOS.
-    if name:
-        try:
-            tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
-        except Exception as error:
-            cause = first_line(error)
-        else:
-            # A folder without tokenizer files yields an empty tokenizer, not an error.
-            if tokenizer("a", add_special_tokens=False)["input_ids"]:
-                return tokenizer
-            cause = f"{name} holds no tokenizer files"
-    if is_bridge(model) and model.tokenizer is not None:
-        return model.tokenizer
-    raise InputError(f"found no tokenizer for this model ({cause}); pass tokenizer=")
+    from lenstap.instrument.text import loading
+
+    return loading.tokenizer_for(model, tokenizer, trust_remote_code=trust_remote_code)
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """A text's tokens, and the characters that each one spells."""
+
+    #: As it was tokenised: for a chat, what the template made of it.
+    text: str
+    token_ids: list[int]
+    #: (0, 0) for an added special token. None if the tokenizer gives no offsets.
+    offsets: list[tuple[int, int]] | None
+    #: How many special tokens were added at either end.
+    opening: int
+    closing: int
+
+
+def uses_bos(tokenizer: Any, bos: bool | None, bidirectional: bool = False) -> bool:
+    return bool(special_tokens(tokenizer, bos, bidirectional)[0])
+
+
+def special_tokens(
+    tokenizer: Any, bos: bool | None = None, bidirectional: bool = False
+) -> tuple[list[int], list[int]]:
+    """The tokens that go before a text, and after it."""
+    if bos is False and not bidirectional:
+        return [], []
+    plain, framed = _plain(tokenizer, "a"), tokenizer("a")["input_ids"]
+    start = framed.index(plain[0]) if plain else len(framed)
+    if bidirectional:
+        return ([] if bos is False else framed[:start]), framed[start + len(plain) :]
+    if bos and tokenizer.bos_token_id is None:
+        raise InputError("a BOS token was asked for, but this tokenizer has none")
+    wanted = bos or (start > 0 and framed[0] == tokenizer.bos_token_id)
+    return ([tokenizer.bos_token_id] if wanted else []), []
+
+
+def encode_with_offsets(
+    tokenizer: Any, text: str | Chat, *, bos: bool | None = None, bidirectional: bool = False
+) -> Encoded:
+    if isinstance(text, Chat):
+        text, bos = render(tokenizer, text), bos or False
+    found = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+    token_ids, offsets = found["input_ids"], found.get("offset_mapping")
+    before, after = special_tokens(tokenizer, bos, bidirectional)
+    before = [] if token_ids[: len(before)] == before else before
+    after = [] if token_ids[len(token_ids) - len(after) :] == after else after
+    if offsets is not None:
+        offsets = [*[(0, 0)] * len(before), *offsets, *[(0, 0)] * len(after)]
+    return Encoded(text, [*before, *token_ids, *after], offsets, len(before), len(after))
+
+
+def encode(
+    tokenizer: Any, text: str | Chat, *, bos: bool | None = None, bidirectional: bool = False
+) -> list[int]:
+    return encode_with_offsets(tokenizer, text, bos=bos, bidirectional=bidirectional).token_ids
+
+
+def encode_after(tokenizer: Any, before: str, text: str) -> list[int]:
+    """The tokens of `text` where it follows `before`, or with "" anywhere inside a text.
+
+    Alone, SentencePiece would give it a word-start mark. Where it would merge with the end of
+    `before`, whose tokens are fixed by now, it starts a token of its own.
+    """
+    for lead in filter(None, (before, "\n")):
+        start, whole = _plain(tokenizer, lead), _plain(tokenizer, lead + text)
+        if whole[: len(start)] == start:
+            return whole[len(start) :]
+    return _plain(tokenizer, text)
+
+
+def decode_each(tokenizer: Any, token_ids: Iterable[int]) -> list[str]:
+    """Each token's text, with its leading space. Part of a character comes as U+FFFD."""
+    # SentencePiece drops the space of a text's first token, so each is decoded after another.
+    anchor, options = _plain(tokenizer, "a"), {"clean_up_tokenization_spaces": False}
+    skip = len(tokenizer.decode(anchor, **options))
+    wanted = _whole_numbers(token_ids)
+    texts = {i: tokenizer.decode([*anchor, i], **options)[skip:] for i in set(wanted)}
+    return [texts[token_id] for token_id in wanted]
+
+
+def spell(tokenizer: Any, token_ids: Iterable[int]) -> list[str]:
+    r"""A label for each token: its text, with stray bytes as \xe5, or else its id as <50300>."""
+    wanted = _whole_numbers(token_ids)
+    texts = decode_each(tokenizer, wanted)
+    if getattr(tokenizer, "decoder", ...) is None:  # Its spaces part tokens, and are not of them.
+        texts = [text.removeprefix(" ") for text in texts]
+    return [
+        text if text and "\ufffd" not in text else _spell_bytes(tokenizer, token_id, text)
+        for token_id, text in zip(wanted, texts, strict=True)
+    ]
+
+
+def _spell_bytes(tokenizer: Any, token_id: int, text: str) -> str:
+    # Not at the top: the readers import this module, and must stay quick to start.
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+    piece = tokenizer.convert_ids_to_tokens(token_id) if token_id < len(tokenizer) else None
+    if piece is None:
+        return f"<{token_id}>"
+    if byte := re.fullmatch(r"<0x([0-9A-F]{2})>", piece):
+        return bytes.fromhex(byte[1]).decode(errors="backslashreplace")
+    byte_of = {char: byte for byte, char in bytes_to_unicode().items()}
+    if text and all(char in byte_of for char in piece):
+        return bytes(byte_of[char] for char in piece).decode(errors="backslashreplace")
+    return text or str(piece)
+
+
+def _plain(tokenizer: Any, text: str) -> list[int]:
+    return list(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+
+
+def _whole_numbers(token_ids: Any) -> list[int]:
+    return list(map(int, token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids))

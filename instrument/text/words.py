@@ -6,18 +6,28 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lenstap.core.errors import InputError
-from lenstap.instrument.text.encoding import bos_prefix
+from lenstap.instrument.text.chat import Chat, render
+from lenstap.instrument.text.encoding import encode_with_offsets
 
 # Scripts without spaces between words, where a neighbouring letter is no sign of a longer word.
 _UNSPACED = ("CJK", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR")
+# Korean writes these onto the noun, with no space.
+_PARTICLES = re.compile(
+    "(?:들|에게|에서|한테|께서|으로|부터|까지|처럼|보다|마다|이나|이랑|이다|이라|입니다"
+    "|[이가은는을를의에와과도만로나랑]){1,3}(?!\\w)"
+)
+_MARK = "\ue000"  # For private use, so in no chat template.
 
 
 @dataclass(frozen=True)
 class WordInContext:
-    """One use of a word. If it occurs twice, give `occurrence` (from 1) or `start`."""
+    """One use of a word. If it occurs twice, give `occurrence` (from 1) or `start`.
+
+    Without a word it is a labelled text, which is read at its last token.
+    """
 
     text: str
-    word: str
+    word: str = ""
     sense: str | None = None
     id: str | None = None
     occurrence: int | None = None
@@ -29,9 +39,22 @@ class WordInContext:
     lemma: str | None = None
     #: Where this came from, such as "senses.csv, row 3", for error messages.
     origin: str | None = field(default=None, compare=False)
+    #: What rightly follows the text.
+    answer: str | None = None
+    #: The conversation whose turns `text` holds. A model gets it through its chat template.
+    chat: Chat | None = None
+
+    @property
+    def marked(self) -> bool:
+        """Whether a word is meant, and not the end of the text."""
+        return bool(self.word)
 
     def span(self) -> tuple[int, int]:
         """The word's first character and the one after its last."""
+        if not self.marked:
+            if self.start is not None or self.occurrence is not None:
+                raise self.error("start and occurrence need a word")
+            return max(len(self.text) - 1, 0), len(self.text)
         word = self.word.strip()
         if not word:
             raise self.error("the word is empty")
@@ -43,7 +66,9 @@ class WordInContext:
         if self.occurrence is None and len(exact) == 1:
             return exact[0]
         if not spans:
-            raise self.error(f"{word!r} is not a word of {_quote(self.text)}")
+            inside = _pattern(word, re.IGNORECASE).search(self.text)
+            hint = f"; for part of a word, give start ({inside.start()})" if inside else ""
+            raise self.error(f"{word!r} is not a word of {_quote(self.text)}{hint}")
         if self.occurrence is None and len(spans) > 1:
             raise self.error(
                 f"{word!r} occurs {len(spans)} times in {_quote(self.text)}; "
@@ -62,7 +87,8 @@ class WordInContext:
         return InputError(f"{where}: {cause}" if where else cause)
 
     def _span_at(self, word: str, start: int) -> tuple[int, int]:
-        match = _pattern(word, re.IGNORECASE).match(self.text, start) if start >= 0 else None
+        inside = 0 <= start < len(self.text)
+        match = _pattern(word, re.IGNORECASE).match(self.text, start) if inside else None
         if match is None:
             found = self.text[max(start, 0) :][: len(word)]
             raise self.error(f"start is {start}, where the text has {found!r}, not {word!r}")
@@ -81,6 +107,12 @@ class Target:
     token_ids: tuple[int, ...]
     first: int
     last: int
+    #: As it was tokenised (for a chat, through its template), and the character after the word.
+    text: str = field(default="", compare=False)
+    end: int = field(default=0, compare=False)
+    #: How many special tokens were added at either end.
+    opening: int = field(default=0, compare=False)
+    closing: int = field(default=0, compare=False)
 
     @property
     def through_word(self) -> tuple[int, ...]:
@@ -94,31 +126,58 @@ def locate(
     *,
     bos: bool | None = None,
     context_length: int | None = None,
+    bidirectional: bool = False,
 ) -> Target:
     """Tokenise one text, unpadded, so that the result is the same for either padding side."""
     start, end = context.span()
-    encoded = tokenizer(
-        context.text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
-    )
-    if "offset_mapping" not in encoded:
-        raise InputError("this tokenizer gives no character offsets, so words cannot be located")
-    offsets = encoded["offset_mapping"]
-    covering = [i for i, (left, right) in enumerate(offsets) if left < end and right > start]
-    if not covering:
-        raise context.error(f"the tokenizer drops {context.word!r}")
-    left, right = offsets[covering[0]][0], offsets[covering[-1]][1]
-    if any(char.isalnum() for char in context.text[left:start] + context.text[end:right]):
-        raise context.error(
-            f"{context.word!r} has no tokens of its own: they spell {context.text[left:right]!r}"
+    try:
+        encoded = encode_with_offsets(
+            tokenizer, context.chat or context.text, bos=bos, bidirectional=bidirectional
         )
-    prefix = bos_prefix(tokenizer, encoded["input_ids"], bos)
-    token_ids = (*prefix, *encoded["input_ids"])
+    except InputError as error:
+        raise (context.error(str(error)) if context.chat else error) from None
+    token_ids, text = tuple(encoded.token_ids), encoded.text
+    if context.marked:
+        if context.chat:
+            start, end = _in_rendered(tokenizer, context, context.chat, text)
+        first, last, end = _covering(context, text, encoded.offsets, start, end)
+    else:
+        first = last = len(token_ids) - 1 - encoded.closing
+        end = len(text)
+        if last < encoded.opening:
+            raise context.error("the text has no tokens")
     if context_length is not None and len(token_ids) > context_length:
         raise context.error(
             f"the text has {len(token_ids)} tokens, over the model's context length of "
             f"{context_length}"
         )
-    return Target(token_ids, covering[0] + len(prefix), covering[-1] + len(prefix))
+    return Target(token_ids, first, last, text, end, encoded.opening, encoded.closing)
+
+
+def _in_rendered(tokenizer: Any, context: WordInContext, chat: Chat, text: str) -> tuple[int, int]:
+    """The word's characters in what the template wrote, which may hold the word elsewhere too."""
+    start, end = context.span()
+    at = render(tokenizer, chat.marked_at(start, _MARK)).find(_MARK)
+    if at < 0 or not text.startswith(context.text[start:end], at):
+        raise context.error(f"the chat template drops or rewrites {context.word!r}")
+    return at, at + end - start
+
+
+def _covering(
+    context: WordInContext, text: str, offsets: list[tuple[int, int]] | None, start: int, end: int
+) -> tuple[int, int, int]:
+    """The first and last token that spell those characters, and the character after them."""
+    if offsets is None:
+        raise InputError("this tokenizer gives no character offsets, so words cannot be located")
+    covering = [i for i, (left, right) in enumerate(offsets) if left < end and right > start]
+    if not covering:
+        raise context.error(f"the tokenizer drops {context.word!r}")
+    left, right = offsets[covering[0]][0], offsets[covering[-1]][1]
+    if any(char.isalnum() for char in text[left:start] + text[end:right]):
+        raise context.error(
+            f"{context.word!r} has no tokens of its own: they spell {text[left:right]!r}"
+        )
+    return covering[0], covering[-1], right
 
 
 def _pattern(word: str, flags: int) -> re.Pattern[str]:
@@ -129,7 +188,11 @@ def _pattern(word: str, flags: int) -> re.Pattern[str]:
 
 def _whole_words(text: str, word: str, flags: int = re.IGNORECASE) -> list[tuple[int, int]]:
     spans = (match.span(1) for match in _pattern(word, flags).finditer(text))
-    return [(a, b) for a, b in spans if not _inside_word(text, a) and not _inside_word(text, b)]
+    return [(a, b) for a, b in spans if not _inside_word(text, a) and _ends_word(text, b)]
+
+
+def _ends_word(text: str, boundary: int) -> bool:
+    return not _inside_word(text, boundary) or bool(_PARTICLES.match(text, boundary))
 
 
 def _inside_word(text: str, boundary: int) -> bool:

@@ -113,8 +113,8 @@ def _require_usable(network: Any, tokenizer: Any, choices: dict[str, Any]) -> No
     """A mistyped option must not cost the run that it was to replace."""
     from lenstap.instrument.model.anatomy import Anatomy
     from lenstap.instrument.observer import Observer
+    from lenstap.instrument.text.stream import row_length, token_batches
     from lenstap.instrument.watch.watch import watch
-    from lenstap.studies.corpus.batches import row_length, token_batches
 
     length = row_length(Anatomy.of(network), choices["length"])
     token_batches((), tokenizer, length=length, bos=choices["bos"])

@@ -11,6 +11,7 @@ def command(file: Path, model: ModelChoice, out: Output) -> None:
     out.finish(study(network, contexts, tokenizer=tokenizer, progress=out.progress))
 """
 
+import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ import click
 
 from lenstap.cli.output import Output
 from lenstap.cli.ranks import is_first_rank, join_ranks
+from lenstap.core.errors import InputError
 from lenstap.core.units import DTYPES
 from lenstap.report.folder import FIGURE_FORMATS
 
@@ -61,6 +63,32 @@ figure_format = click.option(
 )
 
 
+def _pairs(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dict[str, str] | None:
+    pairs: dict[str, str] = {}
+    # A comma parts two pairs only before a name and its "=", so a value may hold one.
+    for part in (part for text in given for part in re.split(r",(?=[^,=]+=)", text)):
+        name, _equals, value = map(str.strip, part.partition("="))
+        if not name or not value or pairs.setdefault(name, value) != value:
+            raise click.BadParameter(f"expected NAME=VALUE, with each name once; got {part!r}")
+    return pairs or None
+
+
+columns = click.option(
+    "--columns",
+    metavar="OURS=THEIRS,...",
+    multiple=True,
+    callback=_pairs,
+    help="The file's own names for columns, as in text=statement.",
+)
+where = click.option(
+    "--where",
+    metavar="COLUMN=VALUE,...",
+    multiple=True,
+    callback=_pairs,
+    help="Take only the rows with these values, as in split=test.",
+)
+
+
 @dataclass(frozen=True)
 class ModelChoice:
     """A model that has been named, and not yet loaded."""
@@ -73,19 +101,14 @@ class ModelChoice:
 
     def load(self, *, ranks: bool = False) -> tuple[Any, Any]:
         """The model and its tokenizer. A command that splits its work passes `ranks`."""
-        from transformers import AutoTokenizer
+        from lenstap.instrument.text.loading import load_tokenizer, tokenizer_for
 
-        from lenstap.instrument.text.encoding import tokenizer_for
-
-        network = self.load_weights(ranks=ranks)
-        trust = self.trust_remote_code
-        if self.revision is not None:
-            try:
-                pinned = {"revision": self.revision, "trust_remote_code": trust}
-                return network, AutoTokenizer.from_pretrained(self.name, **pinned)
-            except (OSError, ValueError):
-                pass  # Branches that hold a training step often have the weights alone.
-        return network, tokenizer_for(network, trust_remote_code=trust)
+        network, trust = self.load_weights(ranks=ranks), self.trust_remote_code
+        try:
+            tokenizer = load_tokenizer(self.name, revision=self.revision, trust_remote_code=trust)
+        except InputError:  # An adapter, or a branch that holds a training step, often has none.
+            tokenizer = tokenizer_for(network, trust_remote_code=trust)
+        return network, tokenizer
 
     def load_weights(self, *, ranks: bool = False) -> Any:
         from lenstap.instrument.model.loading import load_model

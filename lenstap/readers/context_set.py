@@ -7,6 +7,9 @@ from typing import Any, overload
 
 from lenstap.instrument.text.words import WordInContext
 
+#: What texts without a word are filed under.
+CONCEPT = "concept"
+
 
 @dataclass(frozen=True)
 class Pair:
@@ -57,6 +60,11 @@ class Contexts(Sequence[WordInContext]):
             f"{len(self.pairs)} pairs)"
         )
 
+    @property
+    def marked(self) -> bool:
+        """Whether words are marked. Only then are their labels senses."""
+        return all(context.marked for context in self.items)
+
     def by_word(self) -> dict[str, list[int]]:
         """The indices of each word's contexts, in order of first appearance."""
         indices: dict[str, list[int]] = {}
@@ -77,7 +85,13 @@ class Contexts(Sequence[WordInContext]):
 
     def records(self) -> list[Any]:
         """Plain values that are equal for equal contents, whichever file held them."""
-        contexts = [[c.id, c.text, c.span(), c.lemma, c.sense, c.group] for c in self.items]
+        contexts: list[list[Any]] = [
+            [c.id, c.text, c.span(), c.lemma, c.sense, c.group] for c in self.items
+        ]
+        for record, c in zip(contexts, self.items, strict=True):
+            # Only where they are given, so that the hashes in earlier results still match.
+            if c.answer or c.chat or not c.marked:
+                record += [c.marked, c.answer, c.chat and c.chat.turns]
         return [contexts, [asdict(pair) for pair in self.pairs], self.splits]
 
 
@@ -87,7 +101,7 @@ def named(contexts: Sequence[WordInContext]) -> tuple[WordInContext, ...]:
     counts: Counter[str] = Counter()
     result = []
     for context in contexts:
-        lemma = context.lemma or context.word.strip().lower()
+        lemma = context.lemma or context.word.strip().lower() or CONCEPT
         counts[lemma] += 1
         identifier = context.id or f"{lemma}-{counts[lemma]}"
         while not context.id and identifier in taken:

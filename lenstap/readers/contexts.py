@@ -8,71 +8,95 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lenstap.core.errors import require_choice
+from lenstap.core.errors import InputError, require_choice
+from lenstap.instrument.text.chat import CHAT_COLUMNS, Chat
 from lenstap.instrument.text.words import WordInContext
 from lenstap.readers import datasets
 from lenstap.readers.context_set import Contexts, Pair, named
 from lenstap.readers.rows import Row
-from lenstap.readers.table import Table, as_any_table, read_any_table
+from lenstap.readers.table import Columns, Table, as_any_table
 
 __all__ = ["FORMATS", "Contexts", "Pair", "as_contexts", "read_contexts"]
 
 FORMATS = ("contexts", "rawc", "wic", "coarsewsd")
-_COLUMNS = ("text", "word")
-_OPTIONAL = ("sense", "id", "occurrence", "start", "group", "lemma", "split")
+_TEXT_COLUMNS = ("text", *CHAT_COLUMNS)
+_OPTIONAL = ("sense", "label", "answer", "id", "occurrence", "start", "group", "lemma", "split")
 #: As in the experiments.yaml of "Token Identity Drift in Transformer Language Models".
 _PAPER_COLUMNS = ("prompt", "token")
-_LAYOUTS: dict[str, list[Sequence[str]]] = {
-    "contexts": [_COLUMNS, _PAPER_COLUMNS],
+_PLAIN: list[Sequence[str]] = [("text", "word"), _PAPER_COLUMNS]
+_UNMARKED: list[Sequence[str]] = [(name,) for name in _TEXT_COLUMNS]
+_LAYOUTS: dict[str | None, list[Sequence[str]]] = {
+    None: [*_PLAIN, datasets.RAWC_COLUMNS, *_UNMARKED],
+    "contexts": [*_PLAIN, *_UNMARKED],
     "rawc": [datasets.RAWC_COLUMNS],
 }
 _ODD_SPACE = re.compile("^ |[\u00a0\u200b\u202f\ufeff]")
-_ANY_LAYOUT = [*_LAYOUTS["contexts"], *_LAYOUTS["rawc"]]
 
 
 def read_contexts(
-    path: str | os.PathLike[str], *, format: str | None = None, skip_bad_rows: bool = False
+    path: str | os.PathLike[str],
+    *,
+    format: str | None = None,
+    columns: Columns | None = None,
+    skip_bad_rows: bool = False,
 ) -> Contexts:
     """A sequence of `WordInContext`, each checked against its text.
 
-    `format` is "contexts", "rawc", "wic" or "coarsewsd", and is detected if left out.
+    `format` is "contexts", "rawc", "wic" or "coarsewsd", and is detected if left out. `columns`
+    gives the file's own names, as in {"text": "statement"}.
     """
-    path = Path(path).expanduser()
-    if format is not None:
-        require_choice("format", format, FORMATS)
-    elif path.is_dir() or path.name.endswith(datasets.DATA_SUFFIX):
-        format = datasets.detect_data_set(path)
-    if format == "wic":
-        return datasets.read_wic(path, skip_bad_rows)
-    if format == "coarsewsd":
-        return datasets.read_coarsewsd(path, skip_bad_rows)
-    layouts = _ANY_LAYOUT if format is None else _LAYOUTS[format]
-    return _from_table(read_any_table(path, layouts, _OPTIONAL), format, skip_bad_rows)
+    return as_contexts(Path(path), format=format, columns=columns, skip_bad_rows=skip_bad_rows)
 
 
-def as_contexts(source: Any, *, format: str | None = None, skip_bad_rows: bool = False) -> Contexts:
+def as_contexts(
+    source: Any,
+    *,
+    format: str | None = None,
+    columns: Columns | None = None,
+    skip_bad_rows: bool = False,
+) -> Contexts:
     """From a path, a DataFrame, dicts or `WordInContext`s."""
     if isinstance(source, Contexts):
         return source
+    if format is not None:
+        require_choice("format", format, FORMATS)
     if isinstance(source, str | os.PathLike):
-        return read_contexts(source, format=format, skip_bad_rows=skip_bad_rows)
-    if isinstance(source, WordInContext):
-        source = [source]
-    if isinstance(source, Iterable) and not (
+        source = Path(source).expanduser()
+        if format is None and (source.is_dir() or source.name.endswith(datasets.DATA_SUFFIX)):
+            format = datasets.detect_data_set(source)
+        if format in ("wic", "coarsewsd"):
+            if columns:
+                raise InputError(f"{source} is in the layout of {format}, which names no columns")
+            read = datasets.read_wic if format == "wic" else datasets.read_coarsewsd
+            return read(source, skip_bad_rows)
+    elif isinstance(source, WordInContext):
+        source = [_record(source)]
+    elif isinstance(source, Iterable) and not (
         isinstance(source, Mapping) or hasattr(source, "notna")
     ):
-        source = [vars(item) if isinstance(item, WordInContext) else item for item in source]
-    return _from_table(as_any_table(source, _ANY_LAYOUT, _OPTIONAL), format, skip_bad_rows)
-
-
-def _from_table(table: Table, format: str | None, skip_bad_rows: bool) -> Contexts:
-    plain = set(_COLUMNS) <= set(table.columns)
-    if format == "rawc" or not (plain or set(_PAPER_COLUMNS) <= set(table.columns)):
+        source = [_record(item) if isinstance(item, WordInContext) else item for item in source]
+    table = as_any_table(source, _LAYOUTS.get(format, _LAYOUTS[None]), _OPTIONAL, columns)
+    rawc = set(datasets.RAWC_COLUMNS) <= set(table.columns) and "text" not in table.columns
+    if format == "rawc" or rawc:
         return datasets.rawc_contexts(table, skip_bad_rows)
+    return _from_table(table, skip_bad_rows, label_first="label" in (columns or {}))
+
+
+def _record(context: WordInContext) -> dict[str, Any]:
+    values = {name: value for name, value in vars(context).items() if name != "word" or value}
+    return values | {"text": context.chat or context.text}
+
+
+def _from_table(table: Table, skip_bad_rows: bool, *, label_first: bool) -> Contexts:
+    present = set(table.columns)
+    paper = set(_PAPER_COLUMNS) <= present and not {"text", "word"} <= present
+    marked = paper or "word" in present
+    text = "text" if paper else next(name for name in _TEXT_COLUMNS if name in present)
+    sense = "sense" if paper or ("sense" in present and not label_first) else "label"
     origins: dict[str, str] = {}
 
     def parse(row: Row) -> tuple[WordInContext, str | None]:
-        context = _context(row if plain else _from_paper(row))
+        context = _context(_from_paper(row) if paper else row, text, sense, marked=marked)
         context.span()
         if context.id is not None:
             if context.id in origins:
@@ -82,12 +106,15 @@ def _from_table(table: Table, format: str | None, skip_bad_rows: bool) -> Contex
 
     found, skipped = table.parse(parse, skip_bad_rows=skip_bad_rows)
     contexts, splits = zip(*found, strict=True)
+    notes = (
+        [] if marked else ["There is no word column, so each text's last token is the one meant."]
+    )
     return Contexts(
         named(contexts),
         table.name,
         splits=splits if any(splits) else (),
         skipped=skipped,
-        notes=tuple(_invisible_differences(contexts)),
+        notes=(*notes, *_invisible_differences(contexts)),
     )
 
 
@@ -107,15 +134,21 @@ def _invisible_differences(contexts: Sequence[WordInContext]) -> Iterator[str]:
     for word, sense in dict.fromkeys((c.word.lower(), c.sense) for c in contexts if c.sense):
         key = unicodedata.normalize("NFKC", sense).casefold().rstrip(".")
         if (first := spellings.setdefault((word, key), sense)) != sense:
-            yield f"The senses {first!r} and {sense!r} of {word!r} look alike, but count as two."
+            both = f"{first!r} and {sense!r}"
+            which = f"senses {both} of {word!r}" if word else f"labels {both}"
+            yield f"The {which} look alike, but count as two."
 
 
-def _context(row: Row) -> WordInContext:
-    row.text("text")
+def _context(row: Row, text_column: str, sense_column: str, *, marked: bool) -> WordInContext:
+    text = row.text_or_chat(text_column)
+    if isinstance(text, str):
+        row.text(text_column)
     return WordInContext(
-        text=row.verbatim("text"),
-        word=row.text("word"),
-        sense=row.optional_text("sense"),
+        text=text.text if isinstance(text, Chat) else text,
+        chat=text if isinstance(text, Chat) else None,
+        word=row.text("word") if marked else "",
+        sense=row.optional_text(sense_column),
+        answer=row.verbatim("answer") if row.optional_text("answer") else None,
         id=row.optional_text("id"),
         occurrence=row.integer("occurrence"),
         start=row.integer("start"),

@@ -1,32 +1,58 @@
 """A corpus of any size, checked in one pass and then streamed as often as it is wanted."""
 
 import hashlib
+import json
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import zip_longest
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from lenstap.core.errors import InputError
+from lenstap.core.errors import InputError, warn
+from lenstap.instrument.text.chat import CHAT_COLUMNS, Chat, as_chat
 from lenstap.readers import records
 from lenstap.readers.rows import BadRows, Row, column_name
-from lenstap.readers.table import JSON_LINES, PARQUET, read_table, require_columns
-from lenstap.readers.text import (
-    MAX_LINE_CHARACTERS,
-    detect_encoding,
-    read_lines,
-    require_file,
-    suffix_of,
+from lenstap.readers.table import (
+    JSON_LINES,
+    PARQUET,
+    Columns,
+    as_any_table,
+    checked_columns,
+    require_columns,
+    with_columns,
 )
+from lenstap.readers.tags import Tag, TagTypes
+from lenstap.readers.text import MAX_LINE_CHARACTERS, read_lines, require_file, suffix_of
 
 _TABLES = (".csv", ".tsv", ".json", ".yaml", ".yml")
+# Later passes are compared with the first in stretches of about this many bytes.
+_STRETCH = 2**18
+
+
+class _Entry(NamedTuple):
+    text: str | Chat
+    #: The row's other cells, if tags were asked for.
+    cells: Mapping[str, object] = {}
+
+    @property
+    def is_blank(self) -> bool:
+        return isinstance(self.text, str) and (not self.text or self.text.isspace())
+
+    def content(self) -> bytes:
+        text = self.text if isinstance(self.text, str) else "\x01" + json.dumps(self.text.turns)
+        return text.encode(errors="surrogatepass") + b"\0"
+
+
 #: Each call starts a pass. A bad row comes as its error, so that the pass can go on.
-Stream = Callable[[], Iterable[str | InputError]]
+Stream = Callable[[], Iterable[_Entry | InputError]]
 
 
 @dataclass(frozen=True, eq=False)
 class Corpus:
-    """Iterates over the texts that are not blank."""
+    """Iterates over the texts and chats that are not blank. A file that changes is refused."""
 
     name: str
     #: SHA-256 of the texts, whatever format and encoding they were saved in.
@@ -34,86 +60,174 @@ class Corpus:
     skipped: tuple[str, ...]
     _count: int
     _stream: Stream = field(repr=False)
+    _stretches: tuple[bytes, ...] = field(repr=False)
+    _tag_types: TagTypes = field(repr=False)
 
     def __len__(self) -> int:
         return self._count
 
-    def __iter__(self) -> Iterator[str]:
-        return (text for text in self._stream() if isinstance(text, str) and text.strip())
+    def __iter__(self) -> Iterator[str | Chat]:
+        return (entry.text for entry in self._entries() if not entry.is_blank)
 
-    def running_text(self) -> Iterator[str]:
-        """Every text, blank ones too, each with a line end: joined, they are a text file."""
-        return (f"{text}\n" for text in self._stream() if isinstance(text, str))
+    def with_blanks(self) -> Iterator[str | Chat]:
+        """Every text, blank ones too: joined by line ends, they are the text file."""
+        return (entry.text for entry in self._entries())
+
+    @property
+    def full_digest(self) -> str:
+        """As `digest`, and of the blank lines and the tags too."""
+        return hashlib.sha256(b"".join(self._stretches)).hexdigest()
+
+    @property
+    def tag_names(self) -> tuple[str, ...]:
+        return self._tag_types.names
+
+    def tags(self) -> Iterator[dict[str, Tag]]:
+        """The other columns of each text, in step with iteration. A column has one type."""
+        return (self._tag_types.typed(e.cells) for e in self._entries() if not e.is_blank)
+
+    def _entries(self) -> Iterator[_Entry]:
+        good = (entry for entry in self._stream() if isinstance(entry, _Entry))
+        for found, expected in zip_longest(_in_stretches(good), self._stretches):
+            if found is None or found[1] != expected:
+                raise InputError(
+                    f"{self.name} has changed since it was checked, and nothing of the new "
+                    "contents has been used; restore it, or start again"
+                )
+            yield from found[0]
 
 
 def read_corpus(
-    path: str | os.PathLike[str], column: str = "text", *, skip_bad_rows: bool = False
+    path: str | os.PathLike[str],
+    column: str = "text",
+    *,
+    columns: Columns | None = None,
+    tags: bool = False,
+    skip_bad_rows: bool = False,
 ) -> Corpus:
-    """One text for each line of a text file, or for each row of `column` in any other."""
+    """One text for each line of a text file, or for each row of `column` in any other.
+
+    `columns={"text": name}` says the same as `column`. `tags` keeps the other columns too.
+    """
     path = Path(path).expanduser()
     require_file(path)
-    return _checked(str(path), _stream_of(path, column_name(column)), skip_bad_rows)
+    column = checked_columns(columns, ["text"]).get("text", column_name(column))
+    return _checked(str(path), _stream_of(path, column, tags), skip_bad_rows)
 
 
 def as_corpus(
-    source: "str | os.PathLike[str] | Iterable[str]",
+    source: Any,
     column: str = "text",
     *,
+    columns: Columns | None = None,
+    tags: bool = False,
     skip_bad_rows: bool = False,
 ) -> Corpus:
-    """From a path or from texts in memory."""
+    """From a path, or from texts, chats or rows in memory."""
     if isinstance(source, Corpus):
         return source
     if isinstance(source, str | os.PathLike):
-        return read_corpus(source, column, skip_bad_rows=skip_bad_rows)
-    if (
-        hasattr(source, "columns")
-        or isinstance(source, Mapping)
-        or not isinstance(source, Iterable)
-    ):
+        return read_corpus(source, column, columns=columns, tags=tags, skip_bad_rows=skip_bad_rows)
+    if isinstance(source, Mapping) or not isinstance(source, Iterable):
         raise InputError(f"expected a path or a list of texts, got {type(source).__name__}")
-    texts = [
-        text
-        if isinstance(text, str)
-        else InputError(f"row {number}: is a {type(text).__name__}, not a text")
-        for number, text in enumerate(source, 1)
-    ]
-    return _checked("the corpus", lambda: texts, skip_bad_rows)
+    column = checked_columns(columns, ["text"]).get("text", column_name(column))
+    if hasattr(source, "notna") and hasattr(source, "columns"):  # A DataFrame.
+        rows = as_any_table(source, _layouts(column)).rows
+    else:
+        rows = tuple(_row(item, column, f"row {number}") for number, item in enumerate(source, 1))
+    return _checked("the corpus", partial(_entries_of, rows, column, tags), skip_bad_rows)
 
 
-def _stream_of(path: Path, column: str) -> Stream:
-    name, suffix = str(path), suffix_of(path)
+def _row(item: object, column: str, origin: str) -> Row:
+    if isinstance(item, Mapping):
+        return records.record_row(item, origin)
+    if isinstance(item, str) or as_chat(item):
+        return Row({column: item}, origin)
+    return Row({}, origin, f"is a {type(item).__name__}, not a text")
+
+
+def _layouts(column: str) -> list[list[str]]:
+    return [[name] for name in (column, *(CHAT_COLUMNS if column == "text" else ()))]
+
+
+def _stream_of(path: Path, column: str, tags: bool) -> Stream:
+    name, suffix, layouts = str(path), suffix_of(path), _layouts(column)
+    lines = partial(read_lines, path, longest=MAX_LINE_CHARACTERS)
     if suffix in PARQUET:
-        stored = {column_name(found): found for found in records.parquet_shape(path)[0]}
-        require_columns(name, list(stored), [[column]])
-        return lambda: _cells(records.parquet_rows(path, [stored[column]]), column)
-    if suffix in _TABLES:
-        return partial(_cells, read_table(path, [column]).rows, column)
-    lines = partial(read_lines, path, detect_encoding(path), longest=MAX_LINE_CHARACTERS)
-    if suffix in JSON_LINES:
-        if next(filter(str.strip, lines()), "").lstrip().startswith("["):  # JSON, misnamed.
-            return partial(_cells, read_table(path, [column]).rows, column)
-        return lambda: _cells(records.json_lines_rows(name, lines()), column)
-    return lambda: (line.removesuffix("\n") for line in lines())
+        stored = {column_name(found): found for found in records.parquet_columns(path)}
+        require_columns(name, list(stored), layouts)
+        wanted = None if tags else [stored[n] for [n] in layouts if n in stored][:1]
+        return lambda: _entries_of(records.parquet_rows(path, wanted), column, tags)
+    kind = "table" if suffix in _TABLES else _kind_of(path, lines(), column)
+    if kind == "table":
+        return partial(_entries_of, as_any_table(path, layouts).rows, column, tags)
+    if kind == "json lines":
+        with_columns(name, records.json_lines_rows(name, lines()), layouts)
+        return lambda: _entries_of(records.json_lines_rows(name, lines()), column, tags)
+    return lambda: map(_Entry, lines())
 
 
-def _cells(rows: Iterable[Row], column: str) -> Iterator[str | InputError]:
+def _kind_of(path: Path, lines: Iterator[str], column: str) -> str:
+    """By its first lines too, since JSON Lines come as train.jsonl.00 or under no suffix."""
+    filled = filter(None, map(str.strip, lines))
+    first = next(filled, "")
+    if suffix_of(path) in JSON_LINES:
+        return "table" if first.startswith("[") else "json lines"
+    if re.match(r'\[\s*\{\s*"\w+"\s*:', first + next(filled, "") + next(filled, "")):
+        return "table"
+    fields = first.startswith("{") and next(records.json_lines_rows("", [first])).values
+    if fields and (column != "text" or any(name in fields for [name] in _layouts(column))):
+        return "json lines"
+    if fields:
+        warn(f"{path} looks like JSON Lines but has no field 'text', so it is read as plain text")
+    return "text" if column == "text" else "table"
+
+
+def _entries_of(rows: Iterable[Row], column: str, tags: bool) -> Iterator[_Entry | InputError]:
+    names = [name for [name] in _layouts(column)]
     for row in rows:
+        name = next((name for name in names if name in row.values), column)
         try:
-            text = row.verbatim(column)
-            if column not in row.values:
-                raise row.error(f"has no field {column!r}, only {', '.join(row.values) or 'none'}")
-            yield text
+            text = row.text_or_chat(name)
+            if name not in row.values:
+                raise row.error(f"has no field {name!r}, only {', '.join(row.values) or 'none'}")
         except InputError as error:
             yield error
+        else:
+            yield _Entry(text, {k: v for k, v in row.values.items() if tags and k and k != name})
+
+
+def _in_stretches(entries: Iterable[_Entry]) -> Iterator[tuple[list[_Entry], bytes]]:
+    """A few entries at a time, with their digest."""
+    stretch, digest, size = [], hashlib.sha256(), 0
+    for entry in entries:
+        content = entry.content() + (TagTypes.content(entry.cells) if entry.cells else b"")
+        digest.update(content)
+        stretch.append(entry)
+        if (size := size + len(content) + 64) >= _STRETCH:
+            yield stretch, digest.digest()
+            stretch, digest, size = [], hashlib.sha256(), 0
+    if stretch:
+        yield stretch, digest.digest()
 
 
 def _checked(name: str, stream: Stream, skip_bad_rows: bool) -> Corpus:
-    digest, count, bad = hashlib.sha256(), 0, BadRows(name, skip=skip_bad_rows)
-    for text in stream():
-        if isinstance(text, InputError):
-            bad.add(text)
-        elif text.strip():
-            digest.update(text.encode(errors="surrogatepass") + b"\0")
-            count += 1
-    return Corpus(name, digest.hexdigest(), bad.settle(count), count, stream)
+    digest, count, stretches = hashlib.sha256(), 0, []
+    bad, tag_types = BadRows(name, skip=skip_bad_rows), TagTypes()
+
+    def good() -> Iterator[_Entry]:
+        for entry in stream():
+            if isinstance(entry, InputError):
+                bad.add(entry)
+            else:
+                yield entry
+
+    for entries, own_digest in _in_stretches(good()):
+        stretches.append(own_digest)
+        for entry in entries:
+            if not entry.is_blank:
+                digest.update(entry.content())
+                tag_types.add(entry.cells)
+                count += 1
+    skipped = bad.settle(count)
+    return Corpus(name, digest.hexdigest(), skipped, count, stream, tuple(stretches), tag_types)

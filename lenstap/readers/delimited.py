@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -25,7 +25,7 @@ class Header:
     spaced: bool
 
 
-def find_header(lines: Sequence[str], required: Sequence[str], *, tabs: bool = False) -> Header:
+def find_header(lines: Iterable[str], required: Sequence[str], *, tabs: bool = False) -> Header:
     """The line and delimiter that give the most required columns, and then the most columns.
 
     A header of one column shows no delimiter, and is given a comma or, with `tabs`, a tab.
@@ -76,22 +76,41 @@ def delimited_rows(name: str, lines: Sequence[str], header: Header) -> Iterator[
             yield Row(dict(zip(header.columns, cells, strict=False)), origin)
 
 
+def lines_of(text: str) -> Iterator[str]:
+    return (line[0] for line in re.finditer(r".*\n|.+", text))
+
+
+def count_rows(text: str, header: Header) -> int:
+    """Quickly and in little memory, so that a table past the limit is refused at once."""
+    _allow_long_cells()
+    body = islice(lines_of(text), header.line + 1, None)
+    try:
+        return sum(map(any, csv.reader(body, delimiter=header.delimiter)))
+    except csv.Error:  # An unclosed quote, which the real pass will report.
+        return 0
+
+
 def _records(lines: Sequence[str], dialect: dict[str, Any]) -> Iterator[list[str] | None]:
     """None for a line with broken quotes. Reading resumes at the next, so it swallows no other."""
-    if csv.field_size_limit() < MAX_LINE_CHARACTERS:
-        csv.field_size_limit(MAX_LINE_CHARACTERS)
-    start = 0
+    _allow_long_cells()
+    start = failed_at = 0
     while start < len(lines):
-        reader = csv.reader((lines[n] for n in range(start, len(lines))), strict=True, **dialect)
+        # A quote that opens before the last failure would run into it again, so look no further.
+        stop = start + 1 if start + 1 < failed_at else len(lines)
+        reader = csv.reader((lines[n] for n in range(start, stop)), strict=True, **dialect)
         done = 0
         try:
             for cells in reader:
                 done = reader.line_num
                 yield cells
-            return
         except csv.Error:
             yield None
-            start += done + 1
+            failed_at, done = max(failed_at, start + reader.line_num), done + 1
+        start += done
+
+
+def _allow_long_cells() -> None:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
 
 
 def require_distinct(name: str, columns: Sequence[str], wanted: Sequence[str]) -> None:

@@ -1,14 +1,19 @@
 """Formats whose rows name their own fields: JSON, JSON Lines, YAML and Parquet."""
 
 import json
+import re
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from lenstap.core.errors import InputError, first_line
-from lenstap.readers.rows import BareNull, Row, column_name
+from lenstap.readers.rows import BareNull, Row, column_name, require_few_rows
+from lenstap.readers.text import require_within_limit
+
+_DEEPEST = 20
 
 
 def record_row(record: object, origin: str) -> Row:
@@ -21,6 +26,8 @@ def record_row(record: object, origin: str) -> Row:
 
 
 def record_rows(name: str, records: Iterable[object]) -> Iterator[Row]:
+    if isinstance(records, list):
+        require_few_rows(name, len(records))
     for number, record in enumerate(records, 1):
         if record is not None and record != {}:
             yield record_row(record, f"{name}, row {number}")
@@ -42,6 +49,7 @@ def json_rows(name: str, text: str, *, lines: bool = False) -> Iterator[Row]:
         document = json.loads(text)
     except (ValueError, RecursionError) as error:
         if lines or getattr(error, "msg", "") == "Extra data":
+            require_few_rows(name, text.count("\n{") + 1)
             return json_lines_rows(name, text.split("\n"))
         raise InputError(f"{name} is not valid JSON: {error}") from error
     if lines and isinstance(document, Mapping):
@@ -50,6 +58,9 @@ def json_rows(name: str, text: str, *, lines: bool = False) -> Iterator[Row]:
 
 
 def yaml_rows(name: str, text: str) -> Iterator[Row]:
+    # Parsing a million rows takes minutes, so count the dashes of the first list before that.
+    if dash := re.search(r"^ *- ", text, re.MULTILINE):
+        require_few_rows(name, text.count(f"\n{dash[0]}") + (dash.start() == 0))
     try:
         documents = [found for found in yaml.load_all(text, _TextLoader) if found]
     except (yaml.YAMLError, RecursionError) as error:
@@ -58,7 +69,7 @@ def yaml_rows(name: str, text: str) -> Iterator[Row]:
     return record_rows(name, [record for found in documents for record in records_of(name, found)])
 
 
-def records_of(name: str, document: object) -> Sequence[object]:
+def records_of(name: str, document: object, depth: int = 0) -> Sequence[object]:
     """The rows of a list, of one list under a key, of columns, or of a lone record."""
     if isinstance(document, list):
         return document
@@ -81,35 +92,58 @@ def records_of(name: str, document: object) -> Sequence[object]:
     if columns and all(isinstance(column, Mapping) for column in columns):
         if all(str(key).isdigit() for key in columns[0]):  # As DataFrame.to_json writes it.
             return [{key: document[key].get(index) for key in document} for index in columns[0]]
-        if len(columns) == 1:
-            return records_of(name, columns[0])
+        if len(columns) == 1 and depth < _DEEPEST:  # YAML can put a mapping inside itself.
+            return records_of(name, columns[0], depth + 1)
     return [document]
 
 
-def parquet_shape(path: Path) -> tuple[list[str], int, int]:
-    """Column names, rows and unpacked bytes, from the footer alone."""
+def parquet_columns(path: Path) -> list[str]:
     with _open_parquet(path) as file:
+        return list(file.schema_arrow.names)
+
+
+def require_small_parquet(path: Path) -> None:
+    """Within a table's limits, also once the texts that it stores only once are repeated."""
+    import pyarrow.compute
+
+    with _open_parquet(path) as file:
+        require_few_rows(str(path), file.metadata.num_rows)
         groups = (file.metadata.row_group(n) for n in range(file.num_row_groups))
-        size = sum(group.total_byte_size for group in groups)
-        return file.schema_arrow.names, file.metadata.num_rows, size
+        require_within_limit(path, sum(group.total_byte_size for group in groups))
+        texts = [column.path for column in file.schema if column.physical_type == "BYTE_ARRAY"]
+    size = 0
+    with _open_parquet(path, read_dictionary=texts) as file, _damage_named(path):
+        for batch in file.iter_batches(batch_size=2**15):
+            for column in batch.columns:
+                if hasattr(column, "dictionary"):
+                    lengths = pyarrow.compute.binary_length(column.dictionary)
+                    size += pyarrow.compute.sum(lengths.take(column.indices)).as_py() or 0
+                else:
+                    size += column.nbytes
+            require_within_limit(path, size)
 
 
 def parquet_rows(path: Path, columns: Sequence[str] | None = None) -> Iterator[Row]:
+    with _open_parquet(path) as file, _damage_named(path):
+        batches = file.iter_batches(batch_size=256, columns=columns)
+        yield from record_rows(str(path), (row for b in batches for row in b.to_pylist()))
+
+
+@contextmanager
+def _damage_named(path: Path) -> Iterator[None]:
     import pyarrow
 
-    with _open_parquet(path) as file:
-        batches = file.iter_batches(batch_size=256, columns=columns)
-        try:
-            yield from record_rows(str(path), (row for b in batches for row in b.to_pylist()))
-        except (OSError, pyarrow.ArrowException, UnicodeError) as error:
-            raise InputError(f"{path} is damaged: {first_line(error)}") from error
+    try:
+        yield
+    except (OSError, pyarrow.ArrowException, UnicodeError) as error:
+        raise InputError(f"{path} is damaged: {first_line(error)}") from error
 
 
-def _open_parquet(path: Path) -> Any:
+def _open_parquet(path: Path, **options: Any) -> Any:
     import pyarrow.parquet
 
     try:
-        return pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False)
+        return pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False, **options)
     except (OSError, pyarrow.ArrowException) as error:
         raise InputError(f"cannot read {path} as Parquet: {first_line(error)}") from error
 

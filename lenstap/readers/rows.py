@@ -4,13 +4,16 @@ import math
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import TypeVar
 
 from lenstap.core.errors import InputError, warn
+from lenstap.instrument.text.chat import Chat, as_chat
 
 Item = TypeVar("Item")
 Value = TypeVar("Value")
 
+MAX_ROWS = 1_000_000
 _LISTED = 50
 _NO_NUMBER = frozenset({"null", "none", "na", "n/a", "#n/a", "nan", "~", "-"})
 _NUMBER = re.compile(r"[+-]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][+-]?[0-9]+)?")
@@ -21,8 +24,18 @@ class BareNull(str):
     """YAML's unquoted null: a word where text is required, and nothing where it is optional."""
 
 
+def require_few_rows(name: str, count: int) -> None:
+    if count > MAX_ROWS:
+        raise InputError(f"{name} is over the limit of {MAX_ROWS:,} rows for a table; split it")
+
+
 def column_name(header: object) -> str:
-    return re.sub(r"[\s_-]+", "_", str(header).replace("\u200b", "").strip().casefold())
+    return _column_name(str(header))
+
+
+@lru_cache(maxsize=1024)  # Every row of JSON repeats its names.
+def _column_name(header: str) -> str:
+    return re.sub(r"[\s_-]+", "_", header.replace("\u200b", "").strip().casefold())
 
 
 @dataclass(frozen=True)
@@ -45,12 +58,20 @@ class Row:
             return ""
         if isinstance(value, float) and value.is_integer():
             return str(int(value))  # A column of whole numbers with a gap is stored as floats.
-        if isinstance(value, Mapping | list | tuple | set | bytes):
+        if isinstance(value, Mapping | list | tuple | set | bytes) or getattr(value, "ndim", 0):
             raise self.error(f"{column} holds a {type(value).__name__}, where text was expected")
         text = str(value)
         if not text.isascii() and re.search("[\ud800-\udfff]", text):
             raise self.error(f"{column} holds half of a surrogate pair, which is not a character")
         return text
+
+    def text_or_chat(self, column: str) -> str | Chat:
+        """The cell with its spaces, or the conversation that it holds."""
+        try:
+            chat = None if self.problem else as_chat(self.values.get(column))
+        except InputError as error:
+            raise self.error(str(error)) from None
+        return chat or self.verbatim(column)
 
     def text(self, column: str) -> str:
         if text := self.verbatim(column).strip():

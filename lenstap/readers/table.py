@@ -1,22 +1,26 @@
 """A table from a file as people really save it, or from objects in memory."""
 
-import io
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import islice
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from lenstap.core.errors import InputError
-from lenstap.readers import records
-from lenstap.readers.delimited import delimited_rows, find_header, require_distinct
-from lenstap.readers.rows import Row, Value, column_name, gather
-from lenstap.readers.text import read_text, require_file, require_within_limit, suffix_of
+from lenstap.readers import delimited, records, rows
+from lenstap.readers.rows import Row, Value, column_name, gather, require_few_rows
+from lenstap.readers.text import read_text, require_file, suffix_of
 
-MAX_ROWS = 1_000_000
 JSON_LINES = (".jsonl", ".ndjson")
 PARQUET = (".parquet", ".pq")
+# A required field that none of this many rows has is missing, whatever comes later.
+_FIRST_ROWS = 1000
+
+#: Our name for a column, and the file's.
+Columns = Mapping[str, str]
+#: Sets of required columns, of which a table must have one. The first is the usual.
+Layouts = Sequence[Sequence[str]]
 
 
 @dataclass(frozen=True)
@@ -37,20 +41,62 @@ def read_table(
     path: str | os.PathLike[str], required: Sequence[str], optional: Sequence[str] = ()
 ) -> Table:
     """CSV, TSV, JSON, JSON Lines, YAML or Parquet. Other columns than those named are kept."""
-    return read_any_table(path, [required], optional)
+    return as_any_table(Path(path), [required], optional)
 
 
-def read_any_table(
-    path: str | os.PathLike[str], layouts: Sequence[Sequence[str]], optional: Sequence[str] = ()
+def as_table(
+    source: Any,
+    required: Sequence[str],
+    optional: Sequence[str] = (),
+    columns: Columns | None = None,
 ) -> Table:
-    """A table that has all the columns of one of several layouts, the first being the usual."""
-    path = Path(path).expanduser()
+    """From a path, a DataFrame, a dict of columns or any iterable of dicts."""
+    return as_any_table(source, [required], optional, columns)
+
+
+def as_any_table(
+    source: Any, layouts: Layouts, optional: Sequence[str] = (), columns: Columns | None = None
+) -> Table:
+    """A table that has one of several layouts, once `columns` have been given our names."""
+    theirs = checked_columns(columns, [*chain(*layouts), *optional])
+    layouts = [[theirs.get(name, name) for name in layout] for layout in layouts]
+    layouts = [list(dict.fromkeys([*layout, *theirs.values()])) for layout in layouts]
+    if isinstance(source, str | os.PathLike):
+        table = _from_file(Path(source).expanduser(), layouts, optional)
+    else:
+        table = _from_memory(source, layouts, optional)
+    return _renamed(table, theirs) if theirs else table
+
+
+def checked_columns(columns: Columns | None, known: Iterable[str]) -> dict[str, str]:
+    """`columns` with both names as headers are compared."""
+    if not isinstance(columns, Mapping | None):
+        raise InputError(f"columns must be a dict such as {{'text': 'statement'}}; got {columns!r}")
+    found = {column_name(ours): column_name(theirs) for ours, theirs in (columns or {}).items()}
+    known = list(dict.fromkeys(known))
+    if unknown := [ours for ours in found if ours not in known]:
+        raise InputError(
+            f"columns maps {unknown[0]!r}, which is not read here. lenstap's name comes first and "
+            f"the file's second, as in {known[0]}=statement; the names are {', '.join(known)}"
+        )
+    return found
+
+
+def with_columns(name: str, found: Iterable[Row], layouts: Layouts) -> Iterator[Row]:
+    """The rows, once the first of them have shown the required columns."""
+    found = iter(found)
+    first = list(islice(found, _FIRST_ROWS))
+    if columns := _columns_of(first):  # If every row is broken, their errors say more.
+        require_columns(name, columns, layouts)
+    return chain(first, found)
+
+
+def _from_file(path: Path, layouts: Layouts, optional: Sequence[str]) -> Table:
     name, suffix = str(path), suffix_of(path)
     if suffix in PARQUET:
         require_file(path)
-        _, count, size = records.parquet_shape(path)
-        _require_few_rows(name, count)
-        require_within_limit(path, size)
+        require_columns(name, list(map(column_name, records.parquet_columns(path))), layouts)
+        records.require_small_parquet(path)
         return _table(name, records.parquet_rows(path), layouts)
     text = read_text(path)
     if suffix in (".yaml", ".yml"):
@@ -58,28 +104,25 @@ def read_any_table(
     unlabelled_json = suffix not in (".csv", ".tsv") and text.lstrip()[0] in "[{"
     if suffix in (".json", *JSON_LINES) or unlabelled_json:
         return _table(name, records.json_rows(name, text, lines=suffix in JSON_LINES), layouts)
-    lines = io.StringIO(text).readlines()
-    headers = [(layout, find_header(lines, layout, tabs=suffix == ".tsv")) for layout in layouts]
+    headers = [
+        (layout, delimited.find_header(delimited.lines_of(text), layout, tabs=suffix == ".tsv"))
+        for layout in layouts
+    ]
     layout, header = max(headers, key=lambda pair: _share_present(pair[0], pair[1].columns))
     require_columns(name, header.columns, [layout])
-    require_distinct(name, header.columns, [*layout, *optional])
-    return _table(name, delimited_rows(name, lines, header), layouts, header.columns)
+    delimited.require_distinct(name, header.columns, [*layout, *optional])
+    if text.count("\n") > rows.MAX_ROWS:
+        require_few_rows(name, delimited.count_rows(text, header))
+    found = delimited.delimited_rows(name, list(delimited.lines_of(text)), header)
+    return _table(name, found, layouts, header.columns)
 
 
-def as_table(source: Any, required: Sequence[str], optional: Sequence[str] = ()) -> Table:
-    """From a path, a DataFrame, a dict of columns or any iterable of dicts."""
-    return as_any_table(source, [required], optional)
-
-
-def as_any_table(
-    source: Any, layouts: Sequence[Sequence[str]], optional: Sequence[str] = ()
-) -> Table:
-    if isinstance(source, str | os.PathLike):
-        return read_any_table(source, layouts, optional)
+def _from_memory(source: Any, layouts: Layouts, optional: Sequence[str]) -> Table:
     name = "the input"
     if hasattr(source, "notna"):  # A DataFrame, known without importing pandas.
-        name = "the DataFrame"
-        require_distinct(name, list(map(column_name, source.columns)), [*layouts[0], *optional])
+        name, names = "the DataFrame", list(map(column_name, source.columns))
+        require_few_rows(name, len(source))
+        delimited.require_distinct(name, names, [*layouts[0], *optional])
         source = source.astype(object).where(source.notna(), None).to_dict("records")
     elif isinstance(source, Mapping):
         source = records.records_of(name, source)
@@ -88,7 +131,18 @@ def as_any_table(
     return _table(name, records.record_rows(name, source), layouts)
 
 
-def require_columns(name: str, columns: Sequence[str], layouts: Sequence[Sequence[str]]) -> None:
+def _renamed(table: Table, theirs: Columns) -> Table:
+    replaced = {*theirs, *theirs.values()}
+
+    def rename(row: Row) -> Row:
+        values = {name: value for name, value in row.values.items() if name not in replaced}
+        return replace(row, values=values | {o: row.values.get(t) for o, t in theirs.items()})
+
+    others = (name for name in table.columns if name not in replaced)
+    return Table(table.name, (*theirs, *others), tuple(map(rename, table.rows)))
+
+
+def require_columns(name: str, columns: Sequence[str], layouts: Layouts) -> None:
     nearest = max(layouts, key=lambda layout: _share_present(layout, columns))
     if missing := " or ".join(column for column in nearest if column not in columns):
         found = ", ".join(repr(column[:40]) for column in columns[:20] if column) or "none"
@@ -100,24 +154,19 @@ def _share_present(layout: Sequence[str], columns: Sequence[str]) -> float:
 
 
 def _table(
-    name: str,
-    rows: Iterable[Row],
-    layouts: Sequence[Sequence[str]],
-    columns: Iterable[str] | None = None,
+    name: str, found: Iterable[Row], layouts: Layouts, columns: Iterable[str] | None = None
 ) -> Table:
-    kept = tuple(islice(rows, MAX_ROWS + 1))
-    _require_few_rows(name, len(kept))
+    found = with_columns(name, found, layouts) if columns is None else found
+    kept = tuple(islice(found, rows.MAX_ROWS + 1))
+    require_few_rows(name, len(kept))
     if not kept:
         raise InputError(f"{name} is empty: it holds no rows")
-    if columns is None:
-        columns = dict.fromkeys(column for row in kept for column in row.values)
-    table = Table(name, tuple(filter(None, columns)), kept)
+    table = Table(name, tuple(filter(None, columns or _columns_of(kept))), kept)
     if not table.columns:  # Every row is broken, and their errors say more than a missing column.
         table.parse(lambda row: row.text(layouts[0][0]))
     require_columns(name, table.columns, layouts)
     return table
 
 
-def _require_few_rows(name: str, count: int) -> None:
-    if count > MAX_ROWS:
-        raise InputError(f"{name} is over the limit of {MAX_ROWS:,} rows for a table; split it")
+def _columns_of(found: Iterable[Row]) -> list[str]:
+    return list(dict.fromkeys(column for row in found for column in row.values))

@@ -1,4 +1,4 @@
-"""Opening a text file in whatever encoding it was saved."""
+"""Reading a text file in whatever encoding it was saved."""
 
 import codecs
 import gzip
@@ -7,9 +7,11 @@ import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from math import inf
 from pathlib import Path
 from typing import BinaryIO, cast
+
+from charset_normalizer import from_bytes
 
 from lenstap.core.errors import InputError, first_line
 
@@ -17,14 +19,12 @@ from lenstap.core.errors import InputError, first_line
 MAX_BYTES = 256 * 2**20
 MAX_LINE_CHARACTERS = 16 * 2**20
 
-_CHUNK = 2**20
-# UTF-32 comes first, since its little-endian mark starts with that of UTF-16.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_BLOCK = 2**18
+_ENCODINGS = ["utf_8", "cp1252", "utf_16", "utf_32"]  # The last two go by their mark.
+_UNMARKED_WIDE = ["utf_16_le", "utf_16_be"]
+_UNUSUAL = re.compile(r"[^\t\n\r -~]")
+# Any bytes pass for Windows-1252. These are UTF-8's accents and quotes, or another script's word.
+_NOT_WESTERN = re.compile("[ÂÃ][\xa0-\xbf]|â€|ï»¿|[À-ÖØ-öø-ÿ]{5}|[ƒ‚„†‡ˆ‰].?[ƒ‚†‡ˆ‰]")  # noqa: RUF001
 _NOT_TEXT = {
     b"PK\x03\x04": "a spreadsheet or a zip archive; save the table as CSV",
     b"\xd0\xcf\x11\xe0": "an Excel or Word file; save the table as CSV",
@@ -57,81 +57,85 @@ def read_text(path: Path) -> str:
     """The whole file, with every kind of line end as \\n."""
     require_file(path)
     require_within_limit(path, path.stat().st_size)
-    lines, size = [], 0
-    for line in read_lines(path, detect_encoding(path)):
-        size += len(line)
+    blocks, size = [], 0
+    for block in _decoded(path):
+        size += len(block)
         require_within_limit(path, size)  # A compressed file is larger than it looks.
-        lines.append(line)
-    text = "".join(lines).removesuffix("\x1a")  # DOS tools end a file with Ctrl-Z.
-    if not text.strip():
+        blocks.append(block)
+    # Joining files leaves byte-order marks inside, and DOS tools end a file with Ctrl-Z.
+    text = "".join(blocks).replace("\n\ufeff", "\n").lstrip("\ufeff").removesuffix("\x1a")
+    if not text or text.isspace():
         raise InputError(f"{path} is empty")
     return text
 
 
-def read_lines(path: Path, encoding: str, *, longest: int | None = None) -> Iterator[str]:
-    """Lines with their ends. Byte-order marks go, also those left by joining files."""
-    longest = longest or MAX_BYTES
-    with _opened(path) as binary, io.TextIOWrapper(binary, encoding) as file:
-        try:
-            for number, line in enumerate(iter(partial(file.readline, longest + 1), ""), 1):
-                if len(line) > longest:
-                    raise InputError(
-                        f"{path}, row {number}: the line is over the limit of {longest:,} "
-                        "characters; put each text on a line of its own"
-                    )
-                if "\0" in line:
-                    raise InputError(f"{path}, row {number}: holds NUL bytes, so it is not text")
-                yield line.lstrip("\ufeff")
-        except UnicodeError as error:
-            raise InputError(
-                f"{path} is not valid {encoding} ({first_line(error)}); save it as UTF-8"
-            ) from error
+def read_lines(path: Path, *, longest: int = MAX_LINE_CHARACTERS) -> Iterator[str]:
+    """The lines of a file of any size, without their ends or byte-order marks."""
+    begun, count = "", 0
+    for block in _decoded(path):
+        *lines, rest = (begun + block).split("\n")
+        for number, line in enumerate([*lines, rest], count + 1):
+            if len(line) > longest:
+                raise InputError(
+                    f"{path}, row {number}: the line is over the limit of {longest:,} "
+                    "characters; put each text on a line of its own"
+                )
+        yield from (line.lstrip("\ufeff") for line in lines)
+        begun, count = rest, count + len(lines)
+    if begun:
+        yield begun.lstrip("\ufeff")
 
 
-def detect_encoding(path: Path) -> str:
-    """By its mark, else UTF-8 if all of it is, else Windows-1252 if that is plausible."""
+def _decoded(path: Path) -> Iterator[str]:
+    """Blocks of text. The first that is more than ASCII settles the encoding."""
+    line_ends = io.IncrementalNewlineDecoder(None, translate=True)
+    encoding, decoder, row = None, codecs.getincrementaldecoder("ascii")(), 1
     with _opened(path) as file:
-        head = file.read(4096)
-        for signature, kind in _NOT_TEXT.items():
-            if head.startswith(signature):
-                raise InputError(f"{path} is not a text file: it is {kind}")
-        for mark, encoding in _MARKS:
-            if head.startswith(mark):
-                return encoding
-        even, odd = head[::2].count(0), head[1::2].count(0)
-        if abs(even - odd) > len(head) / 8:
-            return "utf-16-be" if even > odd else "utf-16-le"
-        file.seek(0)
-        return _utf8_or_windows(path, file)
+        while block := _whole_characters(file):
+            for signature, kind in _NOT_TEXT.items():
+                if row == 1 and block.startswith(signature):
+                    raise InputError(f"{path} is not a text file: it is {kind}")
+            if encoding is None and (not block.isascii() or b"\0" in block):
+                encoding = _encoding_of(block)
+                decoder = codecs.getincrementaldecoder(encoding)()
+            try:
+                text = line_ends.decode(decoder.decode(block, final=len(block) < _BLOCK))
+            except UnicodeDecodeError as error:
+                raise _unreadable(path, row + block.count(b"\n", 0, error.start)) from error
+            if encoding == "cp1252" and (odd := _NOT_WESTERN.search(text)):
+                raise _unreadable(path, row + text.count("\n", 0, odd.start()))
+            if (at := text.find("\0")) >= 0:
+                row += text.count("\n", 0, at)
+                raise InputError(f"{path}, row {row}: holds NUL bytes, so it is not text")
+            row += text.count("\n")
+            yield text
+    yield line_ends.decode("", final=True)
 
 
-def _utf8_or_windows(path: Path, file: BinaryIO) -> str:
-    decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
-    valid = invalid = in_runs = lines = 0
-    first_bad = None
-    while True:
-        chunk = file.read(_CHUNK)
-        text = decoder.decode(chunk, final=not chunk)
-        if not text.isascii():
-            strays = list(re.finditer("[\udc80-\udcff]+", text))
-            if strays and first_bad is None:
-                first_bad = lines + text.count("\n", 0, strays[0].start()) + 1
-            lengths = [len(stray[0]) for stray in strays]
-            invalid += sum(lengths)
-            in_runs += sum(length for length in lengths if length > 3)
-            valid += len(text) - len(text.encode("ascii", "ignore")) - sum(lengths)
-        lines += text.count("\n")
-        if not chunk:
+def _encoding_of(block: bytes) -> str:
+    # The library's own ranking refuses short French, and takes a no-break space for UTF-16. So it
+    # lists every reading, and the one with the fewest unusual characters is taken.
+    allowed = _ENCODINGS + _UNMARKED_WIDE * (b"\0" in block)
+    readings = from_bytes(block, cp_isolation=allowed, threshold=inf, preemptive_behaviour=False)
+    best = min(readings, key=lambda reading: len(_UNUSUAL.findall(str(reading))), default=None)
+    return best.encoding if best else "utf_8"
+
+
+def _whole_characters(file: BinaryIO) -> bytes:
+    """A block that ends neither inside a character of UTF-8 nor between two surrogates."""
+    block = bytearray(file.read(_BLOCK))
+    while _BLOCK <= len(block) < MAX_BYTES and (block[-1] > 0x7F or 0xD8 <= block[-2] <= 0xDB):
+        if not (more := file.read(4)):
             break
-    if not invalid:
-        return "utf-8"
-    # Western text has its accents one or two at a time, and they seldom spell valid UTF-8.
-    if valid * 100 > invalid or in_runs * 4 > invalid:
-        raise InputError(
-            f"{path}, row {first_bad}: is not UTF-8, and the file does not read as Windows-1252 "
-            "either (it mixes encodings, or uses another); save it as UTF-8"
-        )
-    return "cp1252"
+        block += more
+    return bytes(block)
+
+
+def _unreadable(path: Path, row: int) -> InputError:
+    return InputError(
+        f"{path}, row {row}: is not UTF-8, and the file does not read as Windows-1252 either (it "
+        "mixes encodings, or uses another); save it as UTF-8"
+    )
 
 
 @contextmanager

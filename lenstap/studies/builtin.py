@@ -6,6 +6,7 @@ from typing import Any
 
 from lenstap.core.errors import InputError
 from lenstap.readers.contexts import Contexts, as_contexts, read_contexts
+from lenstap.readers.table import Columns
 
 PREFIX = "builtin:"
 _FOLDER = Path(__file__).parent / "data"
@@ -23,14 +24,18 @@ def builtin_names() -> list[str]:
 
 
 def load_contexts(
-    source: Any, *, format: str | None = None, skip_bad_rows: bool = False
+    source: Any,
+    *,
+    format: str | None = None,
+    columns: Columns | None = None,
+    skip_bad_rows: bool = False,
 ) -> Contexts:
     """Built-in contexts by name, or anything that `as_contexts` takes."""
     if not (isinstance(source, str | Path) and str(source).startswith(PREFIX)):
-        return as_contexts(source, format=format, skip_bad_rows=skip_bad_rows)
+        return as_contexts(source, format=format, columns=columns, skip_bad_rows=skip_bad_rows)
     source = str(source)
     if source not in builtin_names():
         raise InputError(f"there is no {source}; choose from {', '.join(builtin_names())}")
     name = source.removeprefix(PREFIX)
-    contexts = read_contexts(_FOLDER / f"{name}.csv")
+    contexts = read_contexts(_FOLDER / f"{name}.csv", columns=columns)
     return replace(contexts, name=source, notes=(_NOTES.get(name, _MODEL_LABELLED),))

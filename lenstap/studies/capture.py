@@ -24,11 +24,11 @@ from lenstap.instrument.store.capture import Capture
 from lenstap.instrument.store.folder import check_destination
 from lenstap.instrument.store.run import load
 from lenstap.instrument.text.encoding import encode, tokenizer_for, uses_bos
+from lenstap.instrument.text.stream import TokenBatch, row_length, token_batches
 from lenstap.instrument.watch.watch import Watch, resolve_states, watch
 from lenstap.probes.identity import Identity
 from lenstap.probes.probe import Probe
 from lenstap.readers.corpus import Corpus, as_corpus
-from lenstap.studies.corpus.batches import TokenBatch, row_length, token_batches
 
 # Ranks meet after this many batches each. Left alone for days, one would end so far ahead of
 # another that its wait passed the process group's timeout.
@@ -94,7 +94,7 @@ def capture_corpus(
     selection: dict[str, Any] = {"token_ids": _sorted(token_ids), "positions": _sorted(positions)}
     recipe = _fingerprints(anatomy, tokenizer, texts) | batching | selection
     capture = Capture(path, dtype=dtype, resume=True, unembedding=unembedding, recipe=recipe)
-    batches = token_batches((f"{t}\n" if concatenate else t for t in texts), tokenizer, **batching)
+    batches = token_batches(texts, tokenizer, format_1_joining=True, **batching)
 
     has_identity = getattr(anatomy.embedding, "embedding_dim", anatomy.d_model) == anatomy.d_model
     wanted = [*probes, *([Identity()] if has_identity else [])]

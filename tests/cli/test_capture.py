@@ -12,7 +12,7 @@ from click.testing import CliRunner
 import lenstap as lt
 from lenstap.cli import request
 from lenstap.cli.main import main
-from lenstap.studies.corpus.batches import TokenBatch
+from lenstap.instrument.text.stream import TokenBatch
 
 TEXTS = [f"The {'light ' * (i % 9)}bank number {i} will lead" for i in range(24)]
 

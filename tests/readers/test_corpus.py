@@ -43,7 +43,7 @@ def test_every_format_gives_the_same_texts_and_digest(tmp_path):
 
 def test_running_text_is_the_file(tmp_path):
     (tmp_path / "c.txt").write_text(" \n a \n\nb\n")
-    assert "".join(read_corpus(tmp_path / "c.txt").running_text()) == " \n a \n\nb\n"
+    assert list(read_corpus(tmp_path / "c.txt").with_blanks()) == [" ", " a ", "", "b"]
 
 
 def test_bad_rows_are_found_before_any_text_is_used(tmp_path):

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lenstap import InputError, LenstapWarning
-from lenstap.readers import table, text
+from lenstap.readers import rows, text
 from lenstap.readers.rows import Row
 from lenstap.readers.table import as_table, read_table
 
@@ -141,7 +141,7 @@ def test_all_bad_rows_come_together_or_are_skipped(tmp_path):
         ("t.csv", "text,label\n", "holds no rows"),
         ("t.csv", "text;lable\na;b\n", "no column named label; its columns are 'text', 'lable'"),
         ("t.csv", "text,label,Text\na,b,c\n", "2 columns named text"),
-        ("t.csv", "text,label\né,b\n".encode() + b"\xe9,b\n", "row 3: is not UTF-8"),
+        ("t.csv", "text,label\né,b\n".encode() + b"\xe9,b\n", "row 2: is not UTF-8"),
         ("t.csv", "text,label\nжизнь,b\n".encode("cp1251"), "row 2: is not UTF-8"),
         ("t.xlsx", b"PK\x03\x04rest", "save the table as CSV"),
         ("t.json", '[{"text": "a",}]', "not valid JSON"),
@@ -175,7 +175,7 @@ def test_limits(tmp_path, monkeypatch):
         sparse.truncate(text.MAX_BYTES + 1)
     with pytest.raises(InputError, match="limit of 256 MiB"):
         read_table(tmp_path / "huge.csv", COLUMNS)
-    monkeypatch.setattr(table, "MAX_ROWS", 2)
+    monkeypatch.setattr(rows, "MAX_ROWS", 2)
     with pytest.raises(InputError, match="limit of 2 rows"):
         read_table(written(tmp_path, "text,label\n" + "a,b\n" * 3), COLUMNS)
     monkeypatch.setattr(text, "MAX_BYTES", 1000)

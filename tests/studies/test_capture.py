@@ -8,8 +8,8 @@ from tqdm import tqdm
 import lenstap as lt
 from lenstap.core import ranks
 from lenstap.instrument.text.encoding import encode
+from lenstap.instrument.text.stream import token_batches
 from lenstap.studies import capture as study
-from lenstap.studies.corpus.batches import token_batches
 from tests.models import LAYERS, count_hooks, tiny_model, tiny_tokenizer
 
 TEXTS = [f"The {'light ' * (i % 9)}bank number {i} will lead" for i in range(24)]

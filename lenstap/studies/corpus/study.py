@@ -13,10 +13,10 @@ from lenstap.instrument.model.provenance import make_manifest
 from lenstap.instrument.model.running import evaluating
 from lenstap.instrument.store.run import Run
 from lenstap.instrument.text.encoding import tokenizer_for, uses_bos
+from lenstap.instrument.text.stream import TokenBatch, row_length, token_batches
 from lenstap.instrument.watch.watch import watch
 from lenstap.probes.formulas import HALF_LIFE_THRESHOLD
 from lenstap.readers.corpus import as_corpus
-from lenstap.studies.corpus.batches import TokenBatch, row_length, token_batches
 from lenstap.studies.corpus.probes import CorpusResult, Survey, corpus_probes, corpus_result
 
 #: Z-scoring needs its statistics in advance, so this many tokens are read twice.
@@ -66,9 +66,8 @@ def corpus(
     settings: dict[str, Any] = {"length": length, "concatenate": concatenate, "bos": bos}
 
     def batches(limit: int | None) -> Iterable[TokenBatch]:
-        stream = texts.running_text() if concatenate else texts
         return token_batches(
-            stream, tokenizer, batch_tokens=batch_tokens, max_tokens=limit, **settings
+            texts.with_blanks(), tokenizer, batch_tokens=batch_tokens, max_tokens=limit, **settings
         )
 
     whole, survey, n_surveyed = batches(max_tokens), Survey(), 0

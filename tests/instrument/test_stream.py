@@ -5,7 +5,7 @@ import pytest
 
 import lenstap as lt
 from lenstap.instrument.text.encoding import encode
-from lenstap.studies.corpus.batches import token_batches
+from lenstap.instrument.text.stream import token_batches
 
 WORDS = ("light", "bank", "lead", "é", "river", "<|endoftext|>")
 _RANDOM = random.Random(0)
@@ -26,7 +26,10 @@ def rows_of(batches):
 def test_every_token_comes_once_and_its_row_says_from_where(tokenizer, concatenate):
     options = {"length": 16, "batch_tokens": 40, "concatenate": concatenate}
     batches = list(token_batches(TEXTS, tokenizer, **options))
-    encoded, rows = [encode(tokenizer, text) for text in TEXTS], rows_of(batches)
+    encoded, rows = (
+        [encode(tokenizer, text + "\n" * concatenate) for text in TEXTS],
+        rows_of(batches),
+    )
     assert [token for *_, ids in rows for token in ids] == [*itertools.chain(*encoded)]
     for text, offset, ids in rows:
         rest = encoded[text][offset:]

@@ -1,0 +1,74 @@
+"""A corpus's other columns as tags, each of one type for all rows."""
+
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+from lenstap.readers.rows import BareNull
+
+Tag = bool | int | float | str
+
+# Only as a program would write them, so that 007 and an id of twenty digits stay text.
+_WHOLE = re.compile(r"0|-?[1-9][0-9]{0,17}")
+_DECIMAL = re.compile(r"-?(0|[1-9][0-9]*)\.[0-9]+([eE][+-]?[0-9]+)?|-?[1-9][eE][+-][0-9]+")
+
+
+class TagTypes:
+    """Learns each column's type in one pass. Columns of lists or records are left out."""
+
+    def __init__(self) -> None:
+        self._kinds: defaultdict[str, set[type]] = defaultdict(set)
+        self._filled: Counter[str] = Counter()
+        self._rows = 0
+
+    def add(self, cells: Mapping[str, object]) -> None:
+        self._rows += 1
+        for name, value in cells.items():
+            if (kind := _kind(value)) is not None:
+                self._kinds[name].add(kind)
+                self._filled[name] += 1
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(self._types)
+
+    def typed(self, cells: Mapping[str, Any]) -> dict[str, Tag]:
+        """A missing number is NaN, and a missing text is empty."""
+        tags: dict[str, Tag] = {}
+        for name, kind in self._types.items():
+            if _kind(value := cells.get(name)) is None:
+                tags[name] = math.nan if kind is float else ""
+            else:
+                tags[name] = kind(value)
+        return tags
+
+    @staticmethod
+    def content(cells: Mapping[str, object]) -> bytes:
+        """For a digest."""
+        plain = {name: str(v) for name, v in cells.items() if _kind(v) not in (None, object)}
+        return ascii(plain).encode()
+
+    @cached_property
+    def _types(self) -> dict[str, type]:
+        types: dict[str, type] = {}
+        for name, kinds in self._kinds.items():
+            if kinds in ({bool}, {int}) and self._filled[name] == self._rows:
+                [types[name]] = kinds
+            elif object not in kinds:
+                types[name] = float if kinds <= {int, float} else str
+        return types
+
+
+def _kind(value: object) -> type | None:
+    """None for an empty cell, and `object` for one that no tag can hold."""
+    if isinstance(value, Mapping | list | tuple | set | bytes) or getattr(value, "ndim", 0):
+        return object
+    if value is None or value == "" or value != value or isinstance(value, BareNull):
+        return None
+    if isinstance(value, bool | float):
+        return bool if isinstance(value, bool) else float
+    text = str(value)
+    return int if _WHOLE.fullmatch(text) else float if _DECIMAL.fullmatch(text) else str
