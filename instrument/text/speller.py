@@ -37,7 +37,7 @@ class Speller:
 
     def __init__(self, model: Any, anatomy: Anatomy, tokenizer: Any, bos: bool | None) -> None:
         self._model, self._anatomy, self._given, self._bos = model, anatomy, tokenizer, bos
-        self._bidirectional = not getattr(anatomy, "causal", True)
+        self._bidirectional = not anatomy.causal
         #: Whether BOS was put before the prompts. Token ids are used as they are.
         self.added_bos = False
 

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from lenstap.core.errors import InputError, warn
 from lenstap.instrument.text.chat import CHAT_COLUMNS, Chat, as_chat
 from lenstap.readers import records
+from lenstap.readers.delimited import find_header
 from lenstap.readers.rows import BadRows, Row, column_name
 from lenstap.readers.table import (
     JSON_LINES,
@@ -162,8 +163,9 @@ def _stream_of(path: Path, column: str, tags: bool) -> Stream:
     if kind == "table":
         return partial(_entries_of, as_any_table(path, layouts).rows, column, tags)
     if kind == "json lines":
-        with_columns(name, records.json_lines_rows(name, lines()), layouts)
-        return lambda: _entries_of(records.json_lines_rows(name, lines()), column, tags)
+        return lambda: _entries_of(
+            with_columns(name, records.json_lines_rows(name, lines()), layouts), column, tags
+        )
     return lambda: map(_Entry, lines())
 
 
@@ -180,7 +182,11 @@ def _kind_of(path: Path, lines: Iterator[str], column: str) -> str:
         return "json lines"
     if fields:
         warn(f"{path} looks like JSON Lines but has no field 'text', so it is read as plain text")
-    return "text" if column == "text" else "table"
+    elif column != "text":
+        if column in find_header([first], [column]).columns:
+            return "table"
+        warn(f"{path} has no column {column!r}, so it is read as plain text, one text a line")
+    return "text"
 
 
 def _entries_of(rows: Iterable[Row], column: str, tags: bool) -> Iterator[_Entry | InputError]:

@@ -83,12 +83,14 @@ def checked_columns(columns: Columns | None, known: Iterable[str]) -> dict[str, 
 
 
 def with_columns(name: str, found: Iterable[Row], layouts: Layouts) -> Iterator[Row]:
-    """The rows, once the first of them have shown the required columns."""
-    found = iter(found)
-    first = list(islice(found, _FIRST_ROWS))
-    if columns := _columns_of(first):  # If every row is broken, their errors say more.
-        require_columns(name, columns, layouts)
-    return chain(first, found)
+    """The rows, refused early if the first of them lack the required columns."""
+    found, columns = iter(found), dict[str, object]()
+    for row in islice(found, _FIRST_ROWS):
+        columns |= dict.fromkeys(row.values)
+        yield row
+    if columns:  # If every row is broken, their errors say more.
+        require_columns(name, list(columns), layouts)
+    yield from found
 
 
 def _from_file(path: Path, layouts: Layouts, optional: Sequence[str]) -> Table:
