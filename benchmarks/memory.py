@@ -13,7 +13,6 @@ import warnings
 from collections.abc import Callable
 from functools import partial
 from itertools import accumulate
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,6 +22,7 @@ from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig
 
 import lenstap as lt
 from benchmarks.timing import hardware, interleave
+from lenstap.instrument.memory.workload import enable_checkpointing
 
 MIB = 2**20
 Step = Callable[[], None]
@@ -88,7 +88,7 @@ def agreement(model: Any, optimizer: torch.optim.Optimizer, shapes: list[tuple[i
     print(f"| tokens | {oracle} | lt.Memory | MemTracker | estimate |\n|---|---|---|---|---|")
     for (batch, length), checkpointing in [(s, False) for s in shapes] + [(shapes[-1], True)]:
         if checkpointing:
-            model.activation_checkpointing_enable()
+            enable_checkpointing(model)
         step = partial(train_step, model, optimizer, random_tokens(model, batch, length))
         truth = independent_peak(model, optimizer, step)
         settings = {"batch": batch, "length": length, "checkpointing": checkpointing}
@@ -109,7 +109,7 @@ def seven_billion() -> None:
     for flags in ("", "--card 80GiB", "--card 80GiB --checkpointing"):
         with tempfile.TemporaryDirectory() as folder:
             LlamaConfig().save_pretrained(folder)
-            command = [str(Path(sys.executable).with_name("lenstap")), "profile", "--estimate"]
+            command = [sys.executable, "-m", "lenstap", "profile", "--estimate"]
             command += ["--model", folder, "--out", f"{folder}/out", *flags.split()]
             command += ["--length", "2048", "--dtype", "bfloat16"]
             start = time.perf_counter()
@@ -133,6 +133,7 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--model", default="openai-community/gpt2")
     parser.add_argument("--random-weights", action="store_true", help="GPT-2's shape, offline")
+    parser.add_argument("--tiny", action="store_true", help="a rehearsal, on random weights")
     parser.add_argument("--repeats", type=int, default=7)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     given = parser.parse_args()
@@ -144,12 +145,14 @@ def main() -> None:
         return
 
     torch.manual_seed(0)
-    if given.random_weights:
-        model = AutoModelForCausalLM.from_config(GPT2Config()).to(given.device)
+    if given.random_weights or given.tiny:
+        small = {"n_layer": 2, "n_embd": 48, "vocab_size": 256} if given.tiny else {}
+        model = AutoModelForCausalLM.from_config(GPT2Config(**small)).to(given.device)
     else:
         model = lt.load_model(given.model, device=given.device)
     optimizer = torch.optim.AdamW(model.train().parameters(), lr=1e-5)
-    shapes = [(1, 128), (8, 1024)] if model.device.type == "cuda" else [(1, 32), (4, 128)]
+    is_large = model.device.type == "cuda" and not given.tiny
+    shapes = [(1, 128), (8, 1024)] if is_large else [(1, 32), (4, 128)]
     step = partial(train_step, model, optimizer, random_tokens(model, *shapes[-1]))
     step()
     if "cost" in given.only:

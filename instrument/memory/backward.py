@@ -31,7 +31,7 @@ class Backward:
         self._is_compiled = False
         self._graph_hooks: deque[list[RemovableHandle]] = deque()
         self._pass_hooks: list[RemovableHandle] = []
-        self._nodes = NewNodes()
+        self._nodes = NewNodes(recorder)
         self._interrupted: Place | None = None
         self._recomputing: list[str] = []
 
@@ -62,7 +62,7 @@ class Backward:
         if place is not None and place.phase == RECOMPUTE:
             self.follow(place.layer, self._nodes.behind(args))
         else:
-            self._nodes, self._interrupted = NewNodes(), place
+            self._nodes, self._interrupted = NewNodes(self._recorder), place
             # Nothing tells of the end of a recomputation, but the graph goes on after it.
             running = torch._C._current_autograd_node()
             later = {node for node, _ in getattr(running, "next_functions", ()) if node is not None}

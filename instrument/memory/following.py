@@ -59,7 +59,7 @@ class Follower:
         self._hooks = Hooks()
         self._optimizer_hooks: list[RemovableHandle] = []
         self._backward = Backward(self.layers, self.recorder, self._safely)
-        self._nodes, self._saved = NewNodes(), SavedTensors()
+        self._nodes, self._saved = NewNodes(self.recorder), SavedTensors()
         #: For each layer that is running, the place that it interrupted.
         self._callers: list[Place | None] = []
         self._step = self._own_depth = 0
@@ -141,7 +141,7 @@ class Follower:
         weights = list(holdings.weights(self.layers))
         lasting = [*holdings.gradients(self.layers), *self._optimizer_state()]
         lasting += holdings.cache_state(self.layers, cache)
-        self._nodes, self._saved = NewNodes(), SavedTensors()
+        self._nodes, self._saved = NewNodes(self.recorder), SavedTensors()
         self._saved.exclude([value for _, _, value in weights])
         self._backward.new_graph()
         self._optimizer_hooks = [

@@ -19,22 +19,26 @@ _saved_fields: "weakref.WeakKeyDictionary[type, tuple[str, ...]]" = weakref.Weak
 
 
 class NewNodes:
-    """The nodes that are made from now on, each handed out once."""
+    """The nodes that this thread makes from now on, each handed out once to `owner`.
 
-    def __init__(self) -> None:
-        self._first = torch._C._autograd._get_sequence_nr()
-        self._seen: set[int] = set()
+    Each thread numbers its nodes for itself, and on CUDA backward has its own. Numbers alone would
+    then take the forward pass's nodes for those of a recomputation, so the nodes are marked too.
+    """
+
+    def __init__(self, owner: object) -> None:
+        self._first, self._mark = torch._C._autograd._get_sequence_nr(), f"lenstap {id(owner)}"
 
     def behind(self, value: object) -> list[Node]:
         """Those that led to `value`, latest first, which is the order that backward runs them."""
         found, todo = {}, list(_last_nodes(value))
+        new = range(self._first, torch._C._autograd._get_sequence_nr())
         while todo:
-            node = todo.pop()
+            node: Any = todo.pop()
             if node is None or not node.next_functions:  # A leaf's accumulator has none.
                 continue
             number = node._sequence_nr()
-            if number >= self._first and number not in self._seen:
-                self._seen.add(number)
+            if number in new and self._mark not in node.metadata:
+                node.metadata[self._mark] = True
                 found[number] = node
                 todo += [earlier for earlier, _ in node.next_functions]
         return [found[number] for number in sorted(found, reverse=True)]

@@ -12,6 +12,12 @@ from lenstap.core.errors import InputError, require_choice, require_count
 from lenstap.instrument.model.anatomy import Anatomy
 
 
+def enable_checkpointing(model: Any, **settings: Any) -> None:
+    # transformers has renamed this, and warns of the older name.
+    newer = getattr(model, "activation_checkpointing_enable", None)
+    (newer or model.gradient_checkpointing_enable)(settings or None)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Workload:
     batch: int
@@ -41,8 +47,7 @@ class Workload:
         if self.checkpointing:
             if not model.supports_gradient_checkpointing:
                 raise InputError(f"{anatomy.name} does not support gradient checkpointing")
-            settings = {"use_reentrant": False, **checkpoint}
-            model.activation_checkpointing_enable(settings)
+            enable_checkpointing(model, use_reentrant=False, **checkpoint)
         if self.mode != "train" or self.optimizer == "none":
             return None
         if self.optimizer == "sgd":

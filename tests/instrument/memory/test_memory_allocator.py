@@ -1,5 +1,6 @@
 """The allocator source: its logic against a fake allocator, and the real thing on a GPU."""
 
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -208,3 +209,16 @@ def test_cuda_leak_and_out_of_memory_are_named():
         train(model)
     assert (memory.failure.layer, memory.failure.phase) == ("blocks.2", "forward")
     assert rows(memory).steps["blocks.0", "forward"] == 13
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_on_backwards_own_thread_blames_the_block_itself(reentrant, stand_in):
+    model = tiny_model().cuda().train()
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    for parameter in model.transformer.h[1].parameters():
+        parameter.register_hook(spike(32 * MIB, "cuda"))
+    # A new thread numbers its nodes as backward's does at first, and then draws ahead.
+    with ThreadPoolExecutor(1) as thread:
+        peaks = rows(thread.submit(profiled, model, partial(train, steps=3)).result()).peak_bytes
+    assert peaks.idxmax() == ("blocks.1", "backward")
+    assert peaks.drop([("blocks.1", "backward")]).max() < MIB

@@ -43,10 +43,10 @@ def test_training_is_bit_equal(family, setting):
     def run(watching):
         model = tiny_model(family).train()
         if setting.endswith("reentrant"):
-            model.activation_checkpointing_enable({"use_reentrant": setting == "reentrant"})
+            model.gradient_checkpointing_enable({"use_reentrant": setting == "reentrant"})
         if setting == "selective":
             policy = partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])
-            model.activation_checkpointing_enable({"use_reentrant": False, "context_fn": policy})
+            model.gradient_checkpointing_enable({"use_reentrant": False, "context_fn": policy})
         optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
         torch.manual_seed(0)
         with watching(model):
@@ -333,7 +333,7 @@ def test_compute_inside_the_block_and_a_second_watch():
 @pytest.mark.parametrize("phase", ["forward", "recompute", "backward"])
 def test_the_profile_survives_running_out_of_memory(phase, caught):
     model, memory = tiny_model().train(), lt.Memory()
-    model.activation_checkpointing_enable()
+    model.gradient_checkpointing_enable()
     part = model.transformer.h[1].mlp.c_fc
     with pytest.raises(torch.OutOfMemoryError) if not caught else nullcontext() as raised:  # noqa: SIM117
         with lt.watch(model, memory):

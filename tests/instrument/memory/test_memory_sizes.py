@@ -104,7 +104,7 @@ def test_saved_bytes_equal_what_saved_tensor_hooks_see(family):
 
 def checkpointed(model, reentrant, by):
     if by == "transformers":
-        model.activation_checkpointing_enable({"use_reentrant": reentrant})
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
         return model
     for block in model.transformer.h:
         forward = block.forward
