@@ -43,6 +43,7 @@ _HOMES = {
     "Windowed": "probes.splitting",
     "WithoutSinks": "probes.splitting",
     "WordInContext": "instrument.text.words",
+    "adapt": "instrument.model.adapting",
     "capture_corpus": "studies.capture",
     "causal": "studies.causal.study",
     "check": "studies.check.study",
@@ -70,6 +71,7 @@ if TYPE_CHECKING:
     from lenstap.core.errors import LenstapWarning as LenstapWarning
     from lenstap.instrument.memory.estimate import estimate_memory as estimate_memory
     from lenstap.instrument.memory.profile import Memory as Memory
+    from lenstap.instrument.model.adapting import adapt as adapt
     from lenstap.instrument.model.loading import load_model as load_model
     from lenstap.instrument.observer import Batch as Batch
     from lenstap.instrument.observer import Observer as Observer

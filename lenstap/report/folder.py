@@ -51,6 +51,11 @@ def write_file(path: Path, content: bytes) -> None:
 def files_of(manifest: Mapping[str, Any]) -> list[str]:
     """Every file written beside the manifest."""
     tables = [table["file"] for saved in manifest["results"] for table in saved["tables"].values()]
+    tables += [
+        kept["file"]
+        for saved in manifest["results"]
+        for kept in saved.get("attachments", {}).values()
+    ]
     return [REPORT, *tables, *manifest["figures"]]
 
 
