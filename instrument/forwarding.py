@@ -45,6 +45,10 @@ class Forwarding(Observer):
         for observer, share in self.receivers(batch):
             observer.update(state, hidden, share)
 
+    def update_site(self, site: str, hidden: Tensor, batch: Batch) -> None:
+        for observer, share in self.receivers(batch):
+            observer.update_site(site, hidden, share)
+
     def end_step(self, batch: Batch, complete: bool) -> None:
         for observer, share in self.receivers(batch):
             observer.end_step(share, complete)

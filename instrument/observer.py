@@ -1,8 +1,9 @@
 """What an observer is told, live or from a stored run."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor
 
@@ -13,6 +14,22 @@ if TYPE_CHECKING:
     from lenstap.instrument.model.unembedding import Unembedding
 
 Tag = str | int | float | bool
+
+
+class NamedSite(NamedTuple):
+    """A site that is no numbered state."""
+
+    #: As in TransformerLens: "blocks.3.attn.hook_z".
+    name: str
+    #: For one token: (width,), (heads, d_head), or (heads, -1) for a pattern over the keys.
+    shape: tuple[int, ...]
+    #: The model's numbers for the heads that are shown, or None for all.
+    heads: tuple[int, ...] | None = None
+
+    @property
+    def width(self) -> int | None:
+        """The numbers that a token has here. A pattern's vary with the text."""
+        return None if -1 in self.shape else math.prod(self.shape)
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +45,8 @@ class Source:
     anatomy: "Anatomy | None" = None
     #: Set by a stored run that kept its unembedding. Live, use `Unembedding.of(anatomy)`.
     head: "Unembedding | None" = None
+    #: The other sites that will arrive, through `update_site`, in the order of a forward.
+    named: tuple[NamedSite, ...] = ()
 
     @property
     def sites(self) -> tuple[str, ...]:
@@ -60,13 +79,18 @@ class Batch:
     embedding: Tensor | None = None
     #: The user's tags, with one value for each of the `n_rows` rows.
     tags: Mapping[str, tuple[Tag, ...]] = field(default_factory=dict)
+    #: [n], the real tokens of each token's sequence, chosen or not. Under a KV cache, so far.
+    length: Tensor | None = None
+    #: Each row has exactly this many tokens here, in order. None if rows may differ.
+    slots: int | None = None
 
 
 class Observer:
     """Reads states and never changes them. Override what you need.
 
-    The calls are `start`; for each watched step `begin_step`, an `update` for each state and
-    `end_step`; then `close`, which comes even after an error.
+    The calls are `start`; for each watched step `begin_step`, an `update` for each state, an
+    `update_site` for each other site, and `end_step`; then `close`, which comes even after an
+    error.
     """
 
     def start(self, source: Source) -> None:
@@ -86,6 +110,9 @@ class Observer:
 
         The tensors of `batch` are on the same device as `hidden`.
         """
+
+    def update_site(self, site: str, hidden: Tensor, batch: Batch) -> None:
+        """As `update`, for a site of `source.named`. `hidden` is [n, *shape]."""
 
     def end_step(self, batch: Batch, complete: bool) -> None:
         """`complete` is False if the forward stopped before its last state."""

@@ -3,13 +3,13 @@
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
-import torch._dynamo
 from torch import Tensor
-from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
-from torch._library.effects import EffectType
+
+from lenstap.instrument.hooks import private
 
 F = TypeVar("F", bound=Callable[..., Any])
 Values = Sequence[Any]
@@ -19,6 +19,7 @@ Listener = Callable[[Callable[[], Values]], None]
 _addresses = itertools.count()
 _relays: "weakref.WeakValueDictionary[int, Relay]" = weakref.WeakValueDictionary()
 _graph_was_broken = False
+_never_alone: list[Callable[..., Any]] = []
 
 
 class Relay:
@@ -42,37 +43,44 @@ def _as_tensor(value: Any) -> Tensor | None:
     return None if value is None else torch.full((), value, dtype=torch.long, device="cpu")
 
 
-@torch.library.custom_op(
-    "lenstap::relay",
-    mutates_args=(),
-    schema="(Tensor address, Tensor?[] values) -> ()",
-    tags=torch.Tag.cudagraph_unsafe,
-)
 def _relay(address: Tensor, values: list[Tensor | None]) -> None:
     if (relay := _relays.get(int(address))) is not None:
         # The compiler writes over these buffers as soon as this returns.
         relay.listener(lambda: [None if value is None else value.clone() for value in values])
 
 
-_relay.register_fake(lambda address, values: None)
-_relay.register_effect(EffectType.ORDERED)
+@cache
+def _register() -> object:
+    operator = torch.library.custom_op(
+        "lenstap::relay",
+        _relay,
+        mutates_args=(),
+        schema="(Tensor address, Tensor?[] values) -> ()",
+        tags=(torch.Tag.cudagraph_unsafe,),
+    )
+    operator.register_fake(lambda address, values: None)
+    operator.register_effect(private.EffectType.ORDERED)
+    skip = private.FrameStrategy(private.FrameAction.SKIP, private.FrameAction.SKIP)
+    for function in _never_alone:
+        private.set_frame_strategy(function.__code__, skip)
+    return operator
 
 
-def make_compiler_notice_hooks() -> None:
+def prepare_compiler() -> None:
     """Have compiled code check for hooks, which by default it does only if it began with some.
 
     The setting stays, so that watched and unwatched graphs live side by side from here on, and
     what was compiled without the check is dropped only once.
     """
-    if torch._dynamo.config.skip_nnmodule_hook_guards:
-        torch._dynamo.config.skip_nnmodule_hook_guards = False
-        torch._dynamo.reset_code_caches()
+    _register()
+    if private.compiler_config.skip_nnmodule_hook_guards:
+        private.compiler_config.skip_nnmodule_hook_guards = False
+        private.drop_compiled_code()
 
 
 def never_compiled_alone(function: F) -> F:
     """A compiled caller may inline this function; any other caller runs it as plain Python."""
-    skip = _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP)
-    set_code_exec_strategy(function.__code__, skip)
+    _never_alone.append(function)
     return function
 
 
@@ -84,10 +92,10 @@ def note_graph_break() -> None:
 
 
 @torch.compiler.disable(  # type: ignore[untyped-decorator]
-    reason="lenstap's patches and memory profile cannot run under fullgraph=True"
+    reason="lenstap's patches, patterns and memory profile cannot run under fullgraph=True"
 )
-def outside_graph(function: Callable[..., Any], *args: Any) -> Any:
-    return function(*args)
+def outside_graph(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
 
 
 def forget_graph_breaks() -> None:
@@ -95,4 +103,4 @@ def forget_graph_breaks() -> None:
     global _graph_was_broken
     if _graph_was_broken:
         _graph_was_broken = False
-        torch._dynamo.reset_code_caches()
+        private.drop_compiled_code()

@@ -7,10 +7,10 @@ from functools import partial
 from typing import Any, Self
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from lenstap.core.errors import warn
-from lenstap.instrument.hooks import compiled
+from lenstap.instrument.hooks import compiled, private
 from lenstap.instrument.model.running import open_pauses
 
 
@@ -64,7 +64,7 @@ class _ReadingHook(_Hook):
             self.relay.send(self.function(*args))
         elif module is self.module:
             self.relay.listener(partial(self.function, *args))
-        elif getattr(module, "_is_replica", False):
+        elif private.is_replica(module):
             self.owner.note_replica()
 
 
@@ -75,7 +75,9 @@ class Hooks:
     """
 
     def __init__(self, *, pausable: bool = False) -> None:
-        self._added: list[tuple[int, _Hook]] = []
+        #: Each hook with its key, and whether it runs before its module.
+        self._added: list[tuple[int, _Hook, bool]] = []
+        self._on_removal: list[Callable[[], object]] = []
         self._pauses = open_pauses() if pausable else None
         self._met_replica = False
 
@@ -96,7 +98,7 @@ class Hooks:
         self, module: nn.Module, function: Callable[..., Any], *, first: bool = False
     ) -> None:
         """Call `function(args, kwargs)`, which may return a new pair."""
-        self._add_before(_Hook(self, module, function), first)
+        self._add(_Hook(self, module, function), before=True, first=first)
 
     def after(
         self,
@@ -107,13 +109,13 @@ class Hooks:
         always: bool = False,
     ) -> None:
         """Call `function(args, output)`. With `always`, a failed forward gives output None."""
-        self._add_after(_Hook(self, module, function), first, always)
+        self._add(_Hook(self, module, function), before=False, first=first, always=always)
 
     def read_before(
         self, module: nn.Module, pick: Callable[..., compiled.Values], listener: compiled.Listener
     ) -> None:
         """Offer the listener `pick(args, kwargs)`, which the compiler must be able to trace."""
-        self._add_before(_ReadingHook(self, module, pick, listener), first=False)
+        self._add(_ReadingHook(self, module, pick, listener), before=True)
 
     def read_after(
         self,
@@ -124,35 +126,46 @@ class Hooks:
         always: bool = False,
     ) -> None:
         """Offer the listener `pick(args, output)`."""
-        self._add_after(_ReadingHook(self, module, pick, listener), first=False, always=always)
+        self._add(_ReadingHook(self, module, pick, listener), before=False, always=always)
 
-    def _add_before(self, hook: _Hook, first: bool) -> None:
-        key = self._add(hook, hook.module._forward_pre_hooks, first)
-        hook.module._forward_pre_hooks_with_kwargs[key] = True
-
-    def _add_after(self, hook: _Hook, first: bool, always: bool) -> None:
-        key = self._add(hook, hook.module._forward_hooks, first)
-        if always:
-            hook.module._forward_hooks_always_called[key] = True
-
-    def _add(self, hook: _Hook, table: Any, first: bool) -> int:
+    def _add(self, hook: _Hook, *, before: bool, first: bool = False, always: bool = False) -> None:
+        # Inside a pause the model runs eagerly, and the compiler is left alone.
+        if not open_pauses():
+            compiled.prepare_compiler()
+        table, flags = private.hook_tables(hook.module, before=before)
         # Compiled code checks a hook's key. torch's own keys count up and never repeat, so each
         # new watch would compile the model again; ours count down and are used again.
-        taken = {*hook.module._forward_pre_hooks, *hook.module._forward_hooks}
-        key = next(key for key in itertools.count(-1, -1) if key not in taken)
+        key = next(key for key in itertools.count(-1, -1) if key not in table)
         table[key] = hook
         table.move_to_end(key, last=not first)
-        self._added.append((key, hook))
-        compiled.make_compiler_notice_hooks()
-        return key
+        if before or always:
+            flags[key] = True
+        self._added.append((key, hook, before))
+
+    def read_last(self) -> bool:
+        """Move the reading hooks behind any that were added since. Says whether there were some."""
+        moved = False
+        for key, hook, before in self._added:
+            table, _ = private.hook_tables(hook.module, before=before)
+            if len(table) > 1 and isinstance(hook, _ReadingHook) and key in table:
+                later = itertools.takewhile(lambda other: other != key, reversed(table))  # noqa: B023
+                if not all(isinstance(table[other], _ReadingHook) for other in later):
+                    table.move_to_end(key)
+                    moved = True
+        return moved
+
+    def on_removal(self, function: Callable[[], object]) -> None:
+        self._on_removal.append(function)
 
     def remove(self) -> None:
+        while self._on_removal:
+            self._on_removal.pop()()
         while self._added:
-            key, hook = self._added.pop()
-            _unhook(hook.module, key, hook)
+            key, hook, before = self._added.pop()
+            _unhook(hook.module, key, hook, before)
             for reference in hook.copies:
                 if (copy := reference()) is not None:
-                    _unhook(copy, key, _inert)
+                    _unhook(copy, key, _inert, before)
         compiled.forget_graph_breaks()
 
     def __enter__(self) -> Self:
@@ -162,11 +175,31 @@ class Hooks:
         self.remove()
 
 
-def _unhook(module: nn.Module, key: int, hook: object) -> None:
-    for table, flags in (
-        (module._forward_pre_hooks, module._forward_pre_hooks_with_kwargs),
-        (module._forward_hooks, module._forward_hooks_always_called),
-    ):
-        if table.get(key) is hook:
-            del table[key]
-            flags.pop(key, None)
+def _unhook(module: nn.Module, key: int, hook: object, before: bool) -> None:
+    table, flags = private.hook_tables(module, before=before)
+    if table.get(key) is hook:
+        del table[key]
+        flags.pop(key, None)
+
+
+def hooked_by_others(model: nn.Module) -> bool:
+    """Whether some live hook may change what the model computes: a patch, or the user's own."""
+
+    def may_edit(hook: Any) -> bool:
+        if isinstance(hook, _Hook):
+            return not (isinstance(hook, _ReadingHook) or hook.owner.paused)
+        return hook is not _inert and not private.records_outputs(hook)
+
+    tables = (private.hook_tables(m, before=b)[0] for m in model.modules() for b in (True, False))
+    return any(may_edit(hook) for table in tables for hook in table.values())
+
+
+def hidden_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    """The activation that a module is called with."""
+    tensor: Tensor | None = args[0] if args else kwargs.get("hidden_states")
+    return next(iter(kwargs.values())) if tensor is None else tensor
+
+
+def hidden_output(output: Any) -> Tensor:
+    tensor: Tensor = output if isinstance(output, Tensor) else output[0]
+    return tensor

@@ -1,41 +1,47 @@
-"""TransformerLens names for the places that lenstap reads and patches."""
+"""The one table of the places that lenstap reads and patches, and where a model has them."""
 
+import math
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lenstap.core.errors import InputError
 
-if TYPE_CHECKING:
-    from torch import nn
+if TYPE_CHECKING:  # The command line reads the table without importing torch.
+    from torch import Tensor, nn
 
-    from lenstap.instrument.model.anatomy import Anatomy
+    from lenstap.instrument.model.anatomy import Anatomy, Block
 
 FINAL = "ln_final.hook_out"
-#: A sweep's short name for each place in a block, and the TransformerLens one.
+#: Each short name and the TransformerLens one, in the order in which a block reaches them.
 BLOCK_SITES = {
     "resid_pre": "hook_resid_pre",
-    "resid_post": "hook_resid_post",
-    "attn_out": "hook_attn_out",
-    "mlp_out": "hook_mlp_out",
+    "q": "attn.hook_q",
+    "k": "attn.hook_k",
+    "v": "attn.hook_v",
+    "pattern": "attn.hook_pattern",
     "head": "attn.hook_z",
+    "attn_out": "hook_attn_out",
+    "resid_mid": "hook_resid_mid",
+    "neurons": "mlp.hook_post",
+    "mlp_out": "hook_mlp_out",
+    "resid_post": "hook_resid_post",
 }
-_KINDS = {name: kind for kind, name in BLOCK_SITES.items()} | {
+_KINDS = {spelling: kind for kind, name in BLOCK_SITES.items() for spelling in (kind, name)} | {
     "hook_in": "resid_pre",
     "hook_out": "resid_post",
     "attn.hook_out": "attn_out",
     "mlp.hook_out": "mlp_out",
 }
+#: A state's number, a short name, or a name such as "blocks.3.attn.hook_z" or "blocks.3.head".
+SiteName = int | str
 
-
-@dataclass(frozen=True, eq=False)
-class Site:
-    """A module's input or output. The final norm counts as layer L."""
-
-    kind: str
-    layer: int
-    module: "nn.Module"
-    is_input: bool
+# How a fused projection lays out its output. The others hold all queries, all keys, all values.
+_BY_KEY_HEAD = ("bloom", "falcon", "gpt_bigcode", "gpt_neox", "internlm2", "persimmon")
+_CODEGEN_GROUPS = 4
+_NORM_AFTER_SUM = ("bert", "distilbert", "openai-gpt", "roberta", "xlm-roberta")
+_PARALLEL_FLAGS = ("use_parallel_residual", "parallel_attn", "new_decoder_architecture")
 
 
 def block_site(kind: str, layer: int) -> str:
@@ -48,25 +54,229 @@ def state_sites(n_layers: int) -> tuple[str, ...]:
     return (block_site("resid_pre", 0), *leaving, FINAL)
 
 
-def find_site(anatomy: "Anatomy", name: str) -> Site:
-    if name == FINAL:
-        # Without a final norm, the last two states are the same.
-        last = anatomy.blocks[-1].module if anatomy.final_norm is None else anatomy.final_norm
-        return Site("final", anatomy.n_layers, last, is_input=False)
-    match = re.fullmatch(r"blocks\.(\d+)\.(.+)", name)
+def site_names(sites: SiteName | Iterable[SiteName], n_layers: int) -> tuple[str, ...]:
+    """TransformerLens names, each once and in the order given. Needs no model."""
+    places = (place for site in listed(sites) for place in _places(site, n_layers))
+    return tuple(dict.fromkeys(_name(*place) for place in places))
+
+
+def listed(sites: Any) -> list[Any]:
+    """One site or several, as a list."""
+    plain = sites.tolist() if hasattr(sites, "tolist") else sites
+    return list(plain) if isinstance(plain, Iterable) and not isinstance(plain, str) else [plain]
+
+
+def _name(kind: str, layer: int) -> str:
+    return FINAL if kind == "final" else block_site(kind, layer)
+
+
+def _places(site: Any, n_layers: int) -> list[tuple[str, int]]:
+    if not isinstance(site, str):
+        if isinstance(site, bool) or site not in range(-n_layers - 2, n_layers + 2):
+            raise InputError(f"states must be some of 0 to {n_layers + 1}; got {site!r}")
+        site = state_sites(n_layers)[int(site)]
+    if site == FINAL:
+        return [("final", n_layers)]
+    if site in _KINDS:
+        return [(_KINDS[site], layer) for layer in range(n_layers)]
+    match = re.fullmatch(r"blocks\.(\d+)\.(.+)", site)
     if not match or match[2] not in _KINDS:
-        known = ", ".join(f"blocks.N.{site}" for site in BLOCK_SITES.values())
-        raise InputError(f"unknown site {name!r}; expected {known} or {FINAL}")
-    kind, layer = _KINDS[match[2]], int(match[1])
-    if layer >= anatomy.n_layers:
-        raise InputError(f"{name} does not exist: the blocks are 0 to {anatomy.n_layers - 1}")
-    block = anatomy.blocks[layer]
-    inner = {
-        "attn_out": block.attention_writer,
-        "mlp_out": block.mlp_writer,
-        "head": block.head_mixer,
-    }
-    module = inner.get(kind, block.module)
-    if module is None:
-        raise InputError(f"{anatomy.name} has no {kind} site in block {layer}")
-    return Site(kind, layer, module, is_input=kind in ("resid_pre", "head"))
+        raise InputError(
+            f"unknown site {site!r}; expected a state's number, one of {', '.join(BLOCK_SITES)}, "
+            f"blocks.N. and then one of {', '.join(BLOCK_SITES.values())}, or {FINAL}"
+        )
+    if int(match[1]) >= n_layers:
+        raise InputError(f"{site} does not exist: the blocks are 0 to {n_layers - 1}")
+    return [(_KINDS[match[2]], int(match[1]))]
+
+
+class Columns(NamedTuple):
+    """A site's share of a projection: the same columns of each of some equal groups."""
+
+    groups: int
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """A module's input or output, or a share of it. A pattern is formed inside its module."""
+
+    kind: str
+    #: The final norm counts as layer L.
+    layer: int
+    module: "nn.Module"
+    is_input: bool
+    #: For one token: (width,), (heads, d_head), or (heads, -1) for a pattern over the keys.
+    shape: tuple[int, ...]
+    columns: Columns | None = None
+    #: Where one module stands in the stack several times: which of them this is, and of how many.
+    turn: int = 0
+    turns: int = 1
+
+    @property
+    def name(self) -> str:
+        return _name(self.kind, self.layer)
+
+    @property
+    def has_heads(self) -> bool:
+        return len(self.shape) == 2
+
+    @property
+    def heads(self) -> int:
+        """1 at a site without heads. Keys and values count KV heads."""
+        return self.shape[0] if self.has_heads else 1
+
+    @property
+    def width(self) -> int | None:
+        """The numbers that a token has here, over all heads. A pattern's vary with the text."""
+        return None if self.kind == "pattern" else math.prod(self.shape)
+
+    @property
+    def order(self) -> tuple[int, int]:
+        """Sorts sites as a forward reaches them."""
+        return self.layer, 0 if self.kind == "final" else list(BLOCK_SITES).index(self.kind)
+
+    def activation(self, tensor: "Tensor") -> "Tensor":
+        """[..., *shape] from the module's input or output."""
+        if self.columns is not None:
+            groups, start, stop = self.columns
+            tensor = tensor.reshape(*tensor.shape[:-1], groups, -1)[..., start:stop].flatten(-2)
+        return tensor.reshape(*tensor.shape[:-1], *self.shape) if self.has_heads else tensor
+
+    def replaced(self, tensor: "Tensor", activation: "Tensor") -> "Tensor":
+        """The module's input or output, with this activation in place of its own."""
+        if self.columns is None:
+            return activation.reshape(tensor.shape)
+        groups, start, stop = self.columns
+        grouped = tensor.reshape(*tensor.shape[:-1], groups, -1)
+        share = activation.reshape(*grouped.shape[:-1], stop - start).to(grouped.dtype)
+        return grouped.slice_scatter(share, grouped.ndim - 1, start, stop).reshape(tensor.shape)
+
+    def by_token(self, activation: "Tensor") -> "Tensor":
+        """To [rows, slots, *shape] and back: TransformerLens puts a pattern's heads first."""
+        return activation.transpose(1, 2) if self.kind == "pattern" else activation
+
+
+def find_site(anatomy: "Anatomy", name: SiteName) -> Site:
+    """One site, or an error that says why the model lacks it."""
+    (kind, layer), *others = _places(name, anatomy.n_layers)
+    if others:
+        raise InputError(f"{name!r} names a site in every block; pick one: {_name(kind, 0)!r}")
+    if (site := _locate(anatomy, kind, layer)) is None:
+        raise _lacking(anatomy, kind, f"block {layer}")
+    return site
+
+
+def find_sites(anatomy: "Anatomy", sites: SiteName | Iterable[SiteName]) -> tuple[Site, ...]:
+    """Each once, in the order given. A short name means every block that has that site."""
+    found: list[Site] = []
+    for name in listed(sites):
+        if isinstance(name, str) and name in _KINDS:
+            if not (everywhere := sites_of_kind(anatomy, _KINDS[name])):
+                raise _lacking(anatomy, _KINDS[name], "any block")
+            found += everywhere
+        else:
+            found.append(find_site(anatomy, name))
+    return tuple({site.name: site for site in found}.values())
+
+
+def sites_of_kind(anatomy: "Anatomy", kind: str) -> list[Site]:
+    """From the blocks that have one, which may be none."""
+    located = (_locate(anatomy, kind, layer) for layer in range(anatomy.n_layers))
+    return [site for site in located if site is not None]
+
+
+def _lacking(anatomy: "Anatomy", kind: str, where: str) -> InputError:
+    parallel = kind == "resid_mid" and _is_parallel(anatomy)
+    reason = ": its attention and MLP run side by side" if parallel else ""
+    return InputError(f"{anatomy.name} has no {kind} site in {where}{reason}")
+
+
+def _locate(anatomy: "Anatomy", kind: str, layer: int) -> Site | None:
+    index = min(layer, anatomy.n_layers - 1)
+    block = anatomy.blocks[index]
+    if kind == "final" and anatomy.final_norm is not None:
+        return Site(kind, layer, anatomy.final_norm, False, (anatomy.d_model,))
+    place = _projection(anatomy, block, kind) if kind in "qkv" else _whole(anatomy, block, kind)
+    if place.module is None or not all(place.shape):
+        return None
+    same = [other.module is block.module for other in anatomy.blocks]
+    return Site(kind, layer, place.module, *place[1:], sum(same[:index]), sum(same))
+
+
+class _Place(NamedTuple):
+    module: "nn.Module | None" = None
+    is_input: bool = False
+    shape: tuple[int, ...] = ()
+    columns: Columns | None = None
+
+
+def _whole(anatomy: "Anatomy", block: "Block", kind: str) -> _Place:
+    stream, neurons = (anatomy.d_model,), block.parts.get("mlp.out")
+    return {
+        "resid_pre": _Place(block.module, True, stream),
+        "pattern": _Place(block.attention, False, (anatomy.n_heads, -1)),
+        "head": _Place(block.head_mixer, True, (anatomy.n_heads, _head_width(anatomy, block))),
+        "attn_out": _Place(block.attention_writer, False, stream),
+        "resid_mid": _Place(*_middle(anatomy, block), stream),
+        "neurons": _Place(neurons, True, _features(neurons)[:1]),
+        "mlp_out": _Place(block.mlp_writer, False, stream),
+        "resid_post": _Place(block.module, False, stream),
+        # Without a final norm, the last two states are the same.
+        "final": _Place(block.module, False, stream),
+    }[kind]
+
+
+def _middle(anatomy: "Anatomy", block: "Block") -> tuple["nn.Module | None", bool]:
+    """The stream between attention and MLP, and whether it is that module's input."""
+    config, parts = anatomy.config, block.parts
+    if _is_parallel(anatomy):
+        return None, True
+    if _family(anatomy) in _NORM_AFTER_SUM or not getattr(config, "do_layer_norm_before", True):
+        return parts.get("ln1"), False
+    return parts.get("ln2", block.mlp if "ln2_post" in parts else None), True
+
+
+def _is_parallel(anatomy: "Anatomy") -> bool:
+    return any(getattr(anatomy.config, flag, False) for flag in _PARALLEL_FLAGS)
+
+
+def _projection(anatomy: "Anatomy", block: "Block", kind: str) -> _Place:
+    """Queries, keys or values as their projection gives them, before any norm or rotation."""
+    d_head, heads = _head_width(anatomy, block), anatomy.n_heads
+    module = block.parts.get("attn.qkv", block.parts.get(f"attn.{kind}"))
+    if not d_head or (width := _features(module)[1]) % d_head:
+        return _Place()
+    count = width // d_head
+    if "attn.qkv" not in block.parts:
+        if kind == "q" and count == 2 * heads:  # Each query is followed by its head's gate.
+            return _Place(module, False, (heads, d_head), Columns(heads, 0, d_head))
+        fits = count == heads if kind == "q" else count and heads % count == 0
+        return _Place(module if fits else None, False, (count, d_head))
+    key_heads = (count - heads) // 2
+    if key_heads < 1:
+        return _Place()
+    groups, order = (key_heads if _family(anatomy) in _BY_KEY_HEAD else 1), "qkv"
+    if _family(anatomy) == "codegen":
+        groups, order = _CODEGEN_GROUPS, "qvk"
+    counts = {"q": heads, "k": key_heads, "v": key_heads}
+    start = sum(counts[earlier] for earlier in order[: order.index(kind)]) * d_head // groups
+    columns = Columns(groups, start, start + counts[kind] * d_head // groups)
+    return _Place(module, False, (counts[kind], d_head), columns)
+
+
+def _family(anatomy: "Anatomy") -> str:
+    return str(getattr(anatomy.config, "model_type", ""))
+
+
+def _head_width(anatomy: "Anatomy", block: "Block") -> int:
+    return _features(block.head_mixer)[0] // anatomy.n_heads if anatomy.n_heads else 0
+
+
+def _features(module: "nn.Module | None") -> tuple[int, int]:
+    """The widths into and out of a Linear or GPT-2's Conv1D, or zeros."""
+    for names in (("in_features", "out_features"), ("nx", "nf")):
+        if all(hasattr(module, name) for name in names):
+            return getattr(module, names[0]), getattr(module, names[1])
+    return 0, 0

@@ -12,7 +12,10 @@ from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask
 from transformers.cache_utils import CacheLayerMixin
 
+from lenstap.core.devices import to_device as to_device
 from lenstap.core.errors import LenstapError
+from lenstap.instrument.hooks import private
+from lenstap.instrument.hooks.private import in_backward as in_backward
 
 
 class Call(NamedTuple):
@@ -31,7 +34,7 @@ class CallReader:
     """Names the arguments that a trunk or a block is called with."""
 
     def __init__(self, module: nn.Module) -> None:
-        inner = getattr(module, "_orig_mod", module)
+        inner = private.uncompiled(module)
         self._names = tuple(inspect.signature(type(inner).forward).parameters)[1:]
         self.is_recurrent = "cache_params" in self._names
 
@@ -92,13 +95,6 @@ class Layout:
     position: Tensor
     #: True at the first slot of each row and of each further sequence packed into it.
     starts: Tensor
-
-
-def to_device(values: Tensor, device: torch.device) -> Tensor:
-    """Move a small tensor without waiting for the device."""
-    if device.type == "cuda" and values.device.type == "cpu":
-        return values.contiguous().pin_memory().to(device, non_blocking=True)
-    return values.to(device)
 
 
 def layout_of(call: Call, hidden: Tensor) -> Layout:
@@ -164,8 +160,3 @@ def tokens_read(call: Call, before: int | Tensor | None) -> int | Tensor:
     slots, mask = 0 if inputs is None else inputs.shape[1], call.attention_mask
     now = slots if mask is None else (mask[:, -slots:] != 0).sum(1, keepdim=True)
     return now if before is None else before + now
-
-
-def in_backward() -> bool:
-    """True while gradient checkpointing runs a forward for the second time."""
-    return bool(torch._C._current_graph_task_id() != -1)

@@ -108,6 +108,7 @@ def select(
         keep=keep,
         embedding=None if embedding is None else flat(embedding),
         tags={name: _per_row(name, tag, rows) for name, tag in (selection.tags or {}).items()},
+        slots=slots if index is None else None,
     )
     return Chosen(batch, index, (rows, slots))
 

@@ -1,0 +1,132 @@
+"""Hooks that hand a site's activation to a function, shaped as in TransformerLens."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from lenstap.core.errors import LenstapError
+from lenstap.instrument.hooks import private
+from lenstap.instrument.hooks.hooks import Hooks, hidden_input, hidden_output
+from lenstap.instrument.hooks.patterns import catch_pattern
+from lenstap.instrument.model.anatomy import Anatomy
+from lenstap.instrument.model.sites import Site
+
+#: Returns the activation or another in its place. One that only reads returns None.
+Function = Callable[[Tensor], Tensor | None]
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class Feeds(Hooks):
+    """Feeds that edit pass `first`, so that every reader sees the edited value."""
+
+    def __init__(self, anatomy: Anatomy, *, first: bool = False) -> None:
+        super().__init__()
+        self._anatomy, self._first = anatomy, first
+        self._grid: tuple[int, ...] = ()
+        self._early = False
+        self._turns_done: dict[Site, int] = {}
+
+    def add(
+        self,
+        site: Site,
+        function: Function,
+        *,
+        edits: bool = True,
+        wanted: Callable[[], bool] = lambda: True,
+    ) -> None:
+        """Call the function at the site, whenever `wanted()` holds."""
+
+        def due() -> bool:
+            return self._is_turn(site) and wanted()
+
+        if site.kind == "pattern":
+            listener = lambda fetch: function(fetch())  # noqa: E731
+            catch_pattern(self, self._anatomy, site, listener, wanted=due, first=self._first)
+        elif site.is_input:
+            feed = partial(self._feed_input, site, function, due, edits)
+            self.before(site.module, feed, first=self._first)
+        else:
+            feed_output = partial(self._feed_output, site, function, due)
+            self.after(site.module, feed_output, first=self._first)
+        if site.kind == "final" and site.module is self._anatomy.final_norm:
+            self._follow_last_block()
+        elif site.turns > 1:
+            self._count_turns(site)
+        if site.kind in ("attn_out", "resid_mid", "neurons", "mlp_out"):
+            self.before(self._block(site), self._note_grid)
+
+    def _block(self, site: Site) -> nn.Module:
+        return self._anatomy.blocks[min(site.layer, self._anatomy.n_layers - 1)].module
+
+    def _count_turns(self, site: Site) -> None:
+        """Added after the site's own hook, and so counts a turn only once that has run."""
+        done = self._turns_done
+        done[site] = 0
+        self.before(self._anatomy.trunk, lambda *_: done.update({site: 0}))
+        self.after(self._block(site), lambda *_: done.update({site: done[site] + 1}))
+
+    def _note_grid(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._grid = tuple(hidden_input(args, kwargs).shape[:2])
+
+    def _follow_last_block(self) -> None:
+        """A logit lens calls the final norm before the last block is done, and so does nanochat."""
+        trunk, last = self._anatomy.trunk, self._anatomy.blocks[-1].module
+        self.before(trunk, lambda *_: setattr(self, "_early", True))
+        for module in (last, trunk):
+            self.after(module, lambda *_: setattr(self, "_early", False), always=True)
+
+    def _is_turn(self, site: Site) -> bool:
+        if site.turns == 1:
+            return not (site.kind == "final" and self._early) or site.module is self._block(site)
+        if private.in_backward():
+            raise LenstapError(
+                f"the block of {site.name} stands in the stack {site.turns} times, and gradient "
+                "checkpointing does not say which of them it runs again"
+            )
+        return self._turns_done[site] % site.turns == site.turn
+
+    def _through(self, site: Site, function: Function, tensor: Tensor) -> Tensor:
+        # Some MLPs run on flattened tokens.
+        flat = tensor.ndim == 2 and self._grid
+        activation = site.activation(tensor.reshape(*self._grid, -1) if flat else tensor)
+        result = function(activation)
+        # A reshaped activation is put back even if unchanged, so that gradients pass through it.
+        if result is None or result is tensor:
+            return tensor
+        return site.replaced(tensor, result)
+
+    def _feed_input(
+        self,
+        site: Site,
+        function: Function,
+        due: Callable[[], bool],
+        edits: bool,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Arguments | None:
+        if not due():
+            return None
+        tensor = hidden_input(args, kwargs)
+        if edits and site.kind == "resid_mid":
+            # The block holds this tensor as its residual, which only a write in place can reach.
+            tensor.copy_(self._through(site, function, tensor.clone()))
+            return None
+        result = self._through(site, function, tensor)
+        if result is tensor:
+            return None
+        if args:
+            return (result, *args[1:]), kwargs
+        return args, {name: result if value is tensor else value for name, value in kwargs.items()}
+
+    def _feed_output(
+        self, site: Site, function: Function, due: Callable[[], bool], _: object, output: Any
+    ) -> Any:
+        if not due():
+            return None
+        tensor = hidden_output(output)
+        result = self._through(site, function, tensor)
+        if result is tensor:
+            return None
+        return result if isinstance(output, Tensor) else type(output)((result, *output[1:]))

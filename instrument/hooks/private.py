@@ -1,0 +1,94 @@
+"""The parts of torch and transformers that have no public name. No other module names them.
+
+Each is looked up when first used, so a release that moves one breaks only the feature that needs
+it. Write `private.name(...)`: importing the name itself would look it up at once.
+"""
+
+import pkgutil
+from typing import Any
+
+import torch
+from torch import nn
+
+from lenstap.core.errors import LenstapError
+
+PLACES = {
+    # Autograd
+    "graph_task_id": "torch._C:_current_graph_task_id",
+    "current_node": "torch._C:_current_autograd_node",
+    "next_sequence_number": "torch.autograd:_get_sequence_nr",
+    "after_backward": "torch.autograd:Variable._execution_engine.queue_callback",
+    "saved_tensor_hooks": "torch._C:_autograd._top_saved_tensors_default_hooks",
+    "StopRecomputation": "torch.utils.checkpoint:_StopRecomputationError",
+    "SelectiveCheckpointMode": "torch.utils.checkpoint:_CachingTorchDispatchMode",
+    # Dispatch
+    "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
+    "dispatch_modes": "torch.utils._python_dispatch:_get_current_dispatch_mode_stack",
+    "without_dispatch_modes": "torch.utils._python_dispatch:_disable_current_modes",
+    "count_dispatch_modes": "torch._C:_len_torch_dispatch_stack",
+    "DispatchKey": "torch._C:DispatchKey",
+    "include_dispatch_key": "torch._C:_dispatch_tls_set_dispatch_key_included",
+    "is_wrapper_subclass": "torch.utils._python_dispatch:is_traceable_wrapper_subclass",
+    "has_storage": "torch._C:_has_storage",
+    "FakeTensorMode": "torch._subclasses.fake_tensor:FakeTensorMode",
+    # The compiler
+    "compiler_config": "torch._dynamo:config",
+    "drop_compiled_code": "torch._dynamo:reset_code_caches",
+    "FrameAction": "torch._C._dynamo.eval_frame:_FrameAction",
+    "FrameStrategy": "torch._C._dynamo.eval_frame:_FrameExecStrategy",
+    "set_frame_strategy": "torch._C._dynamo.eval_frame:set_code_exec_strategy",
+    "EffectType": "torch._library.effects:EffectType",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in PLACES:
+        raise AttributeError(name)
+    try:
+        found = globals()[name] = pkgutil.resolve_name(PLACES[name])
+    except (ImportError, AttributeError) as error:
+        raise LenstapError(
+            f"this feature needs {PLACES[name]}, which torch {torch.__version__} lacks; "
+            "constraints.txt has the versions that are tested"
+        ) from error
+    return found
+
+
+def in_backward() -> bool:
+    """True while gradient checkpointing runs a forward for the second time."""
+    return bool((globals().get("graph_task_id") or __getattr__("graph_task_id"))() != -1)
+
+
+def sequence_number(node: Any) -> int:
+    """Counts the autograd nodes that one thread has made."""
+    return int(node._sequence_nr())
+
+
+def hook_tables(module: nn.Module, *, before: bool) -> tuple[Any, dict[int, bool]]:
+    """Forward hooks by key, and which take keywords (before) or are always called (after)."""
+    if before:
+        return module._forward_pre_hooks, module._forward_pre_hooks_with_kwargs
+    return module._forward_hooks, module._forward_hooks_always_called
+
+
+def is_replica(module: nn.Module) -> bool:
+    """Whether DataParallel made this copy."""
+    return bool(getattr(module, "_is_replica", False))
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    return getattr(module, "_orig_mod", module)
+
+
+def is_sharded(module: nn.Module) -> bool:
+    """Whether FSDP2 manages this module."""
+    return hasattr(module, "_get_fsdp_state")
+
+
+def attention_implementation(config: Any) -> str | None:
+    return getattr(config, "_attn_implementation", None)
+
+
+def records_outputs(hook: object) -> bool:
+    """Whether this is one of the hooks that transformers leaves after `output_hidden_states`."""
+    return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
