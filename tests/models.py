@@ -5,11 +5,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from tokenizers import ByteLevelBPETokenizer
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+import transformers
+from tokenizers import BertWordPieceTokenizer, ByteLevelBPETokenizer
+from torch import nn
+from transformers import AutoConfig, PreTrainedTokenizerFast
 
 VOCAB, WIDTH, LAYERS, HEADS, CONTEXT = 400, 32, 3, 4, 128
 FAMILIES = ("gpt2", "gpt_neox", "llama")
+ENCODERS = ("bert", "roberta", "distilbert")
 _COMMON = {
     "vocab_size": VOCAB,
     "hidden_size": WIDTH,
@@ -31,6 +34,9 @@ _SETTINGS = {
     "bloom": {},
     "falcon": {},
     "mamba": {"state_size": 4},
+    "bert": {"intermediate_size": 64, "pad_token_id": 0},
+    "roberta": {"intermediate_size": 64, "pad_token_id": 0},
+    "distilbert": {"hidden_dim": 64, "pad_token_id": 0},
 }
 _CORPUS = (
     "The suitcase felt surprisingly light. The color looked slightly light in the light of day. "
@@ -38,12 +44,17 @@ _CORPUS = (
 )
 
 
-def tiny_model(family="gpt2", *, seed=0, **settings):
-    """A fresh model in eval mode. The global RNG is left as it was."""
+def tiny_model(family="gpt2", *, seed=0, head=None, **settings):
+    """A fresh model in eval mode. The global RNG is left as it was.
+
+    `head` ends the name of an Auto class, such as "ForSequenceClassification", or "" for none.
+    """
+    if head is None:
+        head = "ForMaskedLM" if family in ENCODERS else "ForCausalLM"
     config = AutoConfig.for_model(family, **(_COMMON | _SETTINGS.get(family, _GROUPED) | settings))
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        model = AutoModelForCausalLM.from_config(config)
+        model = getattr(transformers, f"AutoModel{head}").from_config(config)
         # Norms start as ones and biases as zeros, which would hide mistakes about both.
         for parameter in model.parameters():
             if parameter.ndim == 1:
@@ -66,10 +77,67 @@ def tiny_tokenizer(**settings):
     return PreTrainedTokenizerFast(tokenizer_object=_trained_bpe(), **special, **settings)
 
 
+def tiny_wordpiece():
+    """Like BERT's, for `tiny_model` of an encoder: "light", "bank" and "lead" are single tokens."""
+    letters = "abcdefghijklmnopqrstuvwxyz"
+    words = sorted(set(_CORPUS.lower().replace(".", "").replace(",", "").split()))
+    special = {name: f"[{name.upper()}]" for name in ("pad", "unk", "cls", "sep", "mask")}
+    pieces = [*special.values(), ".", ",", *letters, *(f"##{letter}" for letter in letters), *words]
+    vocabulary = {piece: number for number, piece in enumerate(dict.fromkeys(pieces))}
+    return PreTrainedTokenizerFast(
+        tokenizer_object=BertWordPieceTokenizer(vocabulary)._tokenizer,
+        **{f"{name}_token": token for name, token in special.items()},
+    )
+
+
+class _Layer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.before_mixing, self.before_thinking = nn.LayerNorm(WIDTH), nn.LayerNorm(WIDTH)
+        self.fused, self.merge = nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH)
+        self.think = nn.Sequential(nn.Linear(WIDTH, 64), nn.GELU(), nn.Linear(64, WIDTH))
+
+    def forward(self, x):
+        q, k, v = (
+            self.fused(self.before_mixing(x)).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
+        )
+        heads = nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        x = x + self.merge(heads.transpose(1, 2).flatten(2))
+        return x + self.think(self.before_thinking(x))
+
+
+class HandWritten(nn.Module):
+    """A GPT that knows nothing of transformers: it takes no mask, and returns (logits, loss)."""
+
+    def __init__(self):
+        super().__init__()
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(0)
+            self.table, self.places = nn.Embedding(VOCAB, WIDTH), nn.Embedding(CONTEXT, WIDTH)
+            self.stack = nn.Sequential(*(_Layer() for _ in range(LAYERS)))
+            self.norm, self.head = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, VOCAB)
+
+    def forward(self, idx, targets=None):
+        stream = self.table(idx) + self.places(torch.arange(idx.shape[1], device=idx.device))
+        logits = self.head(self.norm(self.stack(stream)))
+        return logits, None if targets is None else nn.functional.cross_entropy(logits.mT, targets)
+
+
+def tiny_adapted(**more):
+    """`lt.adapt` of a `HandWritten`, which is its `.module`."""
+    from lenstap.instrument.model.adapting import adapt
+
+    gpt = HandWritten().eval()
+    parts = {"attn.qkv": "fused", "attn.o": "merge", "ln2": "before_thinking"}
+    parts |= {"mlp": "think", "mlp.out": "think.2"}
+    ends = {"embedding": gpt.table, "final_norm": gpt.norm, "unembedding": gpt.head}
+    return adapt(gpt, blocks=gpt.stack, **ends | {"parts": parts, "n_heads": HEADS} | more)
+
+
 def save_tiny(folder, family="gpt2", **settings):
     """A folder that --model accepts."""
     tiny_model(family, **settings).save_pretrained(folder)
-    tiny_tokenizer().save_pretrained(folder)
+    (tiny_wordpiece() if family in ENCODERS else tiny_tokenizer()).save_pretrained(folder)
     return str(folder)
 
 

@@ -1,31 +1,22 @@
-"""Loading a model by hub name or folder."""
+"""Loading a model or an adapter by hub name or folder."""
 
+import json
+import warnings
+from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+import transformers
+from transformers.utils import find_adapter_config_file
 
 from lenstap.core.errors import InputError, first_line, require_choice
 from lenstap.core.units import DTYPES
-from lenstap.instrument.model.anatomy import architecture_of
+from lenstap.instrument.model.architectures import architecture_of, is_causal
 from lenstap.instrument.model.provenance import note_revision
+from lenstap.instrument.model.running import NO_MPS
 
-
-def load_config(name: str, *, revision: str | None = None, trust_remote_code: bool = False) -> Any:
-    """The config of a supported model. An unsupported one is refused before its weights load."""
-    try:
-        config = AutoConfig.from_pretrained(
-            name, revision=revision, trust_remote_code=trust_remote_code
-        )
-    except Exception as error:
-        raise InputError(
-            f"cannot load model {name!r} as a folder or a hub name: {first_line(error)}"
-        ) from error
-    try:
-        architecture_of(config)
-    except InputError as error:
-        raise InputError(f"{name}: {error}") from error
-    return config
+#: The ends of transformers' class names, by PEFT's name for the task.
+_CLASSIFIERS = {"SEQ_CLS": "ForSequenceClassification", "TOKEN_CLS": "ForTokenClassification"}
 
 
 def load_model(
@@ -36,39 +27,143 @@ def load_model(
     revision: str | None = None,
     trust_remote_code: bool = False,
 ) -> Any:
-    """A plain Hugging Face causal LM in eval mode, on the GPU if there is one.
+    """A Hugging Face model with the head that it was saved with, in eval mode.
 
-    The default is float32 whatever the checkpoint holds, since half precision cannot resolve
-    small logit differences. Code stored with a model runs only with `trust_remote_code`.
+    A PEFT adapter comes on top of its base model. The default is float32 whatever the checkpoint
+    holds, since half precision cannot resolve small logit differences.
+
+    Args:
+        device: By default the GPU, if there is one. "auto" fills the GPUs, and then the host.
+        trust_remote_code: Let code that is stored with the model run.
     """
     require_choice("dtype", dtype, DTYPES)
-    place = resolve_device(device)
-    config = load_config(str(name), revision=revision, trust_remote_code=trust_remote_code)
+    name, place = str(name), "auto" if device == "auto" else resolve_device(device)
+    config = load_config(name, revision=revision, trust_remote_code=trust_remote_code)
+    options = {"dtype": getattr(torch, dtype), "trust_remote_code": trust_remote_code}
+    # Straight to the device, or each rank would first hold the whole model in host memory.
+    if place != torch.device("cpu") or getattr(config, "quantization_config", None):
+        options["device_map"] = place
+    if (adapter := adapter_settings(name, revision)) is None:
+        model = inner = _weights(name, config, _head(config), revision=revision, **options)
+    else:
+        model = _with_adapter(name, revision, adapter, config, options)
+        inner = model.get_base_model()
+    note_revision(inner, name, revision)
+    return model.eval()
+
+
+def load_config(name: str, *, revision: str | None = None, trust_remote_code: bool = False) -> Any:
+    """The config of a supported model. An unsupported one is refused before its weights load."""
+    if revision not in (None, "main") and Path(name).is_dir():
+        raise InputError(
+            f"{name} is a folder, which has no revision {revision!r}; give that checkpoint's own "
+            "folder, or a hub name"
+        )
+    what = f"model {name!r}"
+    if (adapter := adapter_settings(name, revision)) is not None:
+        name, revision = str(adapter.get("base_model_name_or_path")), adapter.get("revision")
+        what = f"{name!r}, the base of the adapter {what},"
     try:
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            name,
-            output_loading_info=True,
-            config=config,
-            dtype=getattr(torch, dtype),
-            revision=revision,
-            trust_remote_code=trust_remote_code,
+        config = transformers.AutoConfig.from_pretrained(
+            name, revision=revision, trust_remote_code=trust_remote_code
         )
     except Exception as error:
-        raise InputError(f"cannot load the weights of {name!r}: {first_line(error)}") from error
-    model, report = loaded
-    if missing := sorted(report["missing_keys"]):
         raise InputError(
-            f"{name} lacks {len(missing)} of its weights, such as {missing[0]}, so the model would "
-            "be partly random"
-        )
-    note_revision(model, str(name), revision)
-    return model.to(place).eval()
+            f"cannot load {what} as a folder or a hub name: {first_line(error)}"
+        ) from error
+    try:
+        architecture_of(config)
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from error
+    return config
+
+
+def adapter_settings(name: str, revision: str | None = None) -> dict[str, Any] | None:
+    """What PEFT saved beside an adapter, or None if `name` is no adapter."""
+    try:
+        path = find_adapter_config_file(name, revision=revision)
+    except (OSError, ValueError):  # Loading it as a model will name the cause.
+        return None
+    try:
+        return None if path is None else dict(json.loads(Path(path).read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise InputError(f"cannot read {path}: {first_line(error)}") from error
 
 
 def resolve_device(device: str | None) -> torch.device:
     try:
         place = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-        torch.empty(0, device=place, dtype=torch.float64)  # Probes need it, and MPS lacks it.
+        if place.type == "mps":
+            raise RuntimeError(NO_MPS)
+        return torch.empty(0, device=place, dtype=torch.float64).device
     except (RuntimeError, AssertionError, ImportError, TypeError) as error:
         raise InputError(f"cannot use device {device!r}: {first_line(error)}") from error
-    return place
+
+
+def _head(config: Any) -> str:
+    """The end of the name of the Auto class that loads all that was saved, and nothing more."""
+    saved = (getattr(config, "architectures", None) or [""])[0]
+    for head in _CLASSIFIERS.values():
+        if saved.endswith(head):
+            return head
+    if not is_causal(config) and config.model_type == architecture_of(config):
+        return (
+            "ForMaskedLM" if saved.endswith(("ForMaskedLM", "ForPreTraining")) or not saved else ""
+        )
+    headless = saved.endswith(("Model", "ForQuestionAnswering")) and "LMHead" not in saved
+    return "" if headless and not getattr(config, "tie_word_embeddings", False) else "ForCausalLM"
+
+
+def _weights(name: str, config: Any, head: str, later: tuple[str, ...] = (), **options: Any) -> Any:
+    """`later` names the modules whose weights will come from an adapter."""
+    try:
+        model, report = getattr(transformers, f"AutoModel{head}").from_pretrained(
+            name, output_loading_info=True, config=config, **options
+        )
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        raise InputError(f"cannot load the weights of {name!r}: {first_line(error)}") from error
+    # Without a head, nothing reads an encoder's pooler.
+    excused = {*later, *(() if head else ("pooler",))}
+    if missing := sorted(k for k in report["missing_keys"] if excused.isdisjoint(k.split("."))):
+        raise InputError(
+            f"{name} lacks {len(missing)} of its weights, such as {missing[0]}, so the model would "
+            "be partly random"
+        )
+    return model
+
+
+def _with_adapter(
+    name: str, revision: str | None, adapter: dict[str, Any], config: Any, options: dict[str, Any]
+) -> Any:
+    try:
+        import peft
+    except ImportError:
+        raise InputError(f"{name} is an adapter, which needs peft: pip install peft") from None
+    head, later = _CLASSIFIERS.get(adapter.get("task_type") or ""), ()
+    try:
+        if head is not None:
+            # The adapter holds the classifier, and only its shape says how many classes there are.
+            saved = peft.load_peft_weights(name, device="cpu", revision=revision)
+            ends = ("score.weight", "classifier.weight", "classifier.out_proj.weight")
+            last = [w for key, w in saved.items() if key.endswith(ends) and "pre_" not in key]
+            config.num_labels = len(last[0]) if last else config.num_labels
+            later = tuple(adapter.get("modules_to_save") or ())
+        base = _weights(
+            adapter["base_model_name_or_path"],
+            config,
+            head or _head(config),
+            later,
+            revision=adapter.get("revision"),
+            **options,
+        )
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", message=".*missing adapter keys")
+            model = peft.PeftModel.from_pretrained(base, name, revision=revision)
+    except (InputError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise InputError(f"cannot load the adapter {name!r}: {first_line(error)}") from error
+    base.config.name_or_path = name
+    return model
