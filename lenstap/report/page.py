@@ -27,6 +27,8 @@ class Table:
     title: str
     frame: pd.DataFrame
     note: str = ""
+    #: The positions of the rows that findings name, which the terminal never cuts.
+    named: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)

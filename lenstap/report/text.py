@@ -82,3 +82,11 @@ def _cell(value: object, decimals: int) -> str:
         # A small p must not read as zero.
         return f"{value:.0e}" if value and not round(value, decimals) else f"{value:z.{decimals}f}"
     return str(value)
+
+
+def component_name(name: str) -> str:
+    """A sender or a receiver in words: "a9.h6<q>" is "the query of head 6 of block 9"."""
+    if head := re.fullmatch(r"a(\d+)\.h(\d+)(?:<(.)>)?", name):
+        inlet = {"q": "the query of ", "k": "the key of ", "v": "the value of "}.get(head[3], "")
+        return f"{inlet}head {head[2]} of block {head[1]}"
+    return {"input": "the embedding", "logits": "the logits"}.get(name, f"block {name[1:]}'s MLP")
