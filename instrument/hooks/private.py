@@ -5,6 +5,9 @@ it. Write `private.name(...)`: importing the name itself would look it up at onc
 """
 
 import pkgutil
+import traceback
+import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -25,6 +28,8 @@ PLACES = {
     "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
     "dispatch_modes": "torch.utils._python_dispatch:_get_current_dispatch_mode_stack",
     "without_dispatch_modes": "torch.utils._python_dispatch:_disable_current_modes",
+    "push_mode": "torch.utils._python_dispatch:_push_mode",
+    "pop_mode": "torch.utils._python_dispatch:_pop_mode",
     "count_dispatch_modes": "torch._C:_len_torch_dispatch_stack",
     "DispatchKey": "torch._C:DispatchKey",
     "include_dispatch_key": "torch._C:_dispatch_tls_set_dispatch_key_included",
@@ -62,6 +67,33 @@ def in_backward() -> bool:
 def sequence_number(node: Any) -> int:
     """Counts the autograd nodes that one thread has made."""
     return int(node._sequence_nr())
+
+
+_saved_fields: "weakref.WeakKeyDictionary[type, tuple[str, ...]]" = weakref.WeakKeyDictionary()
+
+
+def saved_by(node: Any) -> Iterator[Any]:
+    """What a node keeps, as stored: unpacking would run a checkpoint's recomputation."""
+    kind = type(node)
+    if (names := _saved_fields.get(kind)) is None:
+        names = _saved_fields[kind] = tuple(n for n in dir(kind) if n.startswith("_raw_saved_"))
+    for name in names:
+        try:
+            saved = getattr(node, name)
+        except RuntimeError:  # A backward pass has freed them already.
+            continue
+        for one in saved if isinstance(saved, tuple) else (saved,):
+            if one is not None:
+                yield one.data
+
+
+def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Indices and values. The public names refuse a tensor that is not coalesced."""
+    return tensor._indices(), tensor._values()
+
+
+def in_compiled_call() -> bool:
+    return any(frame.f_code.co_name == "compile_wrapper" for frame, _ in traceback.walk_stack(None))
 
 
 def hook_tables(module: nn.Module, *, before: bool) -> tuple[Any, dict[int, bool]]:

@@ -5,11 +5,10 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch.autograd.graph import Node
-from torch.utils.checkpoint import _StopRecomputationError
 from torch.utils.hooks import RemovableHandle
 
+from lenstap.instrument.hooks import private
 from lenstap.instrument.memory import holdings
 from lenstap.instrument.memory.graph import NewNodes
 from lenstap.instrument.memory.layers import BACKWARD, OTHER, RECOMPUTE, Layers, Place
@@ -64,7 +63,7 @@ class Backward:
         else:
             self._nodes, self._interrupted = NewNodes(self._recorder), place
             # Nothing tells of the end of a recomputation, but the graph goes on after it.
-            running = torch._C._current_autograd_node()
+            running = private.current_node()
             later = {node for node, _ in getattr(running, "next_functions", ()) if node is not None}
             self._pass_hooks += [
                 node.register_prehook(self._safely(self._resume)) for node in later
@@ -76,7 +75,7 @@ class Backward:
         if not self._recomputing:
             return
         layer = self._recomputing.pop()
-        if output is None and isinstance(sys.exception(), _StopRecomputationError):
+        if output is None and isinstance(sys.exception(), private.StopRecomputation):
             self._resume()
         elif output is not None:
             self.follow(layer, self._nodes.behind(output))
@@ -91,7 +90,7 @@ class Backward:
             return
         if not self.is_open:
             self.is_open = True
-            torch.autograd.Variable._execution_engine.queue_callback(self._safely(self._end))
+            private.after_backward(self._safely(self._end))
             # A hook that the forward pass did not have would change what is compiled.
             if not self._is_compiled:
                 self._hook_parts()

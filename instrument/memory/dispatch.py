@@ -1,21 +1,14 @@
 """Shows a StorageMeter every tensor that an operator makes."""
 
-import traceback
 from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import (
-    TorchDispatchMode,
-    _get_current_dispatch_mode_stack,
-    _pop_mode,
-    _push_mode,
-)
 
-from lenstap.instrument.hooks import compiled
+from lenstap.instrument.hooks import compiled, private
 from lenstap.instrument.memory.holdings import dense_tensors, storage_key
-from lenstap.instrument.memory.storage import StorageMeter
+from lenstap.instrument.memory.meter import StorageMeter
 
 
 @cache
@@ -31,7 +24,7 @@ def _effect(operator: Any) -> str:
     return "write" if any(alias.is_write for alias in aliases) else "view"
 
 
-class Allocations(TorchDispatchMode):
+class Allocations(private.TorchDispatchMode):  # type: ignore[misc]
     """A dispatch mode that is switched on and off from hooks, and so cannot use `with`.
 
     It goes beneath the user's modes, which therefore nest as if it were absent.
@@ -40,7 +33,7 @@ class Allocations(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, meter: StorageMeter, on_error: Callable[[Exception], None]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._meter, self._on_error = meter, on_error
         self._active = self._stacked = self._stacked_in_scope = False
 
@@ -51,7 +44,7 @@ class Allocations(TorchDispatchMode):
 
     def switch_on(self) -> None:
         self._active = True
-        modes = _get_current_dispatch_mode_stack()
+        modes = private.dispatch_modes()
         if self not in modes:
             self._stacked, self._stacked_in_scope = True, in_restoring_scope()
             _restack(modes, [self, *modes])
@@ -60,7 +53,7 @@ class Allocations(TorchDispatchMode):
         self._active = False
         if not self._stacked or (not self._stacked_in_scope and in_restoring_scope()):
             return  # In the second case it idles until the next chance.
-        modes = _get_current_dispatch_mode_stack()
+        modes = private.dispatch_modes()
         if self in modes:
             self._stacked = False
             _restack(modes, [mode for mode in modes if mode is not self])
@@ -97,29 +90,26 @@ def _aliases(tensor: torch.Tensor, args: tuple[Any, ...]) -> bool:
     return any(storage_key(given) == key for given in dense_tensors(args[:1]))
 
 
-def _restack(old: list[TorchDispatchMode], new: list[TorchDispatchMode]) -> None:
+def _restack(old: list[Any], new: list[Any]) -> None:
     # torch's own modes, such as the one for fake tensors, have fixed slots below the stack.
     for mode in old:
         if not mode.is_infra_mode():
-            _pop_mode()
+            private.pop_mode()
     for mode in new:
         if not mode.is_infra_mode():
-            _push_mode(mode)
+            private.push_mode(mode)
 
 
 # Some scopes put back, as they end, the dispatch keys that they found, and our mode comes and goes
 # inside them. With keys that ask for a mode that is gone, every later operator fails. With a mode
 # and no keys, the user's own modes never run.
-_MODE_KEYS = (torch._C.DispatchKey.Python, torch._C.DispatchKey.PythonTLSSnapshot)
 _torch_exit = torch.inference_mode.__exit__
 _guarded: set[object] = set()
 
 
 def in_restoring_scope() -> bool:
     """Inference mode or a compiled call. The mode must be as it was by the time that these end."""
-    return torch.is_inference_mode_enabled() or any(
-        frame.f_code.co_name == "compile_wrapper" for frame, _ in traceback.walk_stack(None)
-    )
+    return torch.is_inference_mode_enabled() or private.in_compiled_call()
 
 
 def guard_inference_exits(owner: object, active: bool) -> None:
@@ -132,6 +122,6 @@ def guard_inference_exits(owner: object, active: bool) -> None:
 @compiled.never_compiled_alone
 def _exit_with_true_keys(scope: torch.inference_mode, *error: Any) -> None:
     _torch_exit(scope, *error)
-    has_mode = torch._C._len_torch_dispatch_stack() > 0
-    for key in _MODE_KEYS:
-        torch._C._dispatch_tls_set_dispatch_key_included(key, has_mode)
+    has_mode = private.count_dispatch_modes() > 0
+    for key in (private.DispatchKey.Python, private.DispatchKey.PythonTLSSnapshot):
+        private.include_dispatch_key(key, has_mode)

@@ -6,22 +6,22 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
-from unittest import mock
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM, PreTrainedConfig, masking_utils
 from transformers.initialization import no_init_weights
 
 from lenstap.core.errors import InputError, LenstapError, first_line, require_choice
 from lenstap.core.units import DTYPES, parse_size
+from lenstap.instrument.hooks import private
 from lenstap.instrument.memory.profile import Memory, MemoryResult
 from lenstap.instrument.memory.workload import Workload
-from lenstap.instrument.model.anatomy import Anatomy, architecture_of
+from lenstap.instrument.model.anatomy import Anatomy
+from lenstap.instrument.model.architectures import architecture_of
 from lenstap.instrument.model.loading import load_config
 from lenstap.instrument.model.provenance import make_manifest
 from lenstap.instrument.observer import Source
@@ -194,9 +194,10 @@ class _CudaKernels(TorchFunctionMode):
 @contextmanager
 def _without_data(config: Any) -> Iterator[None]:
     # Unable to read positions, transformers would assume packed rows and build a full mask.
-    unpacked = mock.patch.object(masking_utils, "find_packed_sequence_indices", lambda _: None)
+    masks: Any = masking_utils
+    find, masks.find_packed_sequence_indices = masks.find_packed_sequence_indices, lambda _: None
     try:
-        with unpacked, torch.random.fork_rng([]), torch.inference_mode(False), FakeTensorMode():
+        with torch.random.fork_rng([]), torch.inference_mode(False), private.FakeTensorMode():
             yield
     except LenstapError:
         raise
@@ -205,6 +206,8 @@ def _without_data(config: Any) -> Iterator[None]:
             f"cannot estimate this {config.model_type} model, whose code does not run without "
             f"data ({type(error).__name__}: {first_line(error)}); profile it with its weights"
         ) from error
+    finally:
+        masks.find_packed_sequence_indices = find
 
 
 def _config(model: object, revision: str | None, trust_remote_code: bool) -> Any:

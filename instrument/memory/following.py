@@ -12,12 +12,12 @@ from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
-from torch.utils.checkpoint import _StopRecomputationError
 from torch.utils.hooks import RemovableHandle
 
 from lenstap.core.errors import first_line, warn
-from lenstap.instrument.hooks import compiled
+from lenstap.instrument.hooks import compiled, private
 from lenstap.instrument.hooks.hooks import Hooks
+from lenstap.instrument.hooks.private import in_backward
 from lenstap.instrument.memory import holdings
 from lenstap.instrument.memory.backward import Backward
 from lenstap.instrument.memory.failure import Failure, is_out_of_memory, layer_in_traceback
@@ -34,7 +34,6 @@ from lenstap.instrument.memory.layers import (
 )
 from lenstap.instrument.memory.recorder import Recorder
 from lenstap.instrument.model.anatomy import Anatomy
-from lenstap.instrument.watch.layout import in_backward
 
 _CACHE_NAMES = ("past_key_values", "cache_params")
 UNSEEN = (
@@ -276,7 +275,7 @@ class Follower:
     def _broke_off(self, output: object) -> bool:
         """A failed forward calls its hooks with no output, while the error is being handled."""
         error = sys.exception()
-        if output is not None or error is None or isinstance(error, _StopRecomputationError):
+        if output is not None or error is None or isinstance(error, private.StopRecomputation):
             return False
         self._fail(error)
         return True

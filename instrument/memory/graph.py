@@ -13,9 +13,8 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
+from lenstap.instrument.hooks import private
 from lenstap.instrument.memory.holdings import SAVED, dense_tensors
-
-_saved_fields: "weakref.WeakKeyDictionary[type, tuple[str, ...]]" = weakref.WeakKeyDictionary()
 
 
 class NewNodes:
@@ -26,17 +25,17 @@ class NewNodes:
     """
 
     def __init__(self, owner: object) -> None:
-        self._first, self._mark = torch._C._autograd._get_sequence_nr(), f"lenstap {id(owner)}"
+        self._first, self._mark = private.next_sequence_number(), f"lenstap {id(owner)}"
 
     def behind(self, value: object) -> list[Node]:
         """Those that led to `value`, latest first, which is the order that backward runs them."""
         found, todo = {}, list(_last_nodes(value))
-        new = range(self._first, torch._C._autograd._get_sequence_nr())
+        new = range(self._first, private.next_sequence_number())
         while todo:
             node: Any = todo.pop()
             if node is None or not node.next_functions:  # A leaf's accumulator has none.
                 continue
-            number = node._sequence_nr()
+            number = private.sequence_number(node)
             if number in new and self._mark not in node.metadata:
                 node.metadata[self._mark] = True
                 found[number] = node
@@ -61,7 +60,7 @@ class SavedTensors:
 
     def note_nodes(self, layer: str, nodes: list[Node], device: torch.device) -> None:
         is_checkpointed = False
-        for packed in (packed for node in nodes for packed in _saved_by(node)):
+        for packed in (packed for node in nodes for packed in private.saved_by(node)):
             is_checkpointed |= type(packed).__module__ == "torch.utils.checkpoint"
             for tensor in dense_tensors(packed):
                 if tensor.device == device:
@@ -89,18 +88,3 @@ def _last_nodes(value: object) -> Iterator[Node | None]:
     elif isinstance(value, list | tuple | Mapping):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from _last_nodes(item)
-
-
-def _saved_by(node: Node) -> Iterator[Any]:
-    """As stored, without unpacking: that would run a checkpoint's recomputation."""
-    kind = type(node)
-    if (names := _saved_fields.get(kind)) is None:
-        names = _saved_fields[kind] = tuple(n for n in dir(kind) if n.startswith("_raw_saved_"))
-    for name in names:
-        try:
-            saved = getattr(node, name)
-        except RuntimeError:  # A backward pass has freed them already.
-            continue
-        for one in saved if isinstance(saved, tuple) else (saved,):
-            if one is not None:
-                yield one.data

@@ -7,22 +7,22 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from lenstap.instrument.hooks import private
 from lenstap.instrument.memory.layers import Layers
 
 
 def dense_tensors(value: object) -> Iterator[Tensor]:
     """Looks inside containers, sparse tensors and wrappers such as DTensor."""
     if isinstance(value, Tensor):
-        if type(value) is not Tensor and is_traceable_wrapper_subclass(value):
+        if type(value) is not Tensor and private.is_wrapper_subclass(value):
             for name in value.__tensor_flatten__()[0]:
                 yield from dense_tensors(getattr(value, name))
         elif value.layout is torch.strided:
-            if torch._C._has_storage(value):
+            if private.has_storage(value):
                 yield value
         elif value.layout is torch.sparse_coo:
-            yield from (value._indices(), value._values())
+            yield from private.sparse_parts(value)
     elif isinstance(value, list | tuple):
         for item in value:
             yield from dense_tensors(item)

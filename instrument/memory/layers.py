@@ -32,10 +32,10 @@ class Layer:
 
     def parameters(self) -> Iterator[Tensor]:
         # Asked anew each time, since FSDP and offloading swap them.
-        return (p for m in self.members for p in m._parameters.values() if p is not None)
+        return (p for m in self.members for p in m.parameters(recurse=False))
 
     def buffers(self) -> Iterator[Tensor]:
-        return (b for m in self.members for b in m._buffers.values() if b is not None)
+        return (b for m in self.members for b in m.buffers(recurse=False))
 
 
 class Layers:
@@ -65,7 +65,7 @@ class Layers:
         taken: set[nn.Module] = set()
         for layer, root in claims:
             free = [] if root is None else [m for m in root.modules() if m not in taken]
-            layer.members += [m for m in free if m._parameters or m._buffers]
+            layer.members += [m for m in free if [*m.parameters(False), *m.buffers(False)]]
             taken.update(free)
 
     def __iter__(self) -> Iterator[Layer]:

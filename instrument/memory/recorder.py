@@ -12,8 +12,7 @@ from lenstap.core.units import format_size
 from lenstap.instrument.memory.dispatch import Allocations
 from lenstap.instrument.memory.holdings import Holding, count, dense_tensors
 from lenstap.instrument.memory.layers import EMBEDDING, FORWARD, LOSS, OWN, Layers, Place
-from lenstap.instrument.memory.meter import AllocatorMeter, Meter
-from lenstap.instrument.memory.storage import StorageMeter
+from lenstap.instrument.memory.meter import AllocatorMeter, Meter, StorageMeter
 from lenstap.instrument.memory.summary import StepRecord, Summary, Trend
 
 
