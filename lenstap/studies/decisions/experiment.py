@@ -15,7 +15,7 @@ from lenstap.core.errors import InputError, require_choice, require_count, warn
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.provenance import make_manifest
 from lenstap.instrument.model.running import evaluating
-from lenstap.instrument.text.encoding import tokenizer_for
+from lenstap.instrument.text.loading import tokenizer_for
 from lenstap.interventions.engine.journal import Journal
 from lenstap.readers.rows import gather
 from lenstap.studies.decisions.local import LocalModel
@@ -95,7 +95,7 @@ def decide(
     job, prompts = _fitting(job, anatomy, tokenizer, bos, limit, skip_bad_rows)
     journal = Journal(anatomy, None if checkpoint is None else Path(checkpoint), progress=progress)
 
-    with evaluating(anatomy.model):
+    with evaluating(anatomy):
         local = LocalModel(anatomy, tokenizer, prompts, max_new_tokens=limit)
         if not local.shares_prefixes:
             warn(_SEPARATELY)

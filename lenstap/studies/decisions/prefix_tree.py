@@ -11,6 +11,9 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from lenstap.instrument.model.anatomy import Anatomy
+from lenstap.instrument.model.rounding import is_rounding, relative_error
+from lenstap.instrument.model.running import final_state, run_trunk
+from lenstap.instrument.text.batching import to_device
 from lenstap.studies.decisions.prompts import Tokens
 
 _ROOT = -1
@@ -31,8 +34,8 @@ class Separately:
         states = []
         for sequence, count in zip(sequences, last, strict=True):
             self.ends = [len(sequence) - 1]
-            token_ids = torch.tensor([sequence], device=self.anatomy.device)
-            states.append(self.anatomy.trunk(input_ids=token_ids, use_cache=False)[0][0, -count:])
+            token_ids = to_device(torch.tensor([sequence]), self.anatomy.device)
+            states.append(final_state(self.anatomy, token_ids)[0, -count:])
         return torch.cat(states)
 
     def forget(self) -> None:
@@ -77,10 +80,11 @@ class PrefixTree(Separately):
         device, dtype = self.anatomy.device, self.anatomy.dtype
         mask = torch.zeros(visible.shape, dtype=dtype).masked_fill(~visible, torch.finfo(dtype).min)
         self.ends = [path[-1] - cached for path in paths]
-        output = self.anatomy.trunk(
-            input_ids=token_ids[None].to(device),
-            attention_mask=mask[None, None].to(device),
-            position_ids=(visible.sum(1)[None] - 1).to(device),
+        output = run_trunk(
+            self.anatomy,
+            to_device(token_ids[None], device),
+            to_device(mask[None, None], device),
+            position_ids=to_device(visible.sum(1)[None] - 1, device),
             past_key_values=self._cache,
             use_cache=True,
         )
@@ -106,5 +110,4 @@ def checked_tree(anatomy: Anatomy, stem: Tokens, longest: Tokens) -> PrefixTree 
         raise
     except Exception:  # Each architecture rejects a mask or a cache in its own way.
         return None
-    tolerance = max(1e-3, 8 * torch.finfo(anatomy.dtype).eps)
-    return tree if (found - expected).norm() <= tolerance * expected.norm() else None
+    return tree if is_rounding(anatomy, relative_error(found, expected), longest) else None

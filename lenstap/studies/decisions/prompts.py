@@ -4,10 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from jinja2 import TemplateError
-
-from lenstap.core.errors import InputError, first_line
-from lenstap.instrument.text.encoding import encode
+from lenstap.core.errors import InputError
+from lenstap.instrument.text.chat import Chat, render
+from lenstap.instrument.text.encoding import encode, encode_after
 from lenstap.studies.decisions.task import Message, Task
 
 Tokens = tuple[int, ...]
@@ -48,21 +47,12 @@ def build_prompts(task: Task, tokenizer: Any, *, bos: bool | None, end_ids: Any)
         return tuple(encode(tokenizer, text, bos=bos))
 
     template = prompt("{message}")
-    start = tokens(template)
-
-    def continuation(text: str) -> Tokens:
-        # In context where that is possible, since some tokenizers give a text a leading space.
-        whole = tokens(template + text)
-        if whole[: len(start)] == start:
-            return whole[len(start) :]
-        return tuple(encode(tokenizer, text, bos=False))
-
     ends = [tokenizer.eos_token_id, *(end_ids if isinstance(end_ids, list) else [end_ids])]
     if chat:
         ends = [token for token in (_turn_end(tokenizer), *ends) if token is not None]
-        answers = [(*continuation(label), *ends[:1]) for label in task.labels]
+        answers = [(*encode_after(tokenizer, template, label), *ends[:1]) for label in task.labels]
     else:
-        answers = [continuation(f" {label}\n") for label in task.labels]
+        answers = [tuple(encode_after(tokenizer, template, f" {label}\n")) for label in task.labels]
     if len(set(answers)) < len(answers):
         raise InputError("two labels have the same tokens in this model, so it cannot choose")
     each = [tokens(prompt(message.text)) for message in task.messages]
@@ -78,24 +68,13 @@ def _chat(tokenizer: Any, instruction: str, examples: Sequence[Message], text: s
     said = [*(part for example in examples for part in (example.text, example.label)), text]
     turns = [(("user", "assistant")[index % 2], part) for index, part in enumerate(said)]
     try:
-        return _render(tokenizer, [("system", instruction), *turns])
+        return render(tokenizer, Chat((("system", instruction), *turns)))
     except InputError:  # Some templates refuse a system turn.
-        return _render(tokenizer, [("user", f"{instruction}\n\n{said[0]}"), *turns[1:]])
+        return render(tokenizer, Chat((("user", f"{instruction}\n\n{said[0]}"), *turns[1:])))
 
 
 def _turn_end(tokenizer: Any) -> int | None:
     """The special token that the template puts after an answer, which need not be EOS."""
-    rendered = _render(tokenizer, [("user", "?"), ("assistant", "{answer}")], ask=False)
+    rendered = render(tokenizer, Chat((("user", "?"), ("assistant", "{answer}"))))
     after = encode(tokenizer, rendered.rpartition("{answer}")[2], bos=False)
     return next((token for token in after if token in tokenizer.added_tokens_decoder), None)
-
-
-def _render(tokenizer: Any, turns: Sequence[tuple[str, str]], *, ask: bool = True) -> str:
-    conversation = [{"role": role, "content": content} for role, content in turns]
-    try:
-        rendered: str = tokenizer.apply_chat_template(
-            conversation, tokenize=False, add_generation_prompt=ask, enable_thinking=False
-        )
-    except TemplateError as error:
-        raise InputError(f"the model's chat template fails: {first_line(error)}") from error
-    return rendered

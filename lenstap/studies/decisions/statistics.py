@@ -5,27 +5,25 @@ from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
-from scipy.special import bdtr, ndtri
+from scipy.stats import binomtest, norm
 
 _BINS = 10
 
 
-def wilson_interval(right: int, n: int, level: float = 0.95) -> tuple[float, float]:
-    z = float(ndtri((1 + level) / 2))
-    centre = (right + z * z / 2) / (n + z * z)
-    margin = z * math.sqrt(right * (n - right) / n + z * z / 4) / (n + z * z)
-    return (centre - margin if right else 0.0), (centre + margin if right < n else 1.0)
+def wilson_interval(right: int, n: int) -> tuple[float, float]:
+    low, high = binomtest(right, n).proportion_ci(method="wilson")
+    return float(low), float(high)
 
 
 def mcnemar_p(only_a: int, only_b: int) -> float:
     """Exact and two-sided, from the messages that just one of two systems got right."""
-    return min(1.0, 2 * float(bdtr(min(only_a, only_b), only_a + only_b, 0.5)))
+    return float(binomtest(only_a, only_a + only_b).pvalue) if only_a + only_b else 1.0
 
 
 def difference_interval(only_a: int, only_b: int, n: int) -> tuple[float, float]:
     """95%, for a difference of paired accuracies: Wald's, after adding one to each count."""
     a, b = (only_a + 1) / (n + 2), (only_b + 1) / (n + 2)
-    margin = float(ndtri(0.975)) * math.sqrt((a + b - (a - b) ** 2) / (n + 2))
+    margin = float(norm.ppf(0.975)) * math.sqrt((a + b - (a - b) ** 2) / (n + 2))
     return max(-1.0, a - b - margin), min(1.0, a - b + margin)
 
 
