@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from lenstap import __version__
-from lenstap.cli.terminal import clean_warnings, debugging, tell
+from lenstap.cli.terminal import AFTER_INTERRUPTION, clean_warnings, debugging, tell
 from lenstap.core.errors import InputError, LenstapError, first_line
 
 # Each is `command` in the module of its name. The summaries stand here so that --help imports none.
@@ -47,7 +47,7 @@ class _Commands(click.Group):
             with clean_warnings():
                 return super().invoke(ctx)
         except KeyboardInterrupt:
-            tell("\nInterrupted. Finished work is kept; repeat the command to go on.")
+            tell(f"\nInterrupted. {ctx.meta.get(AFTER_INTERRUPTION, '')}".rstrip())
             ctx.exit(_INTERRUPTED)
         except BrokenPipeError:  # As after `| head`; click exits quietly.
             raise

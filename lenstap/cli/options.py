@@ -32,6 +32,8 @@ Command = Callable[..., Any]
 DEFAULT_MODEL = "EleutherAI/pythia-160m"
 #: A file or folder to read. The reader says what is wrong with it, in one message.
 INPUT = click.Path(path_type=Path, readable=False)
+# Beyond any count or size that is meant.
+_LARGEST = 10**15
 
 bos = click.option(
     "--bos/--no-bos",
@@ -178,9 +180,20 @@ def output(command: Command) -> Command:
     @wraps(command)
     def run(*, out: Path | None, overwrite: bool, figure_format: str | None, **given: Any) -> Any:
         context = click.get_current_context()
+        _require_sane_numbers(context)
         return command(out=Output(context, out, overwrite, figure_format), **given)
 
     return _with(flags, run)
+
+
+def _require_sane_numbers(context: click.Context) -> None:
+    """click's ranges let NaN through, and open ones any size."""
+    for parameter in context.command.params:
+        given = context.params.get(str(parameter.name))
+        for value in given if isinstance(given, tuple | list) else [given]:
+            if isinstance(value, int | float) and not abs(value) <= _LARGEST:
+                cause = "not a number" if value != value else f"over the limit of {_LARGEST:.0e}"
+                raise click.BadParameter(f"{value!s:.30} is {cause}.", context, parameter)
 
 
 def _with(flags: tuple[Callable[[Command], Command], ...], command: Command) -> Command:
@@ -203,9 +216,7 @@ memory_mb = click.option(
     "--memory-mb",
     type=click.IntRange(1),
     metavar="N",
-    default=1024,
-    show_default=True,
-    help="Memory to stay within, beside the model.",
+    help="Memory to stay within, beside the model.  [default: 1024, or by a GPU's free memory]",
 )
 fast = click.option(
     "--fast/--no-fast",

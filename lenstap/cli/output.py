@@ -6,13 +6,13 @@ import shutil
 from collections.abc import Collection
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 
 from lenstap.cli.ranks import is_first_rank, wait_for_ranks
-from lenstap.cli.request import command_words, difference, request_of
-from lenstap.cli.terminal import say, say_page
+from lenstap.cli.request import Request, command_words
+from lenstap.cli.terminal import AFTER_INTERRUPTION, say, say_page
 from lenstap.core.errors import InputError
 from lenstap.core.files import PARTIAL_SUFFIX
 from lenstap.report import folder as layout
@@ -35,7 +35,7 @@ class Output:
         self.progress = is_first_rank() and not os.environ.get("TQDM_DISABLE")
         self._context = context
         self._figure_format = figure_format
-        self._request: dict[str, Any] = {}
+        self._request: Request
         self._own: Collection[str] = ()
 
     def check(
@@ -47,14 +47,16 @@ class Output:
         parameters that do not change its results, such as a batch size. `heed` names those that
         change no other command's results, but do change these.
         """
-        self._request, self._own = request_of(self._context, self.path, ignore, heed), own
+        self._request, self._own = Request(self._context, self.path, ignore, heed), own
         earlier = self._require_no_other_results()
         ours = (*_CLUTTER, *own, _UNFINISHED)
         foreign = sorted(name for name in self._names() if not _matches(name, ours))
         if foreign and not earlier and not self.overwrite:
+            # Its own files would be replaced, and nobody should be advised into that.
+            at_risk = any(_matches(name, own) for name in self._names())
+            advice = "" if at_risk else ", or pass --overwrite to write beside them"
             raise InputError(
-                f"{self.path} holds other files, such as {foreign[0]}; choose another --out, or "
-                "pass --overwrite to write beside them"
+                f"{self.path} holds other files, such as {foreign[0]}; choose another --out{advice}"
             )
 
     def work_folder(self) -> Path:
@@ -64,19 +66,24 @@ class Output:
         """
         unfinished = self.path / _UNFINISHED
         if is_first_rank():
-            if self._unfinished_request() != self._request:
+            if self._request.difference(self._unfinished_request()):
                 self._require_no_other_results()
                 self._discard_unfinished()
             (unfinished / _WORK).mkdir(parents=True, exist_ok=True)
-            layout.write_file(unfinished / _REQUEST, json.dumps(self._request).encode())
+            layout.write_file(unfinished / _REQUEST, json.dumps(self._request.record).encode())
         wait_for_ranks()
+        # A command with files of its own starts them again under --overwrite.
+        how = " without --overwrite" if self.overwrite and self._own else ""
+        self._promise(f"Finished work is kept; repeat the command{how} to go on.")
         return unfinished / _WORK
 
-    def finish(self, *results: "Result") -> None:
-        """Save and print the results, on the first rank."""
+    def finish(self, *results: "Result", keep_work: bool = False) -> None:
+        """Save and print the results, on the first rank. `keep_work` lets a repeat mend gaps."""
         if is_first_rank():
             self.keep(*results)
-            self._discard_unfinished()
+            if not keep_work:
+                self._discard_unfinished()
+            self._promise(f"The tables are saved; 'lenstap report {self.path}' draws them.")
             show_report(self.path, self._figure_format)
 
     def keep(self, *results: "Result") -> None:
@@ -85,7 +92,13 @@ class Output:
 
         if is_first_rank():
             self._require_no_other_results()  # Another command may have finished here since.
-            write_tables(list(results), self.path, overwrite=True, request=self._request)
+            write_tables(list(results), self.path, overwrite=True, request=self._request.record)
+            if AFTER_INTERRUPTION not in self._context.meta:
+                self._promise(f"The tables so far are saved in {self.path}.")
+
+    def _promise(self, sentence: str) -> None:
+        """What Ctrl-C will say from now on."""
+        self._context.meta[AFTER_INTERRUPTION] = sentence
 
     def _require_no_other_results(self) -> bool:
         """Whether there are earlier results at all."""
@@ -96,13 +109,13 @@ class Output:
         has_work = any((self.path / _UNFINISHED / _WORK).glob("*")) or any(
             _matches(name, self._own) for name in self._names()
         )
-        if started is not None and (has_work or started == self._request):
+        if started is not None and (has_work or not self._request.difference(started)):
             earlier.append(("unfinished results", started))
         for what, request in earlier:
-            if request != self._request and not self.overwrite:
+            if (difference := self._request.difference(request)) and not self.overwrite:
                 raise InputError(
-                    f"{self.path} holds {what} {difference(request, self._request)}; choose "
-                    "another --out, or pass --overwrite to replace them"
+                    f"{self.path} holds {what} {difference}; choose another --out, or "
+                    "pass --overwrite to replace them"
                 )
         return bool(earlier)
 

@@ -6,8 +6,9 @@ import sys
 import textwrap
 import unicodedata
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -20,6 +21,10 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from lenstap.report.page import Page
+
+#: The key, in click's `meta`, of what a command can promise once it is interrupted.
+AFTER_INTERRUPTION = "lenstap.after_interruption"
+_WHOLE_ROWS, _FIRST_ROWS = 60, 20
 
 
 def debugging() -> bool:
@@ -41,20 +46,26 @@ def tell(text: str) -> None:
     click.echo(rank + printable(text, keep="\n"), err=True)
 
 
-def say_table(frame: "pd.DataFrame", *, rows: int = 20) -> None:
+def say_table(
+    frame: "pd.DataFrame", *, rows: int = _FIRST_ROWS, named: Collection[int] = ()
+) -> None:
+    """A short table whole. Of a long one, the first `rows` and those at the `named` positions."""
     from lenstap.report.text import columns_of
 
+    total = len(frame)
+    shown = sorted({*range(total if total <= _WHOLE_ROWS else min(rows, total)), *named})
     columns = []
-    for column in columns_of(frame, rows=rows, width=48):
+    for column in columns_of(frame.iloc[shown], rows=len(shown), width=48):
         cells = [column.name, *column.cells]
         width = max(map(_width, cells))
         gaps = [" " * (width - _width(cell)) for cell in cells]
         left, right = (gaps, cells) if column.numeric else (cells, gaps)
         columns.append([a + b for a, b in zip(left, right, strict=True)])
-    for row in zip(*columns, strict=True):
-        say(("  " + "  ".join(row)).rstrip())
-    if len(frame) > rows:
-        say(f"  ... and {len(frame) - rows} more rows")
+    gaps_before = {line for line, (a, b) in enumerate(pairwise(shown), 2) if b > a + 1}
+    for line, row in enumerate(zip(*columns, strict=True)):
+        say("  ...\n" * (line in gaps_before) + ("  " + "  ".join(row)).rstrip())
+    if total > len(shown):
+        say(f"  ... and {total - len(shown)} more rows")
 
 
 def say_page(page: "Page") -> None:
@@ -64,7 +75,7 @@ def say_page(page: "Page") -> None:
         _say_wrapped(finding, "- ")
     for table in page.tables[:1]:
         say(f"\n{printable(table.title)}")
-        say_table(table.frame)
+        say_table(table.frame, named=getattr(table, "named", ()))
     if page.caveats:
         say("\nCaveats")
     for caveat in page.caveats:

@@ -27,6 +27,8 @@ def require_choice(name: str, value: object, choices: tuple[object, ...]) -> Non
 def require_count(name: str, value: object, least: int = 1) -> None:
     if isinstance(value, bool) or not hasattr(value, "__index__") or value.__index__() < least:
         raise InputError(f"{name} must be a whole number, at least {least}; got {value!r}")
+    if value.__index__() >= 2**63:
+        raise InputError(f"{name} is too large: it must be below 2**63")
 
 
 def first_line(error: BaseException) -> str:

@@ -23,7 +23,7 @@ def parse_size(name: str, size: str | float) -> int:
             value = float(match[1]) * _FACTORS[match[2]]
     elif isinstance(size, int | float) and not isinstance(size, bool):
         value = size
-    if not 1 <= value < math.inf:
+    if not 1 <= value < 2**63:
         raise InputError(
             f"{name} must be a size with its unit, such as 24GiB or 80GB; got {size!r}"
         )
