@@ -5,11 +5,13 @@ own ancestors, so the cache is never copied and nothing is padded.
 """
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 from transformers import DynamicCache
 
+from lenstap.instrument.hooks.reading import read_sites
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.rounding import is_rounding, relative_error
 from lenstap.instrument.model.running import final_state, run_trunk
@@ -26,20 +28,28 @@ class Separately:
 
     def __init__(self, anatomy: Anatomy) -> None:
         self.anatomy = anatomy
-        #: Which tokens of the forward in progress end a sequence, for an observer.
-        self.ends: list[int] = []
 
     def finals(self, sequences: Sequence[Tokens], last: Sequence[int]) -> Tensor:
         """Final states at the `last` few tokens of each sequence, as [sum(last), d_model]."""
         states = []
         for sequence, count in zip(sequences, last, strict=True):
-            self.ends = [len(sequence) - 1]
             token_ids = to_device(torch.tensor([sequence]), self.anatomy.device)
             states.append(final_state(self.anatomy, token_ids)[0, -count:])
         return torch.cat(states)
 
+    def last_states(self, sequences: Sequence[Tokens]) -> Tensor:
+        """Every state at each sequence's last token, as [states, sequences, d_model] on the CPU."""
+        return torch.cat([self._read([sequence], [-1]) for sequence in sequences], 1)
+
     def forget(self) -> None:
         """Drop all that was computed after the stem."""
+
+    def _read(self, sequences: Sequence[Tokens], slots: list[int]) -> Tensor:
+        forward = partial(self.finals, sequences, [1] * len(sequences))
+        at = torch.zeros(len(slots), dtype=torch.long), torch.tensor(slots)
+        found = read_sites(self.anatomy, range(self.anatomy.n_states), forward, at=at)
+        self.forget()
+        return torch.stack([state.float().cpu() for state in found.values()])
 
 
 class PrefixTree(Separately):
@@ -55,12 +65,15 @@ class PrefixTree(Separately):
             self.finals([stem], [1])
 
     def finals(self, sequences: Sequence[Tokens], last: Sequence[int]) -> Tensor:
-        cached = len(self._slots)
+        cached = len(self._finals)
         paths = [self._path(sequence) for sequence in sequences]
         if len(self._slots) > cached:
             self._run(paths, cached)
         slots = [slot for path, count in zip(paths, last, strict=True) for slot in path[-count:]]
         return torch.stack([self._finals[slot] for slot in slots])
+
+    def last_states(self, sequences: Sequence[Tokens]) -> Tensor:
+        return self._read(sequences, [self._path(tokens)[-1] - self._stem for tokens in sequences])
 
     def forget(self) -> None:
         self._cache.crop(self._stem - len(self._slots))
@@ -79,7 +92,6 @@ class PrefixTree(Separately):
             visible[new[:, None] - cached, path] = path <= new[:, None]
         device, dtype = self.anatomy.device, self.anatomy.dtype
         mask = torch.zeros(visible.shape, dtype=dtype).masked_fill(~visible, torch.finfo(dtype).min)
-        self.ends = [path[-1] - cached for path in paths]
         output = run_trunk(
             self.anatomy,
             to_device(token_ids[None], device),

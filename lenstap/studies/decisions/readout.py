@@ -9,12 +9,9 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from lenstap.instrument.model.sites import state_sites
-from lenstap.instrument.observer import Batch, Observer
-from lenstap.instrument.watch.watch import watch
 from lenstap.probes.separations import number_labels
 from lenstap.probes.significance import separation_with_interval
 from lenstap.studies.decisions.local import LocalModel
-from lenstap.studies.decisions.prefix_tree import Separately
 from lenstap.studies.decisions.prompts import Prompts
 from lenstap.studies.decisions.statistics import wilson_interval
 from lenstap.studies.decisions.task import Message
@@ -22,15 +19,6 @@ from lenstap.studies.decisions.task import Message
 FOLDS = 5
 #: Their states are held in memory, so more messages than this are sampled.
 MOST_MESSAGES = 1000
-
-
-class _LastTokens(Observer):
-    def __init__(self, runner: Separately) -> None:
-        self._runner = runner
-        self.states: list[list[Tensor]] = [[] for _ in range(runner.anatomy.n_states)]
-
-    def update(self, state: int, hidden: Tensor, batch: Batch) -> None:
-        self.states[state].append(hidden[self._runner.ends].float().cpu())
 
 
 def readout_by_state(
@@ -46,16 +34,14 @@ def readout_by_state(
     distinct = list({tokens: index for index, tokens in enumerate(prompts.tokens)}.values())
     chosen = set(random.Random(seed).sample(distinct, min(len(distinct), MOST_MESSAGES)))
     batches = [[i for i in batch if i in chosen] for batch in local.batches("readout", batch_size)]
-    anatomy, observer = local.runner.anatomy, _LastTokens(local.runner)
-    with watch(anatomy.model, observer):
-        for batch in tqdm(
-            list(filter(None, batches)), "readout", disable=not progress, leave=False
-        ):
-            local.runner.finals([prompts.tokens[i] for i in batch], [1] * len(batch))
-            local.runner.forget()
+    anatomy, batches = local.runner.anatomy, list(filter(None, batches))
+    parts = [
+        local.runner.last_states([prompts.tokens[index] for index in batch])
+        for batch in tqdm(batches, "readout", disable=not progress, leave=False)
+    ]
     # Back in the order of the input, so that the folds do not depend on the batches.
     order = torch.tensor([index for batch in batches for index in batch]).argsort()
-    vectors = torch.stack([torch.cat(parts)[order] for parts in observer.states])
+    vectors = torch.cat(parts, 1)[:, order]
     used = [messages[index] for index in sorted(chosen)]
     groups = [(m.group, None if m.group else m.id) for m in used]
     table = held_out_readout(vectors, [m.label for m in used], groups, seed=seed)
