@@ -1,16 +1,29 @@
 """Finding a model's tokenizer."""
 
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from transformers import AutoConfig, AutoTokenizer
 
 from lenstap.core.errors import InputError, first_line, warn
 from lenstap.instrument.model.anatomy import is_bridge, unwrap
+from lenstap.instrument.model.loading import adapter_settings
 
 
 def load_tokenizer(name: str, **options: Any) -> Any:
-    """The tokenizer of a folder or a hub name. Stored code runs only if `options` allow it."""
+    """The tokenizer of a folder or a hub name or, for an adapter without one, of its base."""
+    try:
+        return _own_tokenizer(name, options)
+    except InputError:
+        reachable = Path(name).is_dir() or not options.get("local_files_only")
+        if not (adapter := reachable and adapter_settings(name, options.get("revision"))):
+            raise
+    base = str(adapter.get("base_model_name_or_path"))
+    return _own_tokenizer(base, options | {"revision": adapter.get("revision")})
+
+
+def _own_tokenizer(name: str, options: dict[str, Any]) -> Any:
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, **{"trust_remote_code": False} | options)
     except Exception as error:

@@ -108,7 +108,7 @@ class ModelChoice:
         network, trust = self.load_weights(ranks=ranks), self.trust_remote_code
         try:
             tokenizer = load_tokenizer(self.name, revision=self.revision, trust_remote_code=trust)
-        except InputError:  # An adapter, or a branch that holds a training step, often has none.
+        except InputError:  # Branches that hold a training step often have the weights alone.
             tokenizer = tokenizer_for(network, trust_remote_code=trust)
         return network, tokenizer
 
@@ -139,7 +139,7 @@ def model(
     )
     flags = (
         click.argument("model") if argument else name,
-        click.option("--device", help="cpu, cuda, cuda:1, ...  [default: a GPU if there is one]"),
+        click.option("--device", help="cpu, cuda, cuda:1, or auto to spread it out.  [default: a GPU if there is one]"),
         click.option(
             "--dtype",
             type=click.Choice(DTYPES),
