@@ -18,10 +18,12 @@ _HOMES = {
     "Anisotropy": "probes.anisotropy",
     "Batch": "instrument.observer",
     "Capture": "instrument.store.capture",
+    "CircuitResult": "interventions.circuits.circuit",
     "Context": "probes.context",
     "CorpusResult": "studies.corpus.probes",
     "DamagedRunError": "instrument.store.format",
     "DriftTracker": "studies.tracking",
+    "EdgesResult": "interventions.circuits.edges",
     "ExplainableVariance": "probes.explainable_variance",
     "Grouped": "probes.splitting",
     "HalfLife": "probes.half_life",
@@ -47,10 +49,12 @@ _HOMES = {
     "capture_corpus": "studies.capture",
     "causal": "studies.causal.study",
     "check": "studies.check.study",
+    "circuit": "interventions.circuits.circuit",
     "compare_models": "studies.drift.comparison",
     "corpus": "studies.corpus.study",
     "decide": "studies.decisions.experiment",
     "drift": "studies.drift.study",
+    "edges": "interventions.circuits.edges",
     "estimate_memory": "instrument.memory.estimate",
     "load": "instrument.store.run",
     "load_model": "instrument.model.loading",
@@ -81,6 +85,10 @@ if TYPE_CHECKING:
     from lenstap.instrument.store.run import load as load
     from lenstap.instrument.text.words import WordInContext as WordInContext
     from lenstap.instrument.watch.watch import watch as watch
+    from lenstap.interventions.circuits.circuit import CircuitResult as CircuitResult
+    from lenstap.interventions.circuits.circuit import circuit as circuit
+    from lenstap.interventions.circuits.edges import EdgesResult as EdgesResult
+    from lenstap.interventions.circuits.edges import edges as edges
     from lenstap.interventions.patch import patch as patch
     from lenstap.interventions.sweeps.sweep import sweep as sweep
     from lenstap.probes.anisotropy import Anisotropy as Anisotropy

@@ -1,0 +1,1 @@
+"""Edges between heads and MLPs, and the circuits that they form."""

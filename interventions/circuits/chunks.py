@@ -1,0 +1,101 @@
+"""The clean and corrupt runs of as many pairs as the memory budget holds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lenstap.core.errors import InputError
+from lenstap.instrument.text.batching import to_device
+from lenstap.interventions.circuits.wiring import Where, Wiring, receiving_sites
+from lenstap.interventions.engine.edits import Outputs, Recording
+from lenstap.interventions.engine.engine import Engine
+from lenstap.interventions.engine.execution import Execution
+from lenstap.interventions.engine.metrics import Readout
+from lenstap.interventions.engine.task import Task
+
+
+def wiring_for(task: Task, how: Execution) -> Wiring:
+    """Call this inside `evaluating`."""
+    for number, (clean, corrupt) in enumerate(task.prompts, 1):
+        if len(clean) != len(corrupt):
+            raise InputError(
+                f"the prompts of pair {number} have {len(clean)} and {len(corrupt)} tokens; an "
+                "edge is patched at every position, so they must be equally long"
+            )
+    if task.clean == task.corrupt:
+        raise InputError("every corrupt prompt equals its clean one, so no edge can differ")
+    sites = receiving_sites(task.anatomy)
+    engine = Engine(task.anatomy, task.every_run, how, sites=sites, tail=task.tail)
+    return Wiring(engine, task.clean[0])
+
+
+def split(wiring: Wiring, task: Task, pairs: Sequence[int], vectors: int) -> list[list[int]]:
+    """Groups of pairs that fit, with so many more vectors of d_model held for each token."""
+    tokens = dict.fromkeys(pairs, 0)
+    for run in task.runs_of(pairs):
+        tokens[task.pair[run]] += len(task.clean[run])
+    chunks = wiring.engine.chunks(list(tokens.values()), 2 * len(wiring.sites) + vectors)
+    return [[pairs[at] for at in chunk] for chunk in chunks]
+
+
+@dataclass(frozen=True, eq=False)
+class Chunk:
+    pairs: list[int]
+    #: [runs], the place in `pairs` of each run's pair.
+    pair: Tensor
+    clean: Recording
+    corrupt: Recording
+    #: The tokens from each run's first difference on. Before it, no sender differs.
+    live: Where
+    readout: Readout
+
+    @classmethod
+    def of(
+        cls,
+        wiring: Wiring,
+        task: Task,
+        pairs: list[int],
+        *,
+        patched: str | None = None,
+    ) -> "Chunk":
+        """`patched` is "clean" or "corrupt", where the engine is to replay that side."""
+        runs, engine = task.runs_of(pairs), wiring.engine
+        sides = {}
+        for side, prompts in (("clean", task.clean), ("corrupt", task.corrupt)):
+            further = receiving_sites(task.anatomy) if side == patched else []
+            sides[side] = engine.record([prompts[run] for run in runs], [*wiring.sites, *further])
+            if side != patched:
+                sides[side].cache.clear()
+        live = [
+            (place, position)
+            for place, run in enumerate(runs)
+            for position in _differing(task.clean[run], task.corrupt[run])
+        ]
+        prompt, position = torch.tensor(live, dtype=torch.long).reshape(-1, 2).T
+        pair = torch.tensor([pairs.index(task.pair[run]) for run in runs])
+        readout = task.readout(runs, sides["clean"].outputs)
+        return cls(pairs, pair, sides["clean"], sides["corrupt"], (prompt, position), readout)
+
+    def live_on(self, device: torch.device) -> Where:
+        return to_device(self.live[0], device), to_device(self.live[1], device)
+
+    def metric(self, outputs: Outputs) -> Tensor:
+        """[runs], of one output for each run."""
+        return self.readout(outputs, torch.arange(len(self.pair)))
+
+    def by_pair(self, values: Tensor) -> Tensor:
+        """[runs, ...] summed to [pairs, ...], in float64 on the CPU."""
+        total = torch.zeros(len(self.pairs), *values.shape[1:], dtype=torch.float64)
+        return total.index_add_(0, self.pair, values.cpu().double())
+
+    def ends(self) -> Tensor:
+        """[pairs, 2]: the metric on the clean and the corrupt prompt."""
+        both = [self.metric(side.outputs) for side in (self.clean, self.corrupt)]
+        return self.by_pair(torch.stack(both, dim=1))
+
+
+def _differing(one: Sequence[int], other: Sequence[int]) -> range:
+    first = next((at for at, token in enumerate(one) if token != other[at]), len(one))
+    return range(first, len(one))

@@ -1,0 +1,213 @@
+"""`lt.circuit`: a few edges that do a task, chosen on some pairs and measured on others."""
+
+import json
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from lenstap.core.errors import InputError, LenstapError, require_choice, require_count
+from lenstap.core.files import sealed
+from lenstap.core.result import Result
+from lenstap.instrument.model.running import cpu_by_default, evaluating
+from lenstap.interventions.circuits.chunks import wiring_for
+from lenstap.interventions.circuits.edges import caveats_of, edge_table
+from lenstap.interventions.circuits.faithfulness import run_circuits
+from lenstap.interventions.circuits.graph import EdgeSet, Graph
+from lenstap.interventions.circuits.scoring import Scorer, Scores
+from lenstap.interventions.engine.execution import Execution
+from lenstap.interventions.engine.metrics import UserMetric
+from lenstap.interventions.engine.task import Task
+from lenstap.interventions.statistics import Array, ratio_interval, recovery
+
+_STEPS = 5
+_LEADERS_PER_EDGE = 2
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class CircuitResult(Result):
+    kind = "circuit"
+    faithfulness: pd.DataFrame
+    #: The edges of the largest circuit. `size` is that of the smallest circuit that has each.
+    edges: pd.DataFrame
+    #: Every edge of the model, with its `estimate` and, for the leaders, its exact `effect`.
+    scores: pd.DataFrame
+
+    @property
+    def attachments(self) -> dict[str, bytes]:
+        return {"circuit.json": self._json(None)}
+
+    def to_json(self, path: str | os.PathLike[str], *, size: int | None = None) -> None:
+        """Write one circuit, by default the largest, as EAP-IG and MIB read it."""
+        with sealed(Path(path)) as file:
+            file.write(self._json(size))
+
+    def _json(self, size: int | None) -> bytes:
+        sizes = tuple(self.faithfulness["size"].tolist())
+        require_choice("size", size, (None, *sizes))
+        graph = Graph(**self.manifest["graph"])
+        scores = np.zeros(graph.edges.shape)
+        scores[graph.index(self.scores)] = -self.scores.effect.fillna(self.scores.estimate)
+        inside = np.zeros_like(graph.edges)
+        inside[graph.index(self.edges[self.edges["size"] <= (size or max(sizes))])] = True
+        return json.dumps(graph.export(scores, inside)).encode()
+
+
+@cpu_by_default()
+def circuit(
+    model: Any,
+    clean: Any,
+    corrupt: Any,
+    *,
+    answers: Any = None,
+    sizes: Iterable[int] = (100, 400, 1000),
+    metric: str | UserMetric = "logit_diff",
+    screen_pairs: int = 128,
+    exact_pairs: int = 32,
+    leaders: int | None = None,
+    tokenizer: Any = None,
+    bos: bool | None = None,
+    seed: int = 0,
+    memory_mb: float | None = None,
+    fast: bool = True,
+    checkpoint: str | Path | None = None,
+    progress: bool = False,
+    split_ranks: bool = False,
+) -> CircuitResult:
+    """Screen every edge with EAP-IG, patch the leaders exactly, and test the circuits they form.
+
+        result = lt.circuit(model, clean, corrupt, answers=answers, sizes=[100, 400])
+        result.faithfulness
+
+    Arguments that are not described here are those of `lt.sweep`.
+
+    Args:
+        sizes: The number of edges in each circuit, before those that lead nowhere are dropped.
+        screen_pairs: The most pairs that choose the edges. The rest, never under half, test them.
+        exact_pairs: On how many of the choosing pairs the leaders are patched exactly.
+        leaders: How many edges are patched exactly; by default twice the largest size.
+    """
+    sizes = _checked_sizes(sizes)
+    leaders = _LEADERS_PER_EDGE * sizes[-1] if leaders is None else leaders
+    for name, count in {"screen_pairs": screen_pairs, "exact_pairs": exact_pairs}.items():
+        require_count(name, count)
+    for name, count in {"leaders": leaders, "seed": seed}.items():
+        require_count(name, count, least=0)
+    how = Execution(
+        memory_mb=memory_mb,
+        fast=fast,
+        checkpoint=checkpoint,
+        progress=progress,
+        split_ranks=split_ranks,
+    )
+    task = Task.of(
+        model, clean, corrupt, answers=answers, metric=metric, tokenizer=tokenizer, bos=bos
+    )
+    generator = np.random.default_rng(seed)
+    choosing, held_out = _divide(task, screen_pairs, generator)
+
+    with evaluating(task.anatomy):
+        wiring, journal = wiring_for(task, how), how.journal(task.anatomy)
+        graph = wiring.graph
+        if sizes[-1] > graph.edges.sum():
+            raise InputError(f"sizes has {sizes[-1]}, but the model has {graph.edges.sum()} edges")
+        scorer = Scorer(wiring, task, journal, denoise=False)
+        estimate, effect = _score(scorer, choosing, leaders, exact_pairs)
+        ranking = np.where(np.isnan(effect), estimate, effect)
+        found = [graph.circuit(ranking, size) for size in sizes]
+        controls = [graph.random_circuit(int(edges.sum()), generator) for edges in found]
+        values = run_circuits(wiring, task, journal, [*found, *controls], held_out)
+        caveats = caveats_of(wiring, task, Scores(values[2:], values[0], values[1]))
+
+    def table(edges: EdgeSet, **more: Array) -> pd.DataFrame:
+        columns = {"effect": effect, "estimate": estimate} | more
+        return edge_table(graph, edges, **{name: grid[edges] for name, grid in columns.items()})
+
+    first_size = np.array(sizes)[np.argmax(found, axis=0)]
+    order = np.argsort(-np.abs(ranking[found[-1]]), kind="stable")
+    return CircuitResult(
+        faithfulness=_faithfulness(sizes, found, controls, values, seed),
+        edges=table(found[-1], size=first_size).iloc[order].reset_index(drop=True),
+        scores=table(graph.edges),
+        manifest=task.manifest(
+            seed=seed,
+            engine=wiring.engine.name,
+            graph=asdict(graph),
+            choosing_pairs=len(choosing),
+            exact_pairs=min(exact_pairs, len(choosing)),
+            held_out_pairs=len(held_out),
+            leaders=int(np.isfinite(effect).sum()),
+            clean=float(values[0].mean()),
+            corrupt=float(values[1].mean()),
+        ),
+        caveats=tuple(caveats),
+    )
+
+
+def _checked_sizes(sizes: Iterable[int]) -> list[int]:
+    listed = list(sizes) if isinstance(sizes, Iterable) else [sizes]
+    if not listed:
+        raise InputError("sizes is empty; give the number of edges in each circuit")
+    for size in listed:
+        require_count("each of sizes", size)
+    return sorted(set(map(int, listed)))
+
+
+def _divide(task: Task, most: int, generator: np.random.Generator) -> tuple[list[int], list[int]]:
+    """The pairs that choose and those that test. A pair stays with its copies and mirrors."""
+    twins: dict[frozenset[tuple[int, ...]], list[int]] = {}
+    for pair, prompts in enumerate(task.prompts):
+        twins.setdefault(frozenset(map(tuple, prompts)), []).append(pair)
+    if len(twins) < 2:
+        raise InputError("a circuit needs two or more different pairs: some choose it, others test")
+    groups, choosing = list(twins.values()), list[int]()
+    for at in generator.permutation(len(groups)):
+        if not choosing or len(choosing) + len(groups[at]) <= min(most, task.n_pairs // 2):
+            choosing += groups[at]
+    return choosing, sorted(set(range(task.n_pairs)) - set(choosing))
+
+
+def _score(scorer: Scorer, pairs: list[int], leaders: int, exact_pairs: int) -> tuple[Array, Array]:
+    """Every edge's estimate, and the exact effect of the leaders; NaN for the others."""
+    graph = scorer.wiring.graph
+    estimate = scorer.estimated(_STEPS, pairs).effect
+    if not np.isfinite(estimate).all():
+        raise LenstapError("the metric's gradients are not finite; if they overflow, use float32")
+    leading = np.zeros_like(graph.edges)
+    order = np.argsort(np.where(graph.edges, -np.abs(estimate), 1), axis=None, kind="stable")
+    leading.flat[order[: min(leaders, graph.edges.sum())]] = True
+    effect = np.full_like(estimate, np.nan)
+    if leaders:
+        effect[leading] = scorer.exact(leading, pairs[:exact_pairs]).effect[leading]
+    return estimate, effect
+
+
+def _faithfulness(
+    sizes: list[int],
+    found: Sequence[EdgeSet],
+    controls: Sequence[EdgeSet],
+    values: Array,
+    seed: int,
+) -> pd.DataFrame:
+    clean, corrupt, patched = values[0], values[1], values[2:]
+    share = recovery(patched.mean(1), clean.mean(keepdims=True), corrupt.mean(keepdims=True))
+    bounds = ratio_interval(patched - corrupt, clean - corrupt, seed)
+    low, high = (np.where(np.isnan(share), np.nan, bound) for bound in bounds)
+    n = len(sizes)
+    return pd.DataFrame(
+        {
+            "size": sizes,
+            "faithfulness": share[:n],
+            "low": low[:n],
+            "high": high[:n],
+            "n_edges": [int(edges.sum()) for edges in found],
+            "random": share[n:],
+            "random_low": low[n:],
+            "random_high": high[n:],
+            "random_edges": [int(edges.sum()) for edges in controls],
+        }
+    )

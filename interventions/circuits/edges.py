@@ -1,0 +1,115 @@
+"""`lt.edges`: the effect of each path from a head or MLP to one later input."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from lenstap.core.errors import require_choice, require_count
+from lenstap.core.result import Result
+from lenstap.instrument.model.running import cpu_by_default, evaluating
+from lenstap.interventions.circuits.chunks import wiring_for
+from lenstap.interventions.circuits.graph import EdgeSet, Graph
+from lenstap.interventions.circuits.scoring import Scorer, Scores
+from lenstap.interventions.circuits.wiring import Wiring
+from lenstap.interventions.engine.execution import Execution
+from lenstap.interventions.engine.metrics import UserMetric
+from lenstap.interventions.engine.task import Task, gap_caveats
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class EdgesResult(Result):
+    kind = "edges"
+    edges: pd.DataFrame
+
+
+@cpu_by_default()
+def edges(
+    model: Any,
+    clean: Any,
+    corrupt: Any,
+    *,
+    answers: Any = None,
+    senders: Iterable[str] | None = None,
+    receivers: Iterable[str] | None = None,
+    direction: str = "denoise",
+    metric: str | UserMetric = "logit_diff",
+    method: str = "exact",
+    steps: int = 5,
+    details: bool = False,
+    tokenizer: Any = None,
+    bos: bool | None = None,
+    memory_mb: float | None = None,
+    fast: bool = True,
+    checkpoint: str | Path | None = None,
+    progress: bool = False,
+    split_ranks: bool = False,
+) -> Any:
+    """Give one receiver a sender's write from the other run, while all others read the old one.
+
+        table = lt.edges(model, clean, corrupt, answers=answers, senders=["a8.h6"])
+
+    Returns a DataFrame with one row for each edge; with `details`, a result that holds it.
+    Arguments that are not described here are those of `lt.sweep`.
+
+    Args:
+        senders: Some of "input", "a8.h6" and "m3". All by default.
+        receivers: Some of "a9.h9<q>" (or <k>, <v>; "a9.h9" for all three), "m3" and "logits".
+        method: "exact", or "eap-ig" for an estimate of every edge from a few gradients.
+        steps: How many gradients EAP-IG averages between the corrupt and the clean embedding.
+    """
+    require_choice("direction", direction, ("denoise", "noise"))
+    require_choice("method", method, ("exact", "eap-ig"))
+    require_count("steps", steps)
+    how = Execution(
+        memory_mb=memory_mb,
+        fast=fast and method == "exact",
+        checkpoint=checkpoint,
+        progress=progress,
+        split_ranks=split_ranks,
+    )
+    task = Task.of(
+        model, clean, corrupt, answers=answers, metric=metric, tokenizer=tokenizer, bos=bos
+    )
+    denoise, pairs = direction == "denoise", range(task.n_pairs)
+    with evaluating(task.anatomy):
+        wiring = wiring_for(task, how)
+        chosen = wiring.graph.between(senders, receivers)
+        scorer = Scorer(wiring, task, how.journal(task.anatomy), denoise)
+        exact = method == "exact"
+        scores = scorer.exact(chosen, pairs) if exact else scorer.estimated(steps, pairs)
+        caveats = caveats_of(wiring, task, scores)
+    if not exact:
+        caveats.append("EAP-IG is an estimate. Confirm the edges that it finds with exact patches.")
+    manifest = task.manifest(
+        direction=direction,
+        method=method,
+        steps=None if exact else steps,
+        engine=wiring.engine.name,
+        clean=float(scores.clean.mean()),
+        corrupt=float(scores.corrupt.mean()),
+    )
+    table = edge_table(wiring.graph, chosen, **scores.columns(chosen, denoise=denoise))
+    result = EdgesResult(edges=table, manifest=manifest, caveats=tuple(caveats))
+    return result if details else result.plain_table("edges")
+
+
+def edge_table(graph: Graph, chosen: EdgeSet, **columns: Any) -> pd.DataFrame:
+    sender, receiver = chosen.nonzero()
+    names = {
+        "sender": np.array(graph.senders)[sender],
+        "receiver": np.array(graph.receivers)[receiver],
+    }
+    return pd.DataFrame(names | columns)
+
+
+def caveats_of(wiring: Wiring, task: Task, scores: Scores) -> list[str]:
+    engine = wiring.engine
+    caveats = engine.caveats + gap_caveats(scores.clean, scores.corrupt, scores.sums, seed=0)
+    if task.anatomy.dtype.itemsize < 4:
+        gap = float((scores.clean - scores.corrupt).mean())
+        caveats += engine.precision_caveats(engine.record(task.clean[:1], []).outputs, gap)
+    return caveats

@@ -1,0 +1,59 @@
+"""Running a circuit: the clean prompts, with every edge outside it taken from the corrupt run."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lenstap.instrument.text.batching import to_device
+from lenstap.interventions.circuits.chunks import Chunk, split
+from lenstap.interventions.circuits.graph import EdgeSet, Port
+from lenstap.interventions.circuits.wiring import Wiring
+from lenstap.interventions.engine.journal import Journal
+from lenstap.interventions.engine.task import Task
+from lenstap.interventions.statistics import Array
+
+
+def run_circuits(
+    wiring: Wiring, task: Task, journal: Journal, circuits: Sequence[EdgeSet], pairs: Sequence[int]
+) -> Array:
+    """[2 + circuits, pairs]: the metric on the clean run, the corrupt one and each circuit."""
+
+    def compute(some: list[int]) -> Tensor:
+        chunk = Chunk.of(wiring, task, some)
+        values = [_run(wiring, chunk, circuit) for circuit in circuits]
+        return torch.cat([chunk.ends(), chunk.by_pair(torch.stack(values, dim=1))], dim=1)
+
+    graph = wiring.graph
+    units = split(wiring, task, pairs, len(graph.senders) + 3 * graph.n_heads)
+    experiment = [task.signature(), [np.flatnonzero(circuit).tolist() for circuit in circuits]]
+    values = torch.cat(journal.map(compute, units, experiment=experiment, label="faithfulness"))
+    return values.numpy()[np.argsort(np.concatenate(units))].T
+
+
+def _run(wiring: Wiring, chunk: Chunk, circuit: EdgeSet) -> Tensor:
+    """Each receiver reads the corrupt stream, plus the changes of its senders in the circuit."""
+    corrupt, device = chunk.corrupt, wiring.engine.anatomy.device
+    if not len(chunk.live[0]):
+        return chunk.metric(corrupt.outputs)
+    shape = len(wiring.graph.senders), len(chunk.live[0]), wiring.graph.d_model
+    changes = torch.zeros(shape, dtype=wiring.engine.anatomy.dtype, device=device)
+    weights = to_device(torch.from_numpy(circuit.T).to(changes.dtype), device)
+
+    def note(site: str, senders: range, tensor: Tensor, hook: object) -> None:
+        live = chunk.live_on(tensor.device)
+        change = tensor[live].flatten(1) - corrupt.activations[site][live]
+        changes[senders.start : senders.stop] = wiring.writes(site, change)
+
+    def rewire(port: Port, tensor: Tensor) -> Tensor:
+        live = chunk.live_on(tensor.device)
+        stream = wiring.stream(corrupt, port, live)
+        inside = weights[port.receivers.start : port.receivers.stop, : port.reach]
+        added = torch.tensordot(inside, changes[: port.reach], dims=1).to(stream.device)
+        received = wiring.receiver(port, stream)(stream + added)
+        return tensor.index_put(live, received.transpose(0, 1))
+
+    hooks = [(site, partial(note, site, senders)) for site, senders in wiring.writers()]
+    return chunk.metric(wiring.intercepted(chunk.clean.prompts, rewire, hooks))

@@ -1,0 +1,71 @@
+"""EAP-IG: every edge of some runs estimated at once, from gradients along a path."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from lenstap.instrument.text.batching import to_device
+from lenstap.interventions.circuits.chunks import Chunk
+from lenstap.interventions.circuits.graph import Port
+from lenstap.interventions.circuits.wiring import EMBEDDING, Wiring
+from lenstap.interventions.engine.edits import Recording
+
+
+def integrated_gradients(wiring: Wiring, chunk: Chunk, steps: int) -> Tensor:
+    """[runs, senders, receivers]: each sender's change times each receiver's mean gradient."""
+    graph, n_runs = wiring.graph, len(chunk.pair)
+    clean, corrupt = (side.activations[EMBEDDING] for side in (chunk.clean, chunk.corrupt))
+    scores = clean.new_zeros(n_runs, *graph.edges.shape, dtype=torch.float32)
+    if not len(chunk.live[0]):
+        return scores
+    # Counted from each run's end, the live tokens fill a small rectangle.
+    back = chunk.clean.lengths[chunk.live[0]] - 1 - chunk.live[1]
+    live, slot = chunk.live_on(clean.device), to_device(back, clean.device)
+
+    def by_run(vectors: Tensor) -> Tensor:
+        grid = scores.new_zeros(n_runs, len(vectors), int(back.max()) + 1, graph.d_model)
+        grid[live[0], :, slot] = vectors.transpose(0, 1).to(grid)
+        return grid.flatten(2)
+
+    everyone = range(len(graph.senders))
+    changes = wiring.changes(chunk.clean, chunk.corrupt, live, everyone)
+    changed = by_run(torch.stack([change.to(clean.device) for _, change in changes]))
+    for step in range(steps):
+        embedding = torch.lerp(corrupt, clean, (step + 0.5) / steps)
+        for port, gradient in _input_gradients(wiring, chunk, embedding):
+            part = changed[:, : port.reach] @ by_run(gradient).mT
+            scores[:, : port.reach, port.receivers.start : port.receivers.stop] += part
+    return scores / steps
+
+
+def _input_gradients(
+    wiring: Wiring, chunk: Chunk, embedding: Tensor
+) -> Iterator[tuple[Port, Tensor]]:
+    """The gradient [receivers, live tokens, d_model] at each receiver's copy of the stream."""
+    received: dict[Port, Tensor] = {}
+    kept: dict[str, Tensor] = {}
+
+    def fork(port: Port, tensor: Tensor) -> Tensor:
+        received[port] = tensor.clone()
+        return received[port]
+
+    def keep(site: str, tensor: Tensor, hook: object) -> None:
+        kept[site] = tensor.detach()
+
+    with torch.inference_mode(False), torch.enable_grad():
+        root = embedding.clone().requires_grad_()
+        hooks = [(EMBEDDING, lambda tensor, hook: root.clone())]
+        hooks += [(site, partial(keep, site)) for site in wiring.sites]
+        outputs = wiring.intercepted(chunk.clean.prompts, fork, hooks)
+        slopes = torch.autograd.grad(chunk.metric(outputs).sum(), list(received.values()))
+    run = Recording(chunk.clean.prompts, kept, chunk.clean.outputs)
+    for port, slope in zip(received, slopes, strict=True):
+        live = chunk.live_on(slope.device)
+        with torch.inference_mode(False), torch.enable_grad():
+            stream = wiring.stream(run, port, live)
+            copies = stream.repeat(len(port.receivers), 1, 1).requires_grad_()
+            inputs = wiring.receiver(port, stream)(copies)
+            (gradient,) = torch.autograd.grad(inputs, copies, slope[live].transpose(0, 1))
+        yield port, gradient

@@ -1,0 +1,186 @@
+"""The effect of each edge on a task: patched exactly, or estimated by EAP-IG."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from scipy import stats
+from torch import Tensor
+
+from lenstap.instrument.text.batching import to_device
+from lenstap.interventions.circuits.chunks import Chunk, split
+from lenstap.interventions.circuits.gradients import integrated_gradients
+from lenstap.interventions.circuits.graph import EdgeSet, Port
+from lenstap.interventions.circuits.wiring import Where, Wiring
+from lenstap.interventions.engine.edits import Edits, Recording
+from lenstap.interventions.engine.journal import Journal
+from lenstap.interventions.engine.task import Task
+from lenstap.interventions.statistics import ALPHA, Array, recovery
+
+# A unit of exact work holds this many vectors of d_model for each token.
+_UNIT_VECTORS = 32
+# A unit of EAP-IG saves three numbers for every edge, so units are few.
+_UNIT_PAIRS = 32
+# What autograd keeps for each token in each block, in vectors of d_model.
+_SAVED_VECTORS = 32
+
+
+@dataclass(frozen=True, eq=False)
+class Scores:
+    """Sums over pairs, since a table of every pair by every edge would outgrow the model."""
+
+    #: [3, senders, receivers]: of each edge's effect, its square, and its product with the gap.
+    sums: Array
+    #: [pairs], the metric of the unpatched runs.
+    clean: Array
+    corrupt: Array
+
+    @property
+    def effect(self) -> Array:
+        mean: Array = self.sums[0] / len(self.clean)
+        return mean
+
+    def columns(self, edges: EdgeSet, *, denoise: bool) -> dict[str, Array]:
+        """As in a sweep's table. Intervals are Student's, by the delta method for recovery."""
+        n, gap = len(self.clean), self.clean - self.corrupt
+        total, squares, products = self.sums[:, edges]
+        effect, ratio = total / n, recovery(total / n, gap.mean(keepdims=True), np.zeros(1))
+        quantile = stats.t.ppf(1 - ALPHA / 2, n - 1) / np.sqrt(n * (n - 1)) if n > 1 else np.nan
+        margin = quantile * np.sqrt((squares - n * effect**2).clip(0))
+        residual = squares - 2 * ratio * products + ratio**2 * (gap**2).sum()
+        ratio_margin = quantile * np.sqrt(residual.clip(0)) / (abs(gap.mean()) or np.nan)
+        share = ratio if denoise else 1 + ratio
+        return {
+            "effect": effect,
+            "recovery": share,
+            "low": effect - margin,
+            "high": effect + margin,
+            "recovery_low": share - ratio_margin,
+            "recovery_high": share + ratio_margin,
+        }
+
+
+@dataclass(frozen=True, eq=False)
+class Scorer:
+    wiring: Wiring
+    task: Task
+    journal: Journal
+    #: Clean writes go into the corrupt run; otherwise the reverse.
+    denoise: bool
+
+    def exact(self, edges: EdgeSet, pairs: Sequence[int]) -> Scores:
+        graph, batches = self.wiring.graph, list(self._batches(edges))
+        chunks = split(self.wiring, self.task, pairs, 7 * graph.n_layers + 2 * _UNIT_VECTORS)
+        held: dict[int, Chunk] = {}
+
+        def compute(unit: tuple[int, int]) -> Tensor:
+            at, batch = unit
+            if at not in held:
+                held.clear()  # Frees the old recordings before the new ones are made.
+                side = "corrupt" if self.denoise else "clean"
+                held[at] = Chunk.of(self.wiring, self.task, chunks[at], patched=side)
+            return _packed(held[at], self._patch(held[at], *batches[batch]))
+
+        units = [(at, batch) for at in range(len(chunks)) for batch in range(len(batches))]
+        experiment = [self.task.signature(), self.denoise, chunks, np.flatnonzero(edges).tolist()]
+        parts = self.journal.map(compute, units, experiment=experiment, label="exact edges")
+        sums, ends = np.zeros((3, *edges.shape)), {}
+        for (at, batch), part in zip(units, parts, strict=True):
+            port, chosen = batches[batch]
+            senders, heads = np.array(chosen).T
+            own, ends[at] = _unpacked(part, len(chosen))
+            sums[:, senders, port.receivers.start + heads] += own
+        return Scores(sums, *np.concatenate(list(ends.values())).T)
+
+    def estimated(self, steps: int, pairs: Sequence[int]) -> Scores:
+        """EAP-IG (Hanna et al. 2024), at the midpoints of `steps` equal parts of the path."""
+        graph = self.wiring.graph
+        vectors = _SAVED_VECTORS * graph.n_layers + len(graph.senders)
+
+        def compute(unit: list[int]) -> Tensor:
+            sums, ends = torch.zeros(3 * graph.edges.size, dtype=torch.float64), []
+            for some in split(self.wiring, self.task, unit, vectors):
+                chunk = Chunk.of(self.wiring, self.task, some)
+                effects = integrated_gradients(self.wiring, chunk, steps).flatten(1)
+                part = _packed(chunk, effects if self.denoise else -effects)
+                sums += part[: len(sums)]
+                ends.append(part[len(sums) :])
+            return torch.cat([sums, *ends])
+
+        units = [list(pairs[at : at + _UNIT_PAIRS]) for at in range(0, len(pairs), _UNIT_PAIRS)]
+        experiment = [self.task.signature(), self.denoise, "eap-ig", steps]
+        parts = self.journal.map(compute, units, experiment=experiment, label="EAP-IG")
+        sums, ends = zip(*(_unpacked(part, graph.edges.size) for part in parts), strict=True)
+        return Scores(sum(sums).reshape(3, *graph.edges.shape), *np.concatenate(ends).T)
+
+    def _batches(self, edges: EdgeSet) -> Iterator[tuple[Port, list[list[int]]]]:
+        """Each port's edges as (sender, head), a unit's worth at a time."""
+        graph = self.wiring.graph
+        for port in graph.ports:
+            chosen = np.argwhere(edges[:, port.receivers]).tolist()
+            size = _UNIT_VECTORS * (1 if port.kind in ("mlp", "logits") else graph.n_heads)
+            yield from ((port, chosen[at : at + size]) for at in range(0, len(chosen), size))
+
+    def _patch(self, chunk: Chunk, port: Port, edges: list[list[int]]) -> Tensor:
+        """[runs, edges] effects."""
+        source, target = (chunk.clean, chunk.corrupt)[:: 1 if self.denoise else -1]
+        readers: dict[int, list[int]] = {}
+        for sender, head in edges:
+            readers.setdefault(sender, []).append(head)
+        changes = self.wiring.changes(source, target, chunk.live, list(readers))
+        runs = torch.arange(len(chunk.pair))
+        before = chunk.metric(target.outputs).cpu()
+        effects = torch.zeros(len(edges) * len(runs))
+        if len(chunk.live[0]):
+            moves = ((change, readers[sender]) for sender, change in changes)
+            edits = edge_edits(self.wiring, target, port, moves, chunk.live, chunk.live[0], runs)
+            for cells, outputs in self.wiring.engine.run(target, self.wiring.site(port), edits):
+                run = edits.prompt[cells]
+                effects[cells] = chunk.readout(outputs, run).cpu() - before[run]
+        return effects.view(len(edges), -1).T
+
+
+def edge_edits(
+    wiring: Wiring,
+    baseline: Recording,
+    port: Port,
+    changes: Iterable[tuple[Tensor, Sequence[int]]],
+    where: Where,
+    case: Tensor,
+    prompts: Tensor,
+) -> Edits:
+    """Cells in the order [edge, case], for the port's site.
+
+    Args:
+        changes: Vectors [n, d_model] to add to the stream, and the heads that each read them.
+        where: The n tokens, in the baseline.
+        case: [n], which tokens are patched together.
+        prompts: [cases], each one's prompt in the baseline.
+    """
+    stream = wiring.stream(baseline, port, where)
+    receive = wiring.receiver(port, stream)
+    values, heads = [], []
+    for change, readers in changes:
+        chosen = to_device(torch.tensor(readers), stream.device)
+        values.append(wiring.response(port, receive((stream + change.to(stream))[None], chosen)))
+        heads += readers
+    edge = torch.arange(len(heads))[:, None]
+    return Edits(
+        prompts.repeat(len(heads)),
+        (edge * len(prompts) + case).flatten(),
+        where[1].repeat(len(heads)),
+        torch.tensor(heads).repeat_interleave(len(case)),
+        torch.cat(values).flatten(0, 1),
+    )
+
+
+def _packed(chunk: Chunk, effects: Tensor) -> Tensor:
+    """The sums of [runs, edges] effects and then each pair's ends, as the journal keeps them."""
+    effects, ends = chunk.by_pair(effects), chunk.ends()
+    gap = ends[:, 0] - ends[:, 1]
+    return torch.cat([effects.sum(0), effects.square().sum(0), gap @ effects, ends.flatten()])
+
+
+def _unpacked(part: Tensor, n_edges: int) -> tuple[Array, Array]:
+    return part[: 3 * n_edges].view(3, -1).numpy(), part[3 * n_edges :].view(-1, 2).numpy()

@@ -1,0 +1,209 @@
+"""How a model's heads and MLPs write to the residual stream and read from it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from lenstap.core.errors import InputError, first_line
+from lenstap.instrument.hooks.hooks import Hooks, hooked_by_others
+from lenstap.instrument.model.anatomy import Anatomy
+from lenstap.instrument.model.rounding import is_rounding, relative_error
+from lenstap.instrument.model.sites import FINAL, block_site, find_site
+from lenstap.interventions.circuits.graph import Graph, Port
+from lenstap.interventions.engine.edits import Outputs, Prompt, Recording
+from lenstap.interventions.engine.engine import Engine
+
+#: Some tokens of a recording: their prompts [n] and their positions [n].
+Where = tuple[Tensor, Tensor]
+SiteHooks = Sequence[tuple[str, Callable[..., Tensor | None]]]
+
+EMBEDDING = block_site("resid_pre", 0)
+
+
+def receiving_sites(anatomy: Anatomy) -> list[str]:
+    """Where the engine takes over from an edge, in every block."""
+    kinds, layers = ("q", "k", "v", "mlp_out"), range(anatomy.n_layers)
+    return [*(block_site(kind, layer) for layer in layers for kind in kinds), FINAL]
+
+
+class Wiring:
+    """The stream as a sum of writes, which each receiver reads through a norm.
+
+    A model that does not work so on the given prompt is refused, with the reason.
+    """
+
+    def __init__(self, engine: Engine, prompt: Prompt) -> None:
+        self.engine, self._anatomy = engine, engine.anatomy
+        anatomy, layers = engine.anatomy, range(engine.anatomy.n_layers)
+        kinds = ("resid_pre", "head", "attn_out", "mlp_out")
+        #: What a recording must hold for `stream` and `writes`.
+        self.sites = [block_site(kind, layer) for layer in layers for kind in kinds]
+        self.sites.append(block_site("resid_post", layers[-1]))
+        if hooked_by_others(anatomy.model):
+            raise self._refusal("an open patch or a hook of yours may change what its parts write")
+        if any(block.mlp is None or "ln1" not in block.parts for block in anatomy.blocks):
+            raise self._refusal("its blocks are not a norm, attention and one MLP module")
+        kv_heads = {find_site(anatomy, block_site("k", layer)).heads for layer in layers}
+        if len(kv_heads) > 1:
+            raise self._refusal("its blocks differ in their number of heads")
+        self.graph = Graph(len(layers), anatomy.n_heads, kv_heads.pop(), False, anatomy.d_model)
+        self._check(prompt)
+
+    def site(self, port: Port) -> str:
+        """The site that changes when the port's input does."""
+        kind = "mlp_out" if port.kind == "mlp" else port.kind
+        return FINAL if kind == "logits" else block_site(kind, port.layer)
+
+    def stream(self, run: Recording, port: Port, where: Where) -> Tensor:
+        """[n, d_model]: what the port reads."""
+        if port.kind == "logits":
+            return _at(run, "resid_post", port.layer - 1, where)
+        stream = _at(run, "resid_pre", port.layer, where)
+        if port.kind == "mlp" and not self.graph.parallel:
+            return stream + _at(run, "attn_out", port.layer, where)
+        return stream
+
+    def writers(self) -> Iterator[tuple[str, range]]:
+        """Each site that senders write from, and those senders."""
+        yield EMBEDDING, range(1)
+        for layer in range(self.graph.n_layers):
+            first, mlp = self.graph.first_sender(layer), self.graph.first_sender(layer + 1) - 1
+            yield block_site("head", layer), range(first, mlp)
+            yield block_site("mlp_out", layer), range(mlp, mlp + 1)
+
+    def writes(self, site: str, change: Tensor) -> Tensor:
+        """[senders, n, d_model]: how a change [n, width] at a writer's site moves the stream."""
+        found = find_site(self._anatomy, site)
+        if found.kind != "head":
+            return change[None]
+        weight, _ = _affine_map(found.module, change)
+        by_head = change.reshape(len(change), *found.shape).transpose(0, 1)
+        return by_head @ weight.reshape(*found.shape, -1)
+
+    def changes(
+        self, source: Recording, target: Recording, where: Where, senders: Sequence[int]
+    ) -> Iterator[tuple[int, Tensor]]:
+        """For each of these senders in order, its write in one run less that in the other."""
+        for site, writing in self.writers():
+            if wanted := [sender for sender in writing if sender in senders]:
+                change = source.activations[site][where] - target.activations[site][where]
+                writes = self.writes(site, change)
+                yield from ((sender, writes[sender - writing.start]) for sender in wanted)
+
+    def receiver(self, port: Port, like: Tensor) -> Callable[..., Tensor]:
+        """From streams [1 or receivers, n, d_model] to what `intercepted` sees, receivers first.
+
+        The function's second argument picks some of the port's heads.
+        """
+        norm = self._norm(port)
+        if port.kind in ("mlp", "logits"):
+            return lambda streams, heads=None: norm(streams)
+        site = find_site(self._anatomy, self.site(port))
+        weight, bias = (
+            site.activation(part).transpose(0, 1).contiguous()
+            for part in _affine_map(site.module, like)
+        )
+        return lambda streams, heads=slice(None): norm(streams) @ weight[heads] + bias[heads]
+
+    def response(self, port: Port, received: Tensor) -> Tensor:
+        """From what a port received to the values at its `site`."""
+        if port.kind != "mlp":
+            return received
+        mlp: Any = self._anatomy.blocks[port.layer].mlp
+        output = mlp(received)
+        return output if isinstance(output, Tensor) else output[0]  # type: ignore[no-any-return]
+
+    def intercepted(
+        self, prompts: Sequence[Prompt], change: Callable[[Port, Tensor], Tensor], hooks: SiteHooks
+    ) -> Outputs:
+        """A forward in which `change` replaces each port's [prompt, position, receiver, width]."""
+
+        def at_site(port: Port, tensor: Tensor, hook: object = None) -> Tensor:
+            shaped = tensor.reshape(*tensor.shape[:2], len(port.receivers), -1)
+            return change(port, shaped).reshape(tensor.shape)
+
+        def at_mlp(port: Port, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            return (at_site(port, args[0]), *args[1:]), kwargs
+
+        at_sites = list(hooks)
+        with Hooks() as at_modules:
+            for port in self.graph.ports:
+                if port.kind == "mlp":
+                    mlp: Any = self._anatomy.blocks[port.layer].mlp
+                    at_modules.before(mlp, partial(at_mlp, port))
+                else:
+                    at_sites.append((self.site(port), partial(at_site, port)))
+            return self.engine.forward(prompts, at_sites)
+
+    def _norm(self, port: Port) -> Callable[[Tensor], Tensor]:
+        """As `forward`, so that the hooks of a run that is under way do not fire."""
+        if port.kind == "logits":
+            return (self._anatomy.final_norm or nn.Identity()).forward
+        parts = self._anatomy.blocks[port.layer].parts
+        return parts["ln2" if port.kind == "mlp" and "ln2" in parts else "ln1"].forward
+
+    def _check(self, prompt: Prompt) -> None:
+        run = self.engine.record([prompt], [*self.sites, *receiving_sites(self._anatomy)])
+        where = torch.zeros(len(prompt), dtype=torch.long), torch.arange(len(prompt))
+
+        def same(actual: Tensor, expected: Tensor) -> bool:
+            return is_rounding(self._anatomy, relative_error(actual, expected), prompt)
+
+        def misread(port: Port) -> float:
+            stream = self.stream(run, port, where)
+            try:
+                values = self.response(port, self.receiver(port, stream)(stream[None]))
+            except TypeError as error:
+                raise self._refusal(f"an MLP cannot run alone ({first_line(error)})") from error
+            expected = run.activations[self.site(port)][where]
+            return relative_error(values.transpose(0, 1).flatten(1), expected)
+
+        entering = [port for port in self.graph.ports if port.kind in ("q", "logits")]
+        for layer, (before, after) in enumerate(pairwise(entering)):
+            heads, mixer = _at(run, "head", layer, where), block_site("head", layer)
+            _, bias = _affine_map(find_site(self._anatomy, mixer).module, heads)
+            attention = self.writes(mixer, heads).sum(0) + bias
+            if not same(attention, _at(run, "attn_out", layer, where)):
+                raise self._refusal(
+                    f"block {layer} normalises or changes its heads' sum before adding it"
+                )
+            total = self.stream(run, before, where) + attention + _at(run, "mlp_out", layer, where)
+            if not same(total, self.stream(run, after, where)):
+                raise self._refusal(
+                    f"block {layer}'s input, heads and MLP do not add up to its output"
+                )
+        first_mlp = next(port for port in self.graph.ports if port.kind == "mlp")
+        in_sequence = misread(first_mlp)
+        self.graph = replace(self.graph, parallel=True)
+        self.graph = replace(self.graph, parallel=misread(first_mlp) < in_sequence)
+        for port in self.graph.ports:
+            if not is_rounding(self._anatomy, misread(port), prompt):
+                raise self._refusal(f"{self.site(port)} does not follow from the normed stream")
+
+    def _refusal(self, reason: str) -> InputError:
+        return InputError(
+            f"{self._anatomy.name} has no edges to patch: {reason}. lt.sweep patches whole heads "
+            "and MLPs in any model"
+        )
+
+
+def _at(run: Recording, kind: str, layer: int, where: Where) -> Tensor:
+    return run.activations[block_site(kind, layer)][where]
+
+
+def _affine_map(module: Any, like: Tensor) -> tuple[Tensor, Tensor]:
+    """A projection's weight [in, out] and bias [1, out]. `like` is one of its inputs."""
+    if type(module) in (nn.Linear, Conv1D) and not module.weight.is_meta:
+        weight = (module.weight.T if type(module) is nn.Linear else module.weight).detach()
+        bias = weight.new_zeros(weight.shape[1]) if module.bias is None else module.bias.detach()
+        return weight, bias[None]
+    # Adapted, quantised or offloaded weights show only in what the module computes.
+    width = like.shape[-1]
+    rows = module.forward(torch.eye(width + 1, width, dtype=like.dtype, device=like.device))
+    return rows[:-1] - rows[-1], rows[-1:]

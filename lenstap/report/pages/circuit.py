@@ -1,0 +1,110 @@
+"""A circuit: how much of a task a few edges do, and the graph that they form."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import pandas as pd
+from matplotlib.lines import Line2D
+from matplotlib.patches import FancyArrowPatch
+
+from lenstap.report.page import Chart, Page, Table
+from lenstap.report.pages.edges import NAMES, gap_sentence, path_name
+from lenstap.report.style import GREY, color, new_figure
+
+_MOST_DRAWN = 80
+_INLETS = {"q": "into a query", "k": "into a key", "v": "into a value", "": "into an MLP or logits"}
+
+
+def page(tables: Mapping[str, pd.DataFrame], manifest: Mapping[str, Any]) -> Page:
+    sizes, edges = tables["faithfulness"], tables["edges"]
+    note = "`size` counts edges before those that lead nowhere are dropped. Intervals are 95%."
+    shown = [
+        Table("Faithfulness on held-out pairs", sizes, note),
+        Table("The largest circuit's edges", edges, f"{NAMES} Effects are of corrupting the edge."),
+    ]
+    if sizes.faithfulness.isna().any():
+        finding = "The metric does not tell the clean prompts from the corrupt ones."
+        return Page("Circuit", [finding], tables=shown)
+    figures = [*([_graph(edges)] if len(edges) else []), _curve(sizes)]
+    return Page("Circuit", _findings(sizes, edges, len(tables["scores"]), manifest), figures, shown)
+
+
+def _findings(
+    sizes: pd.DataFrame, edges: pd.DataFrame, total: int, manifest: Mapping[str, Any]
+) -> list[str]:
+    largest = sizes.iloc[-1]
+    interval = f" (95% interval {largest.low:.0%} to {largest.high:.0%})"
+    findings = [
+        f"A circuit of {largest.n_edges:,.0f} of the model's {total:,} edges keeps "
+        f"{largest.faithfulness:.0%} of the gap{interval if pd.notna(largest.low) else ''}, on "
+        f"{manifest['held_out_pairs']:,} pairs of prompts that had no part in choosing it.",
+        gap_sentence(manifest),
+        f"A random circuit of about that size keeps {largest.random:z.0%}"
+        + ("." if largest.low > largest.random_high else ", which is not clearly less."),
+    ]
+    if len(edges):
+        findings.append(f"Its strongest edge runs {path_name(edges.iloc[0])}.")
+    return findings
+
+
+def _curve(sizes: pd.DataFrame) -> Chart:
+    figure, axes = new_figure()
+    ax = axes[0, 0]
+    for name, shade, columns in (
+        ("chosen circuit", color(0), ["n_edges", "faithfulness", "low", "high"]),
+        ("random circuit", GREY, ["random_edges", "random", "random_low", "random_high"]),
+    ):
+        count, share, low, high = (sizes[column] for column in columns)
+        ax.plot(count, share, "o-", color=shade, label=name)
+        ax.vlines(count, low, high, color=shade, linewidth=1)
+    ax.axhline(1, color=GREY, linestyle=":", linewidth=1)
+    ax.set(xlabel="edges", ylabel="share of the gap kept")
+    ax.legend()
+    caption = "Every edge outside a circuit is taken from the corrupt run. The whole model is at 1."
+    return Chart("faithfulness", figure, caption)
+
+
+def _graph(edges: pd.DataFrame) -> Chart:
+    drawn = edges.head(_MOST_DRAWN)
+    ends = drawn.receiver.str.extract(r"(?P<node>[^<]+)<?(?P<inlet>[qkv]?)")
+    strength = drawn.effect.fillna(drawn.estimate).abs()
+    weight = (strength / (strength.max() or 1)) ** 0.5
+    place = _places({*drawn.sender, *ends.node})
+    n_rows = 1 + max(y for _, y in place.values())
+    figure, axes = new_figure(width=9, height=1.2 + 0.5 * n_rows)
+    ax, shades = axes[0, 0], dict(zip(_INLETS, (color(1), color(2), color(0), GREY), strict=True))
+    for at in reversed(drawn.index):
+        start, end = place[drawn.sender[at]], place[ends.node[at]]
+        # A bend keeps long edges clear of the nodes between their ends.
+        bend = 0.12 * (end[1] - start[1] > 1) * (1 if start[0] + end[0] > 1 else -1)
+        line = {"color": shades[ends.inlet[at]], "lw": 0.3 + 4 * weight[at], "alpha": 0.7}
+        curve = f"arc3,rad={bend}"
+        ax.add_patch(FancyArrowPatch(start, end, arrowstyle="-", connectionstyle=curve, **line))
+    box = {"boxstyle": "round,pad=0.25", "facecolor": "white", "edgecolor": GREY}
+    for name, (x, y) in place.items():
+        ax.text(x, y, name, ha="center", va="center", size=8, bbox=box, zorder=3)
+    ax.set(xlim=(0, 1), ylim=(-0.6, n_rows - 0.4))
+    ax.set_axis_off()
+    keys = [Line2D([], [], color=shades[inlet], label=name) for inlet, name in _INLETS.items()]
+    figure.legend(handles=keys, loc="outside lower center", ncols=len(keys))
+    caption = (
+        f"The circuit's {len(drawn)} strongest edges, which run upward. Wider edges have larger "
+        f"effects. {NAMES}"
+    )
+    return Chart("circuit", figure, caption)
+
+
+def _places(nodes: set[str]) -> dict[str, tuple[float, int]]:
+    """One row for each block's heads and one for its MLP, from the input up to the logits."""
+    rows: dict[tuple[float, str], list[str]] = {}
+    for name in sorted(nodes, key=lambda name: (len(name), name)):
+        block = re.match(r"[am](\d+)", name)
+        depth = int(block[1]) if block else -1 if name == "input" else float("inf")
+        rows.setdefault((depth, name[0]), []).append(name)
+    place = {}
+    for y, (_, row) in enumerate(sorted(rows.items())):
+        # Lone nodes take turns at each side, or their edges would all lie on one line.
+        shift = (0.12 if y % 2 else -0.12) * (len(row) == 1 and 0 < y < len(rows) - 1)
+        place |= {name: ((at + 1) / (len(row) + 1) + shift, y) for at, name in enumerate(row)}
+    return place
