@@ -5,7 +5,6 @@ import json
 import math
 import os
 from collections.abc import Mapping
-from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -17,16 +16,22 @@ from lenstap.core.errors import InputError, require_choice, warn
 from lenstap.core.units import DTYPES
 from lenstap.instrument.model.unembedding import Unembedding
 from lenstap.instrument.observer import Batch, Observer, Source
-from lenstap.instrument.store.catalog import Catalog
-from lenstap.instrument.store.folder import Claim, shard_paths
-from lenstap.instrument.store.format import HEAD_FILE, DamagedRunError, Description
-from lenstap.instrument.store.staging import Step
+from lenstap.instrument.store.folder import Claim
+from lenstap.instrument.store.format import (
+    HEAD_FILE,
+    Description,
+    Key,
+    StoredSite,
+    require_positive,
+)
+from lenstap.instrument.store.shelf import Shelf
+from lenstap.instrument.store.staging import Step, Terms
 from lenstap.instrument.store.unembedding import keep_head
 from lenstap.instrument.store.writer import Tail, Writer
 
 
 class Capture(Observer):
-    """Stream the watched states to a folder of HDF5 shards, which `lt.load` opens.
+    """Stream the watched states and sites to a folder of HDF5 shards, which `lt.load` opens.
 
         with lt.watch(model, lt.Capture("runs/a")):
             trainer.train()
@@ -66,9 +71,12 @@ class Capture(Observer):
         require_choice("dtype", self._dtype, (None, *DTYPES))
         if append and resume:
             raise InputError("append renumbers the new steps and resume skips old ones; choose one")
-        self._max_bytes = math.inf if max_bytes is None else _positive("max_bytes", max_bytes)
+        self._max_bytes = (
+            math.inf if max_bytes is None else require_positive("max_bytes", max_bytes)
+        )
         self._tail = Tail(
-            _positive("tail_bytes", tail_bytes), _positive("tail_seconds", tail_seconds)
+            require_positive("tail_bytes", tail_bytes),
+            require_positive("tail_seconds", tail_seconds),
         )
         self._append, self._resume = append, resume
         self._embeddings, self._unembedding = embeddings, unembedding
@@ -78,6 +86,12 @@ class Capture(Observer):
     def start(self, source: Source) -> None:
         if self._session is not None:
             raise InputError(f"another capture is writing to {self.path}")
+        if patterns := [site.name for site in source.named if site.width is None]:
+            raise InputError(
+                f"{patterns[0]} cannot be stored, since its width varies with the text; store q "
+                "and k, or read patterns with lt.cache"
+            )
+        head = _head_of(source) if self._unembedding else None
         wanted = Description(
             source.name,
             source.n_layers,
@@ -86,15 +100,17 @@ class Capture(Observer):
             self._dtype,
             ranks.world_size(),
             self._recipe,
+            sites=tuple(StoredSite(*site) for site in source.named),
         )
         claim = Claim(self.path, wanted, ranks.rank(), go_on=self._append or self._resume)
         try:
-            if self._unembedding:
-                with claim.turn():
-                    keep_head(self.path / HEAD_FILE, claim.description, _head_of(source))
-            self._session = _Session(claim, self._tail, self._max_bytes, resume=self._resume)
+            if head is not None:
+                keep_head(self.path / HEAD_FILE, claim.description, head)
+            self._session = _Session(
+                claim, self._tail, self._max_bytes, resume=self._resume, embeddings=self._embeddings
+            )
         except BaseException:
-            claim.release(index=False)
+            claim.lease.release()
             raise
         # The same capture in a second `with` block goes on where the first one ended.
         self._append = not self._resume
@@ -113,11 +129,13 @@ class Capture(Observer):
             session.warn_once(f"{self.path} keeps the unembedding as it was before any training")
         number = session.number_for(batch.step)
         if number is not None:
-            session.step = Step(batch, number, session.claim.rank, embeddings=self._embeddings)
+            session.step = Step(batch, number, session.terms)
 
     def update(self, state: int, hidden: Tensor, batch: Batch) -> None:
-        if (session := self._own_session()) and session.step is not None:
-            session.step.add(state, hidden, getattr(torch, self._dtype) if self._dtype else None)
+        self._add(state, hidden)
+
+    def update_site(self, site: str, hidden: Tensor, batch: Batch) -> None:
+        self._add(site, hidden)
 
     def end_step(self, batch: Batch, complete: bool) -> None:
         if session := self._own_session():
@@ -134,6 +152,10 @@ class Capture(Observer):
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_session": None}
 
+    def _add(self, key: Key, hidden: Tensor) -> None:
+        if (session := self._own_session()) and session.step is not None:
+            session.step.add(key, hidden)
+
     def _own_session(self) -> "_Session | None":
         """None in a forked child, such as a DataLoader worker, which has no writer thread."""
         session = self._session
@@ -143,24 +165,26 @@ class Capture(Observer):
 class _Session:
     """A capture between `start` and `close`."""
 
-    def __init__(self, claim: Claim, tail: Tail, max_bytes: float, *, resume: bool) -> None:
-        self.claim, self.pid = claim, os.getpid()
+    def __init__(
+        self, claim: Claim, tail: Tail, max_bytes: float, *, resume: bool, embeddings: bool
+    ) -> None:
+        self._folder, self.pid = claim.lease.folder(), os.getpid()
+        self.terms = Terms(claim.description, claim.rank, embeddings, tail.nbytes / 4)
         self.step: Step | None = None
-        own = [shard for shard in claim.shards if shard[0] == claim.rank]
-        catalog = Catalog(claim.description, shard_paths(claim.folder, own)).require_whole()
-        stored = catalog.steps["step"].tolist()
+        stored = [step for shard in claim.shards for step in shard.steps["step"].tolist()]
         self._skipped = set(stored if resume else ())
         self._last, self._shift = -1 if resume else max(stored, default=-1), 0
         self._warned: set[str] = set()
-        used = sum(catalog.spec(name).nbytes for name in catalog.names)
-        self.writer = Writer(claim, tail, max_bytes / ranks.world_size() - used)
+        used = sum(shard.nbytes for shard in claim.shards) if math.isfinite(max_bytes) else 0
+        self._shelf = Shelf(claim)
+        self.writer = Writer(self._shelf, tail, max_bytes / ranks.world_size() - used)
 
     def number_for(self, step: int) -> int | None:
         """The number to store this step under, or None if it is not to be stored."""
         if self.writer.failed or self.writer.full_at is not None:
             return None
         if step in self._skipped:
-            self.warn_once(f"{self.claim.folder} already holds some of these steps, which it skips")
+            self.warn_once(f"{self._folder} already holds some of these steps, which it skips")
             return None
         self._shift = max(self._shift, self._last + 1 - step)
         while step + self._shift in self._skipped:
@@ -169,11 +193,11 @@ class _Session:
         return self._last
 
     def report(self) -> None:
+        while self._shelf.notes:
+            self.warn_once(self._shelf.notes.pop(0))
         self.writer.raise_error()
         if (step := self.writer.full_at) is not None:
-            self.warn_once(
-                f"{self.claim.folder} reached max_bytes: steps from {step} on are not stored"
-            )
+            self.warn_once(f"{self._folder} reached max_bytes: steps from {step} on are not stored")
 
     def warn_once(self, message: str) -> None:
         if message not in self._warned:
@@ -182,17 +206,9 @@ class _Session:
 
     def close(self) -> None:
         self.writer.close()
-        try:
-            self.claim.release(index=True)
-        except DamagedRunError as error:
-            warn(f"the new steps are stored, but the index was not rebuilt: {error}")
-        except Exception:
-            # On a full disk the index fails too, and the first failure is the one to tell.
-            if not self.writer.failed:
-                raise
         self.report()
         if self.writer.failed:  # The loop may have caught the error and gone on.
-            warn(f"{self.claim.folder} holds no steps from its write error on")
+            warn(f"{self._folder} holds no steps from its write error on")
 
 
 def _head_of(source: Source) -> Unembedding:
@@ -208,9 +224,3 @@ def _plain_recipe(recipe: Mapping[str, Any]) -> dict[str, Any]:
         return dict(json.loads(json.dumps(dict(recipe), allow_nan=False)))
     except (TypeError, ValueError) as error:
         raise InputError(f"recipe must be a dict of plain JSON values: {error}") from error
-
-
-def _positive(name: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not float(value) > 0:
-        raise InputError(f"{name} must be a number above 0; got {value!r}")
-    return float(value)

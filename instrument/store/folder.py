@@ -1,193 +1,172 @@
-"""A run's folder: what it holds, and who may write to it."""
+"""Beginning, joining, leaving and emptying a run's folder. No rank ever waits for another."""
 
+import hashlib
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 from dataclasses import replace
+from itertools import groupby
 from pathlib import Path
-
-from filelock import BaseFileLock, FileLock, Timeout
 
 from lenstap.core.errors import InputError, warn
 from lenstap.core.files import PARTIAL_SUFFIX, sealed
 from lenstap.instrument.store.array_file import ArrayFile, writing
-from lenstap.instrument.store.catalog import Catalog
+from lenstap.instrument.store.catalog import Catalog, require_same_run
 from lenstap.instrument.store.format import (
     DESCRIPTION_FILE,
     HEAD_FILE,
     INDEX_FILE,
     DamagedRunError,
     Description,
-    parse_shard_name,
-    shard_name,
+    Span,
 )
-from lenstap.instrument.store.index import indexed_shards, write_index
-
-
-def present_shards(folder: Path) -> list[tuple[int, int]]:
-    """The rank and number of each sealed shard."""
-    names = (path.name for path in folder.glob("shard-*.h5"))
-    return sorted(filter(None, map(parse_shard_name, names)))
-
-
-def expected_shards(folder: Path) -> list[tuple[int, int]]:
-    """Also those that are gone: the index lists them, or a later number shows the gap."""
-    indexed = set(filter(None, map(parse_shard_name, indexed_shards(folder) or ())))
-    present = present_shards(folder)
-    last_indexed, expected = dict(sorted(indexed)), indexed | set(present)
-    for rank, last in dict(present).items():
-        expected |= {(rank, number) for number in range(last_indexed.get(rank, -1) + 1, last)}
-    return sorted(expected)
-
-
-def shard_paths(folder: Path, shards: list[tuple[int, int]]) -> list[Path]:
-    return [folder / shard_name(*shard) for shard in shards]
-
-
-def read_description(folder: Path) -> Description | None:
-    """From run.json or, should that be lost, from a shard. None if the folder holds no run."""
-    path = folder / DESCRIPTION_FILE
-    try:
-        return Description.from_json(path.read_bytes(), path)
-    except (FileNotFoundError, IsADirectoryError, DamagedRunError):
-        pass
-    for shard in shard_paths(folder, present_shards(folder)):
-        try:
-            with ArrayFile(shard) as file:
-                return file.description
-        except DamagedRunError:
-            continue
-    return None
-
-
-def check_destination(folder: Path) -> Description | None:
-    """The run that is already there, if any. Anything else is refused."""
-    if not folder.exists():
-        return None
-    if not folder.is_dir():
-        raise InputError(f"{folder} is a file; a run needs a folder of its own")
-    if (description := read_description(folder)) is not None:
-        return description
-    others = sorted(path.name for path in folder.iterdir() if not path.name.startswith("."))
-    # Another rank may have begun the run since the first look.
-    if others and (description := read_description(folder)) is None:
-        raise InputError(
-            f"{folder} holds other files ({', '.join(others[:3])}) and no run; choose a new folder"
-        )
-    return description
+from lenstap.instrument.store.index import write_index
+from lenstap.instrument.store.lease import Lease, other_holders, require_idle
+from lenstap.instrument.store.shards import (
+    Shard,
+    check_destination,
+    indexed_shards,
+    ledger_name,
+    ledgers_among,
+    list_folder,
+    read_description,
+    spans_of,
+    survey,
+    write_ledger,
+)
 
 
 def rebuild_index(folder: Path, description: Description) -> None:
     """From the shards that are present. From then on, the others no longer count as missing."""
-    with _turn(folder):
-        shards = shard_paths(folder, present_shards(folder))
-        write_index(folder, Catalog(description, shards).require_whole())
+    require_same_run(folder, description)
+    shards, damage = [], {}
+    for span in spans_of(list_folder(folder)):
+        try:
+            shards.append(Shard.read(folder / span.name, description))
+        except DamagedRunError as error:
+            damage[span.name] = str(error)
+    write_index(Catalog(folder, description, shards, damage).require_whole())
+    stale = set(ledgers_among(list_folder(folder)))
+    for rank, own in groupby(shards, lambda shard: shard.span.rank):
+        write_ledger(folder, description, list(own))
+        stale.discard(ledger_name(rank))
+    for name in stale:
+        (folder / name).unlink(missing_ok=True)
 
 
 def discard_shards(folder: Path) -> None:
-    """Empty a run. The description stays, so that the folder is still known as a run's."""
-    with _turn(folder):
-        if _has_writer(folder):
-            raise InputError(f"another capture is writing to {folder}")
-        # With the last shards first, an interruption leaves a shorter run and no gap.
-        for path in (folder / INDEX_FILE, *shard_paths(folder, present_shards(folder))[::-1]):
-            path.unlink(missing_ok=True)
-
-
-@contextmanager
-def _turn(folder: Path) -> Iterator[None]:
-    """Ranks arrive and leave one at a time."""
-    with writing(folder), FileLock(folder / ".folder.lock"):
-        yield
-
-
-def _rank_lock(path: Path) -> BaseFileLock:
-    return FileLock(path, timeout=0, thread_local=False)
-
-
-def _has_writer(folder: Path) -> bool:
-    for path in folder.glob(".rank-*.lock"):
+    """Empty a run. A description stays, so that the folder is still known as a run's."""
+    with writing(folder):
+        require_idle(locks := list(folder.glob(".rank-*.lock")))
+        for path in locks:
+            path.write_bytes(b"")
+        lease = Lease(folder, 0)
         try:
-            with _rank_lock(path):
-                pass
-        except Timeout:
-            return True
-    return False
+            names, description = list_folder(folder), read_description(folder)
+            # With the last shards first, an interruption leaves a shorter run and no gap.
+            shards = sorted(filter(None, map(Span.parse, names)), key=lambda s: (-s.last, s.first))
+            merged = set(spans_of(names))
+            ordered = [s.name for s in sorted(shards, key=merged.__contains__)]
+            for name in (INDEX_FILE, *ledgers_among(names), *ordered):
+                (folder / name).unlink(missing_ok=True)
+            if description is not None:
+                _describe(folder, replace(description, id=uuid.uuid4().hex), replace=True)
+        finally:
+            lease.release()
+
+
+def _describe(folder: Path, description: Description, *, replace: bool) -> None:
+    with sealed(folder / DESCRIPTION_FILE, replace=replace) as file:
+        file.write(description.to_json().encode() + b"\n")
 
 
 class Claim:
-    """One rank's sole right to add shards. The system drops it when the process dies."""
+    """One rank's place in a run: the lease, the run's description, and the rank's shards so far."""
 
     def __init__(self, folder: Path, wanted: Description, rank: int, *, go_on: bool) -> None:
-        self.folder, self.rank = folder, rank
+        self.rank = rank
         check_destination(folder)
         with writing(folder):
             folder.mkdir(parents=True, exist_ok=True)
-        self._lock = _rank_lock(folder / f".rank-{rank}.lock")
-        with _turn(folder):
-            alone = not _has_writer(folder)
+            self.lease = Lease(folder, rank)
             try:
-                self._lock.acquire()
-            except Timeout:
-                raise InputError(f"another capture is writing to {folder}") from None
-            try:
-                shards = expected_shards(folder)
-                self.description = self._describe(wanted, shards, alone, go_on)
+                self.description = self._join(folder, wanted, go_on)
+                self.lease.declare(run=self.description.id)
+                self.shards, damage = survey(folder, self.description, rank)
+                Catalog(folder, self.description, self.shards, damage).require_whole()
+                self._tidy(folder)
             except BaseException:
-                self._lock.release()
+                self.lease.release()
                 raise
-            for leftover in folder.glob(
-                f".{'' if alone else f'shard-{rank:03d}-'}*{PARTIAL_SUFFIX}"
-            ):
-                leftover.unlink(missing_ok=True)
-        self.shards = shards
-        self._number = dict(shards).get(rank, -1)
 
-    def _describe(
-        self, wanted: Description, shards: list[tuple[int, int]], alone: bool, go_on: bool
-    ) -> Description:
-        found = read_description(self.folder)
-        if found is None or (alone and not shards):
-            return self._begin(wanted)
+    def leave(self) -> str | None:
+        """The last rank to leave writes the index. Returns what to tell the user of it."""
+        self.lease.declare(run=self.description.id, leaving=True)
+        folder = self.lease.folder()
+        # A rank of an earlier and larger job may look alive for some minutes after its end.
+        if any(not holder.leaving for holder in other_holders(folder, self.lease)):
+            return None
+        try:
+            catalog = Catalog(folder, self.description, *survey(folder, self.description))
+            return write_index(catalog.require_whole())
+        except DamagedRunError as error:
+            return f"the new steps are stored, but the index was not rebuilt: {error}"
+
+    def _join(self, folder: Path, wanted: Description, go_on: bool) -> Description:
+        if (found := read_description(folder)) is None:
+            with suppress(FileExistsError):  # Of ranks that arrive together, one wins.
+                return self._begin(folder, replace(wanted, id=uuid.uuid4().hex), replace=False)
+            if (found := read_description(folder)) is None:
+                raise InputError(f"{folder / DESCRIPTION_FILE} is not a run's; choose a new folder")
+        # In this order, since a rank seals its last shard before it lets go of its lease.
+        is_in_use = any(holder.run == found.id for holder in other_holders(folder, self.lease))
+        names = list_folder(folder)
+        ranks = {span.rank for span in spans_of([*names, *(indexed_shards(folder, found) or ())])}
+        if not (is_in_use or ranks or ledgers_among(names)):
+            # Ranks that find the same empty run give the new one the same id.
+            new_id = hashlib.sha256((found.id + wanted.to_json()).encode()).hexdigest()[:32]
+            return self._begin(folder, replace(wanted, id=new_id), replace=True)
         # Shards of the other ranks may well be this job's own.
-        if not go_on and (found.ranks != wanted.ranks or self.rank in dict(shards)):
+        if not go_on and (found.ranks != wanted.ranks or self.rank in ranks):
             raise InputError(
-                f"{self.folder} already holds a run; choose a new folder, or pass append=True or "
+                f"{folder} already holds a run; choose a new folder, or pass append=True or "
                 "resume=True"
             )
         if differences := found.differences(wanted):
-            raise InputError(f"{self.folder} holds a different run: {'; '.join(differences)}")
+            raise InputError(f"{folder} holds a different run: {'; '.join(differences)}")
         # A run that resumes from a checkpoint has the checkpoint's name for its model.
         if found.model != wanted.model:
-            warn(f"{self.folder} began with model {found.model} and goes on with {wanted.model}")
+            warn(f"{folder} began with model {found.model} and goes on with {wanted.model}")
         return found
 
-    def _begin(self, wanted: Description) -> Description:
-        description = replace(wanted, id=uuid.uuid4().hex)
-        for stale in (INDEX_FILE, HEAD_FILE):
-            (self.folder / stale).unlink(missing_ok=True)
-        with sealed(self.folder / DESCRIPTION_FILE) as file:
-            file.write(description.to_json().encode() + b"\n")
+    def _begin(self, folder: Path, description: Description, *, replace: bool) -> Description:
+        # First, so that a rank that reads this description also finds it in use.
+        self.lease.declare(run=description.id)
+        if replace:
+            for stale in (INDEX_FILE, HEAD_FILE):
+                (folder / stale).unlink(missing_ok=True)
+        _describe(folder, description, replace=replace)
         return description
 
-    @contextmanager
-    def turn(self) -> Iterator[None]:
-        """For a file that the ranks share."""
-        with _turn(self.folder):
-            yield
+    def _tidy(self, folder: Path) -> None:
+        """Remove what a kill left: unfinished files, and the parts of a finished merge."""
+        names = list_folder(folder)
+        is_alone = not other_holders(folder, self.lease)
+        own = (f".shard-{self.rank:03d}-", f".{ledger_name(self.rank)}")
+        for name in names:
+            if name.endswith(PARTIAL_SUFFIX) and name.startswith("." if is_alone else own):
+                (folder / name).unlink(missing_ok=True)
+        current = {shard.span for shard in self.shards}
+        parts = [
+            s for s in map(Span.parse, names) if s and s.rank == self.rank and s not in current
+        ]
+        for merged in current if parts else ():
+            if covered := list(filter(merged.covers, parts)):
+                with ArrayFile(folder / merged.name) as file:
+                    file.verify()
+                remove_merged(folder, covered)
 
-    def next_shard(self) -> Path:
-        self._number += 1
-        return self.folder / shard_name(self.rank, self._number)
 
-    def release(self, *, index: bool) -> None:
-        """The last rank to leave writes the index."""
-        try:
-            if index:
-                with _turn(self.folder):
-                    self._lock.release()
-                    if not _has_writer(self.folder):
-                        shards = shard_paths(self.folder, expected_shards(self.folder))
-                        write_index(self.folder, Catalog(self.description, shards).require_whole())
-        finally:
-            self._lock.release(force=True)
+def remove_merged(folder: Path, parts: list[Span]) -> None:
+    """The index goes first, since plain h5py would read NaN through it in place of the parts."""
+    for name in (INDEX_FILE, *(span.name for span in parts)):
+        (folder / name).unlink(missing_ok=True)

@@ -1,55 +1,17 @@
 """HDF5 metadata, laid out in memory. HDF5 crashes the process when a write of its own fails."""
 
 import io
-import json
-from dataclasses import dataclass
 from functools import cache, lru_cache
-from math import prod
 from typing import Any
 
 import h5py
 import numpy as np
 
-from lenstap.instrument.store.format import BFLOAT16, DTYPE_NAMES, DTYPES
+from lenstap.instrument.store.format import BFLOAT16, Spec, specs_to_json
 
 #: Readable since HDF5 1.10, and with a checksum on every piece of metadata.
 LIBVER = ("v110", "v110")
-_BLOCK_BYTES = 1 << 20
 CHECKSUM = np.dtype("<u8")
-
-
-@dataclass(frozen=True)
-class Spec:
-    """The name, dtype and shape of a stored array."""
-
-    name: str
-    dtype: np.dtype[Any]
-    shape: tuple[int, ...]
-
-    @property
-    def row_bytes(self) -> int:
-        return self.dtype.itemsize * prod(self.shape[1:])
-
-    @property
-    def nbytes(self) -> int:
-        return self.shape[0] * self.row_bytes
-
-    @property
-    def block_rows(self) -> int:
-        """The rows under one checksum."""
-        return max(1, _BLOCK_BYTES // self.row_bytes)
-
-    @property
-    def n_blocks(self) -> int:
-        return -(-self.shape[0] // self.block_rows)
-
-
-def specs_to_json(specs: tuple[Spec, ...]) -> str:
-    return json.dumps([[spec.name, DTYPE_NAMES[spec.dtype], spec.shape] for spec in specs])
-
-
-def specs_from_json(text: bytes) -> tuple[Spec, ...]:
-    return tuple(Spec(name, DTYPES[dtype], tuple(shape)) for name, dtype, shape in json.loads(text))
 
 
 @cache
@@ -77,17 +39,10 @@ def set_text(file: Any, name: str, text: str) -> None:
     file.attrs[name] = np.bytes_(text.encode("ascii"))
 
 
-@dataclass(frozen=True, eq=False)
-class Skeleton:
-    """An HDF5 file with a hole for each array: `gaps[i]` precedes array i, and one follows."""
-
-    gaps: tuple[bytes, ...]
-
-
 @lru_cache(maxsize=16)
-def skeleton(specs: tuple[Spec, ...], description: str) -> Skeleton:
-    """For these arrays and, after them, `checksums`. Shards of one shape share a skeleton."""
-    checksums = Spec("checksums", CHECKSUM, (sum(spec.n_blocks for spec in specs),))
+def skeleton(specs: tuple[Spec, ...], n_checksums: int, description: str) -> tuple[bytes, ...]:
+    """An HDF5 file without its arrays: the bytes before each, before `checksums`, and after it."""
+    checksums = Spec("checksums", CHECKSUM, (n_checksums,))
     recorder, holes = _Recorder(), []
     with h5py.File(recorder, "w", libver=LIBVER) as file:
         set_text(file, "description", description)
@@ -104,7 +59,7 @@ def skeleton(specs: tuple[Spec, ...], description: str) -> Skeleton:
             raise RuntimeError(f"HDF5 {h5py.version.hdf5_version} placed the arrays out of order")
         gaps.append(recorder.contents(end, start))
         end = start + size
-    return Skeleton((*gaps, recorder.contents(end, max(end, recorder.size))))
+    return (*gaps, recorder.contents(end, max(end, recorder.size)))
 
 
 class _Recorder(io.RawIOBase):

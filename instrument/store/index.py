@@ -1,7 +1,7 @@
 """index.h5: virtual datasets that show plain h5py each array of a run in one piece."""
 
 import io
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any
 
 import h5py
@@ -10,58 +10,79 @@ import numpy as np
 from lenstap.core.files import sealed
 from lenstap.instrument.store.array_file import writing
 from lenstap.instrument.store.catalog import Catalog
-from lenstap.instrument.store.format import INDEX_FILE, STEP, TOKEN, Array, rows_per_step
-from lenstap.instrument.store.hdf5 import LIBVER, Spec, create_dataset, set_text
+from lenstap.instrument.store.format import INDEX_FILE, Array, Spec, count_field
+from lenstap.instrument.store.hdf5 import LIBVER, create_dataset, set_text
+
+_USUAL_OPEN_FILES = 1000
 
 
-def write_index(folder: Path, catalog: Catalog) -> None:
+def write_index(catalog: Catalog) -> str | None:
+    """Returns a warning if plain h5py may still not see the whole run."""
     image = io.BytesIO()
     with h5py.File(image, "w", libver=LIBVER) as index:
         set_text(index, "description", catalog.description.to_json())
-        names = np.array([path.name for path in catalog.paths], "S32")
+        names = np.array([shard.name for shard in catalog.shards], "S48")
         index.create_dataset("shards", data=names, fletcher32=bool(len(names)))
         places = np.argsort(catalog.file, kind="stable")
         by_file = np.split(places, np.flatnonzero(np.diff(catalog.file[places])) + 1)
-        for name in catalog.names:
-            _add_virtual(index, catalog, catalog.spec(name), by_file)
-    with writing(folder / INDEX_FILE), sealed(folder / INDEX_FILE) as file:
+        selections: dict[object, list[Any]] = {}
+        for name, spec in catalog.specs.items():
+            if (key := (count_field(name), spec.shape)) not in selections:
+                bounds = catalog.bounds(name)
+                selections[key] = [_select(spec.shape, bounds[p], bounds[p + 1]) for p in by_file]
+            _add_virtual(index, catalog, spec, selections[key])
+    path = catalog.folder / INDEX_FILE
+    with writing(path), sealed(path) as file:
         file.write(image.getbuffer())
+    return open_files_warning(catalog)
 
 
-def indexed_shards(folder: Path) -> list[str] | None:
-    """The shards that the index was built from, or None if it cannot be read."""
-    try:
-        with h5py.File(folder / INDEX_FILE, "r", locking=False) as index:
-            return [name.decode() for name in index["shards"][()]]
-    except (OSError, RuntimeError, KeyError, ValueError):
+def open_files_warning(catalog: Catalog) -> str | None:
+    if len(catalog.shards) <= _USUAL_OPEN_FILES:
         return None
+    return (
+        f"{catalog.folder} has {len(catalog.shards):,} shards. lt.load reads them all, but plain "
+        "h5py opens each one behind index.h5 and silently gives NaN for those past 'ulimit -n', "
+        "which is often 1,024. For h5py, raise that limit or pack the run."
+    )
 
 
-def _add_virtual(index: Any, catalog: Catalog, spec: Spec, by_file: list[Array]) -> None:
-    counts = rows_per_step(catalog.steps, spec.name)
-    ends = np.cumsum(counts)
+def _add_virtual(index: Any, catalog: Catalog, spec: Spec, selections: list[Any]) -> None:
     properties = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
     properties.set_layout(h5py.h5d.VIRTUAL)
     # HDF5 fills in silently for a shard that it cannot open, so the filling must stand out.
-    if spec.dtype in (STEP, TOKEN):
+    if spec.dtype.names:
         properties.set_fill_value(np.full(1, -1, spec.dtype))
     elif spec.name != "tags":
         properties.set_fill_value(np.array([np.nan], np.float32))
-    for path, specs, places in zip(catalog.paths, catalog.specs, by_file, strict=True):
-        if spec.name in specs:
-            rows = _select(spec.shape, ends[places] - counts[places], ends[places])
-            source = h5py.h5s.create_simple(specs[spec.name].shape)
-            properties.set_virtual(rows, path.name.encode(), spec.name.encode(), source)
+    for shard, rows in zip(catalog.shards, selections, strict=True):
+        if spec.name in shard.layout:
+            source = h5py.h5s.create_simple(shard.spec(spec.name).shape)
+            properties.set_virtual(rows, shard.name.encode(), spec.name.encode(), source)
     create_dataset(index, spec, properties)
 
 
 def _select(shape: tuple[int, ...], starts: Array, stops: Array) -> Any:
     """A shard's rows. Between its steps lie those of other ranks."""
-    space = h5py.h5s.create_simple(shape)
-    space.select_none()
     breaks = starts[1:] != stops[:-1]
-    ones = (1,) * len(shape)
-    for start, stop in zip(starts[np.r_[True, breaks]], stops[np.r_[breaks, True]], strict=True):
-        corner, block = (start, 0)[: len(shape)], (stop - start, *shape[1:])
-        space.select_hyperslab(corner, ones, block=block, op=h5py.h5s.SELECT_OR)
-    return space
+    starts, stops = starts[np.r_[True, breaks]], stops[np.r_[breaks, True]]
+    return _union(list(_hyperslabs(shape, starts.tolist(), stops.tolist())))
+
+
+def _hyperslabs(shape: tuple[int, ...], starts: list[int], stops: list[int]) -> Iterator[Any]:
+    """In small groups, since adding to a selection takes time in proportion to its size."""
+    ones, group = (1,) * len(shape), 64
+    for first in range(0, len(starts), group):
+        space = h5py.h5s.create_simple(shape)
+        space.select_none()
+        for start, stop in zip(starts[first:][:group], stops[first:][:group], strict=True):
+            corner, block = (start, *(0 for _ in shape[1:])), (stop - start, *shape[1:])
+            space.select_hyperslab(corner, ones, block=block, op=h5py.h5s.SELECT_OR)
+        yield space
+
+
+def _union(spaces: list[Any]) -> Any:
+    if len(spaces) == 1:
+        return spaces[0]
+    half = len(spaces) // 2
+    return _union(spaces[:half]).combine_select(_union(spaces[half:]), h5py.h5s.SELECT_OR)

@@ -5,11 +5,11 @@ import time
 from collections import deque
 from dataclasses import dataclass, field
 
-from lenstap.instrument.store.array_file import Contents, write_arrays
-from lenstap.instrument.store.direct import new_stage
-from lenstap.instrument.store.folder import Claim
-from lenstap.instrument.store.format import Array
-from lenstap.instrument.store.hdf5 import Spec
+import numpy as np
+
+from lenstap.instrument.store.array_file import Contents
+from lenstap.instrument.store.format import Array, Spec
+from lenstap.instrument.store.shelf import Shelf
 from lenstap.instrument.store.staging import Step
 
 
@@ -22,7 +22,7 @@ class Tail:
 
 
 @dataclass
-class _OpenShard:
+class _Unsealed:
     """Whole steps, whose arrays have the same names and dtypes."""
 
     steps: list[dict[str, Array]] = field(default_factory=list)
@@ -45,12 +45,12 @@ class _OpenShard:
 class Writer:
     """Seals a shard at half the tail, so that the loop fills one while the disk takes the other."""
 
-    def __init__(self, claim: Claim, tail: Tail, room: float) -> None:
-        self._claim, self._tail, self._room = claim, tail, room
+    def __init__(self, shelf: Shelf, tail: Tail, room: float) -> None:
+        self._shelf, self._tail, self._room = shelf, tail, room
         #: The first step that did not fit in `room` bytes. No later one is stored.
         self.full_at: int | None = None
         self.failed = False
-        self._shard, self._stage = _OpenShard(), new_stage()
+        self._shard = _Unsealed()
         self._changed = threading.Condition()
         self._queue: list[Step] = []
         self._unsealed_bytes = 0
@@ -84,6 +84,7 @@ class Writer:
             raise error
 
     def close(self) -> None:
+        """The thread does the closing, so that it is finished even if this wait is interrupted."""
         with self._changed:
             self._closing = True
             self._changed.notify_all()
@@ -105,10 +106,21 @@ class Writer:
             while self._take_turn():
                 pass
         except Exception as error:
-            with self._changed:
+            self._fail(error)
+        with self._changed:
+            self._changed.wait_for(lambda: self._closing)
+        try:
+            self._shelf.close()
+        except Exception as error:
+            self._fail(error)
+
+    def _fail(self, error: Exception) -> None:
+        """On a full disk the index fails too, and the first failure is the one to tell."""
+        with self._changed:
+            if not self.failed:
                 self._error, self.failed = error, True
-                self._queue, self._shard = [], _OpenShard()
-                self._changed.notify_all()
+            self._queue, self._shard = [], _Unsealed()
+            self._changed.notify_all()
 
     def _take_turn(self) -> bool:
         with self._changed:
@@ -151,14 +163,15 @@ class Writer:
     def _seal(self) -> None:
         if not self._shard.steps:
             return
-        path = self._claim.next_shard()
-        write_arrays(path, self._claim.description, self._shard.contents(), self._stage)
+        steps = np.concatenate([arrays["steps"] for arrays in self._shard.steps])
+        self._shelf.add(steps, self._shard.contents())
         nbytes, n_steps = self._shard.nbytes, len(self._shard.steps)
         with self._changed:
-            self._shard = _OpenShard()
+            self._shard = _Unsealed()
             for _ in range(n_steps):
                 self._unsealed_since.popleft()
             self._release(nbytes)
+        self._shelf.tidy()
 
     def _release(self, nbytes: int) -> None:
         with self._changed:

@@ -1,5 +1,6 @@
 """`lenstap capture FILE`."""
 
+import glob
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -11,10 +12,10 @@ from lenstap.cli import options
 from lenstap.cli.options import ModelChoice
 from lenstap.cli.output import Output
 from lenstap.cli.ranks import is_first_rank, wait_for_ranks
+from lenstap.core.errors import InputError
 from lenstap.readers.corpus import read_corpus
 from lenstap.report.folder import MANIFEST, files_of, read_manifest
 
-_RUN_FILES = ("run.json", "index.h5", "head.h5", "shard-*.h5", ".*.lock")
 _COUNT = click.IntRange(1)
 
 
@@ -81,12 +82,7 @@ def command(
     an interruption; --overwrite starts again. Under torchrun, the ranks share the work.
     """
     corpus = read_corpus(file, column, skip_bad_rows=skip_bad_rows)
-    # The run knows its corpus by the texts, so a large file may be copied or touched meanwhile.
-    out.check(own=_RUN_FILES, ignore=("file",))
-
-    from lenstap.instrument.store.folder import check_destination
-
-    holds_run = check_destination(out.path) is not None
+    holds_run = _check_folder(out)
     network, tokenizer = model.load(ranks=True)
 
     from lenstap.studies.capture import capture_corpus
@@ -107,6 +103,25 @@ def command(
             **choices,
         )
     )
+
+
+def _check_folder(out: Output) -> bool:
+    """Whether it holds a run. Only a corpus's run, which can be made again, is ever replaced."""
+    from lenstap.instrument.store.format import RUN_FILES
+    from lenstap.instrument.store.shards import check_destination, list_folder, spans_of
+
+    found = check_destination(out.path)
+    names = [] if found is None else list_folder(out.path)
+    if found is not None and spans_of(names) and not {"corpus", "tokenizer"} <= found.recipe.keys():
+        raise InputError(
+            f"{out.path} holds a run of {found.model} that lt.Capture stored, which this command "
+            "never replaces; choose another --out"
+        )
+    # The user's files beside a run are no obstacle. The run knows its corpus by the texts, so a
+    # large file may be copied or touched meanwhile.
+    beside = (glob.escape(name) for name in names if not name.startswith("shard-"))
+    out.check(own=(*RUN_FILES, *beside), ignore=("file",))
+    return found is not None
 
 
 def _require_usable(network: Any, tokenizer: Any, choices: dict[str, Any]) -> None:

@@ -11,8 +11,6 @@ from lenstap.cli.terminal import say, say_table
 if TYPE_CHECKING:
     from lenstap.instrument.store.run import Run
 
-_USUAL_OPEN_FILES = 1000
-
 
 @click.command("inspect")
 @click.argument("path", metavar="RUN", type=options.INPUT)
@@ -22,7 +20,7 @@ _USUAL_OPEN_FILES = 1000
     show_default=True,
     help="Read all the data against its checksums.",
 )
-@click.option("--reindex", is_flag=True, help="Rebuild index.h5 from the shards that are present.")
+@click.option("--reindex", is_flag=True, help="Rebuild the index from the shards that are present.")
 @click.option(
     "--pack",
     type=click.Path(path_type=Path, readable=False),
@@ -42,19 +40,14 @@ def command(path: Path, verify: bool, reindex: bool, pack: Path | None, skip_dam
     if verify and not skip_damaged and (damage := run.verify(progress=True)):
         listed = "".join(f"\n  {cause}" for cause in damage.values())
         raise DamagedRunError(
-            f"{path} has damaged files:{listed}\nPass --skip-damaged to use the rest, or remove "
-            "them and pass --reindex."
+            f"{path} has damaged files:{listed}\nPass --skip-damaged to use the rest. To accept "
+            "the loss, move them out of the folder and pass --reindex."
         )
     _describe(run)
     if verify or skip_damaged:
         say(f"Every checksum {'of the rest ' if skip_damaged else ''}is right.")
-    if not skip_damaged and not run.index_is_current:
-        say("index.h5 does not show the whole run to plain h5py; --reindex rebuilds it.")
-    if len(list(run.path.glob("shard-*.h5"))) > _USUAL_OPEN_FILES:
-        say(
-            "Plain h5py opens every shard that it reads through index.h5, and gives NaN for those "
-            "past 'ulimit -n'. Raise that limit, or use --pack."
-        )
+    if not skip_damaged and (warning := run.h5py_warning):
+        say(warning)
     if pack is not None:
         say(f"Packed into {run.pack(pack)}")
 

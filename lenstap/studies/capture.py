@@ -17,12 +17,12 @@ from lenstap.core.errors import InputError
 from lenstap.core.result import Result, digest
 from lenstap.instrument.hooks.hooks import Hooks
 from lenstap.instrument.model.anatomy import Anatomy
-from lenstap.instrument.model.provenance import make_manifest, weights_fingerprint
+from lenstap.instrument.model.provenance import fingerprint, make_manifest
 from lenstap.instrument.model.running import evaluating
 from lenstap.instrument.observer import Batch, Observer, Source
 from lenstap.instrument.store.capture import Capture
-from lenstap.instrument.store.folder import check_destination
 from lenstap.instrument.store.run import load
+from lenstap.instrument.store.shards import check_destination
 from lenstap.instrument.text.encoding import encode, tokenizer_for, uses_bos
 from lenstap.instrument.text.stream import TokenBatch, row_length, token_batches
 from lenstap.instrument.watch.watch import Watch, resolve_states, watch
@@ -92,7 +92,7 @@ def capture_corpus(
         "max_tokens": max_tokens,
     }
     selection: dict[str, Any] = {"token_ids": _sorted(token_ids), "positions": _sorted(positions)}
-    recipe = _fingerprints(anatomy, tokenizer, texts) | batching | selection
+    recipe = _fingerprints(anatomy, tokenizer, texts, path) | batching | selection
     capture = Capture(path, dtype=dtype, resume=True, unembedding=unembedding, recipe=recipe)
     batches = token_batches(texts, tokenizer, format_1_joining=True, **batching)
 
@@ -134,10 +134,11 @@ def _sorted(values: Iterable[int] | None) -> list[int] | None:
     return None if values is None else sorted(set(map(int, values)))
 
 
-def _fingerprints(anatomy: Anatomy, tokenizer: Any, texts: Corpus) -> dict[str, Any]:
+def _fingerprints(anatomy: Anatomy, tokenizer: Any, texts: Corpus, path: Any) -> dict[str, Any]:
+    found = check_destination(Path(path).expanduser())
     return {
         "corpus": texts.digest[:16],
-        "weights": weights_fingerprint(anatomy),
+        "weights": fingerprint(anatomy, found.recipe.get("weights") if found else None),
         "tokenizer": digest([len(tokenizer), encode(tokenizer, next(iter(texts)))])[:16],
     }
 

@@ -78,7 +78,7 @@ def test_an_interrupted_overwrite_resumes_without_the_flag(capture, tmp_path, mo
 
 
 def test_a_large_corpus_is_known_by_its_texts_and_not_by_its_date(capture, tmp_path, monkeypatch):
-    monkeypatch.setattr(request, "_HASHED_BYTES", 1)
+    monkeypatch.setattr(request, "_SMALL_BYTES", 1)
     command = [*capture, "--out", tmp_path / "run"]
     lenstap(*command)
     os.utime(tmp_path / "corpus.txt", (1, 1))

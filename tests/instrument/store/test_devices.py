@@ -52,11 +52,12 @@ def test_only_kept_tokens_cross_and_the_loop_never_waits_for_a_device(lags, tmp_
     monkeypatch.setattr(selection, "can_compact", lambda _: False)
     monkeypatch.setattr(Download, "arrived", lambda _: not lags)
     monkeypatch.setattr(Download, "wait", lambda d: waited_on.add(threading.get_ident()) or wait(d))
-    monkeypatch.setattr(Download, "start", lambda d, rows=None: sent.append(rows) or start(d, rows))
+    monkeypatch.setattr(Download, "start", lambda d, rows=None: sent.append(start(d, rows)) or d)
     model, live = tiny_model(), Transcript()
     with lt.watch(model, lt.Capture(tmp_path), live, positions=[1, 4]):
         model(random_tokens(), attention_mask=MASK)
-    assert sent == [None] + [5] * 7  # The count, then tokens, embeddings and five states.
+    # The count, then tokens, embeddings and five states.
+    assert [len(wait(download)) for download in sent] == [1] + [5] * 7
     assert not (lags and threading.get_ident() in waited_on)
     assert_replays(tmp_path, live)
 
@@ -100,6 +101,28 @@ def test_cuda_copies_follow_a_busy_stream_whose_memory_is_reused(masked, tmp_pat
     for state in SOURCE.states:
         expected = torch.cat([planted(step, state)[kept] for step in steps])
         assert torch.equal(lt.load(tmp_path).states(state), expected)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("lags", [False, True])
+def test_cuda_counts_and_holds_only_the_tokens_that_it_keeps(lags, stand_in, tmp_path):
+    stand_in.lags, slots, states = lags, 512, tuple(range(10))
+    count, hidden = torch.arange(slots, device="cuda"), torch.randn(slots, 64, device="cuda")
+    capture = lt.Capture(tmp_path, tail_bytes=4 * hidden.nbytes, tail_seconds=1e3)
+    capture.start(lt.Source("planted", 8, 64, states))
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    for step in range(30):
+        batch = lt.Batch(step, False, 1, count * 0, count, count, count * 0, keep=count % 64 == 1)
+        capture.begin_step(batch)
+        for state in states:
+            capture.update(state, hidden, batch)
+        capture.end_step(batch, True)
+    capture.close()
+    assert torch.cuda.max_memory_allocated() - before < 2 * hidden.nbytes
+    # A step keeps 21 kB, and a shard is sealed at 262 kB, as on the CPU.
+    assert len(list(tmp_path.glob("shard-*"))) == 3
+    assert torch.equal(lt.load(tmp_path).states(9), hidden[1::64].cpu().repeat(30, 1))
 
 
 @pytest.mark.cuda

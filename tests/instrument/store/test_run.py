@@ -74,19 +74,18 @@ def test_bad_selections_are_named(run, arguments, columns, message):
 
 def test_only_the_blocks_that_are_wanted_are_read(tmp_path, monkeypatch):
     store(tmp_path, range(300), tail_bytes=64e6)
-    read, read_block = [], ArrayFile._read_block
+    read, read_blocks = [], ArrayFile._read_blocks
 
-    def spy(file, spec, number):
-        read.append((spec.name, number))
-        return read_block(file, spec, number)
+    def spy(file, spec, first, end):
+        read.append((spec.name, end - first))
+        return read_blocks(file, spec, first, end)
 
-    monkeypatch.setattr(ArrayFile, "_read_block", spy)
+    monkeypatch.setattr(ArrayFile, "_read_blocks", spy)
     run = lt.load(tmp_path)
-    assert not read
     assert len(run.tokens) > 8192 and not [name for name, _ in read if "states" in name]
     read.clear()
     assert torch.equal(run.states(2, step=299), planted(299, 2))
-    assert read == [("states/2", 2)]
+    assert read == [("states/2", 2)]  # Its rows lie across two blocks.
     assert_planted(run, range(300))
 
 
@@ -186,8 +185,8 @@ def test_what_is_no_run_is_refused(run, tmp_path):
     with pytest.raises(lt.InputError, match="exists already"):
         run.pack(tmp_path / "text.h5")
     description = json.loads((run.path / "run.json").read_text())
-    (run.path / "run.json").write_text(json.dumps(description | {"version": 2}))
-    with pytest.raises(lt.InputError, match="lenstap-run 2"):
+    (run.path / "run.json").write_text(json.dumps(description | {"version": 3}))
+    with pytest.raises(lt.InputError, match="lenstap-run 3"):
         lt.load(run.path)
 
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import lenstap as lt
-from lenstap.instrument.store import direct, writer
+from lenstap.instrument.store import direct, shelf
 from tests.instrument.store.runs import (
     SOURCE,
     assert_planted,
@@ -64,8 +64,8 @@ def test_the_tail_is_sealed_while_the_loop_is_idle(tmp_path):
 
 
 def test_a_stalled_disk_stalls_the_loop_at_the_tail(tmp_path, monkeypatch):
-    free, write, finished = threading.Event(), writer.write_arrays, []
-    monkeypatch.setattr(writer, "write_arrays", lambda *a: free.wait() and write(*a))
+    free, write, finished = threading.Event(), shelf.write_arrays, []
+    monkeypatch.setattr(shelf, "write_arrays", lambda *a, **k: free.wait() and write(*a, **k))
     capture = lt.Capture(tmp_path, tail_bytes=200_000)
     capture.start(SOURCE)
     loop = threading.Thread(

@@ -1,0 +1,200 @@
+"""One rank's sole right to write to a run, where locks may be missing or hold within one node.
+
+The holder locks `.rank-R.lock` if it can, says in that file who it is, and says so again every few
+seconds. Whoever finds a holder that cannot be shown to be dead watches the file for a while.
+"""
+
+import json
+import os
+import secrets
+import socket
+import sys
+import threading
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from lenstap.core.errors import InputError, LenstapError, warn
+
+RENEW_SECONDS, EXPIRY_SECONDS = 2.0, 20.0
+# Nodes' clocks are trusted to agree this far, and no further.
+_CLOCK_ERROR_SECONDS = 300
+_RECORD_BYTES = 512
+_held: dict[str, "Lease"] = {}
+
+
+class Holder(NamedTuple):
+    token: str
+    host: str
+    #: Containers on one host have process ids of their own.
+    namespace: str
+    pid: int
+    renewed_ns: int
+    #: The id of the run that it writes, once that is settled.
+    run: str = ""
+    #: It will seal nothing more.
+    leaving: bool = False
+
+
+def other_holders(folder: Path, own: "Lease | None" = None) -> list[Holder]:
+    """Those that may be alive, as far as can be told without waiting."""
+    found = ((path, _read(path)) for path in folder.glob(".rank-*.lock"))
+    return [
+        holder
+        for path, holder in found
+        if holder and _may_live(path, holder) and (own is None or holder.token != own.token)
+    ]
+
+
+def require_idle(paths: Iterable[Path]) -> None:
+    """Refuse if any of these leases is being renewed. Takes `EXPIRY_SECONDS` at the most."""
+    watched = {path: holder for path in paths if (holder := _read(path))}
+    watched = {path: holder for path, holder in watched.items() if _may_live(path, holder)}
+    for path, holder in watched.items():
+        if holder.token in _held:
+            raise _taken(path, holder)
+    if watched:
+        path, holder = next(iter(watched.items()))
+        warn(
+            f"{path.parent} was last written by process {holder.pid} on {holder.host}; waiting up "
+            f"to {EXPIRY_SECONDS:.0f} s to see whether it still runs"
+        )
+    deadline = time.monotonic() + EXPIRY_SECONDS
+    while watched and time.monotonic() < deadline:
+        time.sleep(RENEW_SECONDS / 10)
+        for path, holder in list(watched.items()):
+            if (now := _read(path)) is None or not _may_live(path, now):
+                del watched[path]
+            elif now != holder:
+                raise _taken(path, now)
+
+
+class Lease:
+    def __init__(self, folder: Path, rank: int) -> None:
+        self._path, self.token = folder / f".rank-{rank}.lock", secrets.token_hex(8)
+        self._holder = Holder(self.token, socket.gethostname(), _namespace(), os.getpid(), 0)
+        self._guard, self._released = threading.RLock(), threading.Event()
+        self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            if _is_locked(self._descriptor):
+                raise _taken(self._path, _read(self._path))
+            require_idle([self._path])
+            _held[self.token] = self
+            self._write()
+        except BaseException:
+            self._close()
+            raise
+        threading.Thread(target=self._keep, name="lenstap-lease", daemon=True).start()
+
+    def folder(self) -> Path:
+        """Where the run is now. Raises if this is no longer its writer, so ask at each write."""
+        with self._guard:
+            if not self._is_at(self._path):
+                moved = self._path
+                with suppress(OSError):  # Linux knows where an open file has gone.
+                    moved = Path(f"/proc/self/fd/{self._descriptor}").readlink()
+                if not self._is_at(moved):
+                    raise LenstapError(
+                        f"{self._path.parent} was removed, moved or taken over by another capture, "
+                        "so this one writes no more. What it stored before is whole."
+                    )
+                self._path = moved
+            return self._path.parent
+
+    def declare(self, *, run: str, leaving: bool = False) -> None:
+        with self._guard:
+            self.folder()
+            self._holder = self._holder._replace(run=run, leaving=leaving)
+            self._write()
+
+    def release(self) -> None:
+        with self._guard:
+            if not self._released.is_set():
+                try:
+                    with suppress(OSError, LenstapError):
+                        self.folder()
+                        os.truncate(self._path, 0)
+                finally:
+                    self._close()
+
+    def _is_at(self, path: Path) -> bool:
+        return (holder := _read(path)) is not None and holder.token == self.token
+
+    def _write(self) -> None:
+        record = json.dumps(self._holder._replace(renewed_ns=time.time_ns())._asdict())
+        # In place and of one size, so that nobody finds it empty. On NFS, closing sends it.
+        with self._path.open("r+b", buffering=0) as file:
+            file.write(record.encode().ljust(_RECORD_BYTES))
+
+    def _keep(self) -> None:
+        while not self._released.wait(RENEW_SECONDS):
+            # The next write finds the same fault, and can tell the user.
+            with self._guard, suppress(OSError, LenstapError):
+                if not self._released.is_set():
+                    self.folder()
+                    self._write()
+
+    def _close(self) -> None:
+        _held.pop(self.token, None)
+        self._released.set()
+        os.close(self._descriptor)
+
+
+def _forget_after_fork() -> None:
+    """Or a DataLoader's worker would keep the lock after the writer has gone."""
+    while _held:
+        os.close(_held.popitem()[1]._descriptor)
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_forget_after_fork)
+
+
+def _is_locked(descriptor: int) -> bool:
+    """Takes the lock if it is free. A file system without locks says nothing."""
+    if sys.platform == "win32":
+        return False
+    import fcntl
+
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError | PermissionError)
+    return False
+
+
+def _read(path: Path) -> Holder | None:
+    try:
+        return Holder(**json.loads(path.read_bytes()))
+    except (FileNotFoundError, NotADirectoryError, ValueError, TypeError):
+        return None
+
+
+def _may_live(path: Path, holder: Holder) -> bool:
+    if (holder.host, holder.namespace) != (socket.gethostname(), _namespace()):
+        return (time.time_ns() - holder.renewed_ns) / 1e9 < EXPIRY_SECONDS + _CLOCK_ERROR_SECONDS
+    if holder.pid == os.getpid():  # A copy of the folder has a copy of the record.
+        lease = _held.get(holder.token)
+        with suppress(OSError):
+            return lease is not None and os.path.samestat(os.fstat(lease._descriptor), path.stat())
+        return False
+    if sys.platform != "win32":
+        try:
+            os.kill(holder.pid, 0)
+        except OSError as error:
+            return isinstance(error, PermissionError)
+    return True
+
+
+def _namespace() -> str:
+    try:
+        return str(Path("/proc/self/ns/pid").readlink())
+    except OSError:
+        return ""
+
+
+def _taken(path: Path, holder: Holder | None) -> InputError:
+    who = "" if holder is None else f" (process {holder.pid} on {holder.host})"
+    return InputError(f"another capture is writing to {path.parent}{who}")
