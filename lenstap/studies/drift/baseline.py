@@ -18,35 +18,39 @@ from lenstap.instrument.text.words import Target
 from lenstap.instrument.watch.watch import watch
 from lenstap.probes.baseline import Baseline, Moments
 from lenstap.readers.corpus import Corpus
+from lenstap.studies.drift.settings import Settings
 from lenstap.studies.drift.word_batch import BATCH_TOKENS
 
 _LONGEST = 128
-_CHARACTERS_A_TOKEN = (
-    16  # Far above the usual 4, so that a book on one line is not tokenised whole.
-)
+# Far above the usual 4, so that a book on one line is not tokenised whole.
+_CHARACTERS_A_TOKEN = 16
 #: A text's tokens, and the positions that are left out.
 Sample = tuple[Sequence[int], range]
 
 
-def corpus_sample(
-    corpus: Corpus, tokenizer: Any, anatomy: Anatomy, *, bos: bool | None, tokens: int, seed: int
-) -> list[Sample]:
-    """The openings of randomly chosen texts."""
-    order = random.Random(seed).sample(range(len(corpus)), min(len(corpus), tokens))
-    texts = dict.fromkeys(order, "")
+def ordinary_tokens(
+    anatomy: Anatomy,
+    tokenizer: Any,
+    corpus: Corpus | None,
+    targets: Sequence[Target],
+    bos: bool,
+    chosen: Settings,
+) -> tuple[str, list[Sample]]:
+    """Where they come from, and the openings of random texts: a corpus's, or the study's own."""
+    generator, tokens = random.Random(chosen.seed), chosen.baseline_tokens
+    if corpus is None:
+        distinct = list(dict.fromkeys(targets))
+        generator.shuffle(distinct)
+        own = ((t.token_ids[:_LONGEST], range(t.first, t.last + 1)) for t in distinct)
+        return "the other tokens of the texts", _enough(own, tokens)
+    order = generator.sample(range(len(corpus)), min(len(corpus), tokens))
+    texts: dict[int, Any] = dict.fromkeys(order, "")
     for index, text in enumerate(islice(corpus, max(order) + 1)):
         if index in texts:
-            texts[index] = text[: _LONGEST * _CHARACTERS_A_TOKEN]
+            texts[index] = text[: _LONGEST * _CHARACTERS_A_TOKEN] if isinstance(text, str) else text
     longest = min(_LONGEST, anatomy.context_length or _LONGEST)
-    encoded = (encode(tokenizer, text, bos=bos)[:longest] for text in texts.values())
-    return _enough(((token_ids, range(0)) for token_ids in encoded), tokens)
-
-
-def own_sample(targets: Sequence[Target], *, tokens: int, seed: int) -> list[Sample]:
-    """Randomly chosen texts of the study, without their words."""
-    distinct = list(dict.fromkeys(targets))
-    random.Random(seed).shuffle(distinct)
-    return _enough(((t.token_ids[:_LONGEST], range(t.first, t.last + 1)) for t in distinct), tokens)
+    encoded = ((encode(tokenizer, text, bos=bos)[:longest], range(0)) for text in texts.values())
+    return f"the texts of {corpus.name}", _enough(encoded, tokens)
 
 
 def measure_baseline(
@@ -56,7 +60,7 @@ def measure_baseline(
     moments = Moments()
     batches = list(by_length([len(token_ids) for token_ids, _ in samples], BATCH_TOKENS))
     if batches:
-        with watch(anatomy.model, moments) as watching:
+        with watch(anatomy, moments) as watching:
             for indices in tqdm(batches, desc="Baseline", unit="batch", disable=not progress):
                 token_ids, mask = pad_right([samples[i][0] for i in indices], anatomy.device)
                 wanted = torch.ones(token_ids.shape, dtype=torch.bool)

@@ -1,7 +1,7 @@
 """What a reader must know before trusting a drift study."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import pandas as pd
 import torch
@@ -80,14 +80,16 @@ def baseline_caveats(table: pd.DataFrame, source: str) -> Iterator[str]:
         )
 
 
-def attribution_caveats(attribution: pd.DataFrame, sources: pd.DataFrame) -> Iterator[str]:
+def attribution_caveats(tables: Mapping[str, pd.DataFrame]) -> Iterator[str]:
+    if (attribution := tables.get("attribution")) is None:
+        return
     size = attribution["identity"].abs()
     if size[attribution["component"] == "other"].sum() > 0.02 * size.sum():
         yield (
             "This model's blocks do more than add attention and MLP outputs to the stream. "
             'What those do not explain is the component "other" of the attribution.'
         )
-    if sources.empty:
+    if tables["sources"].empty:
         yield "This model shows no attention patterns by head, so no source tokens are listed."
 
 

@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 
 from lenstap.instrument.model.anatomy import Anatomy
+from lenstap.instrument.text.encoding import spell
 from lenstap.probes import formulas
 from lenstap.probes.attribution import head_writes, identity_reader, separation_reader
 from lenstap.probes.last_step import AffineNorm
 from lenstap.probes.separations import cosine_separation
 from lenstap.readers.contexts import Contexts
-from lenstap.studies.drift.predictions import spelled
 from lenstap.studies.drift.separation import labelled_words
 from lenstap.studies.drift.trajectories import Trajectories
-from lenstap.studies.drift.writes import Writes
+from lenstap.studies.drift.writes import Writes, read_writes
 
 #: Sources are listed for this many heads of each word and measure, and this many tokens of each.
 TOP_HEADS, TOP_SOURCES = 3, 8
@@ -26,7 +26,25 @@ _SOURCES = ["id", "word", "sense", "measure", "layer", "head", "position", "toke
 Component = tuple[str, int | None]
 
 
-def attribution_table(
+def component_tables(
+    anatomy: Anatomy,
+    tokenizer: Any,
+    paths: Trajectories,
+    indices: Sequence[int],
+    pooling: str,
+    progress: bool,
+) -> dict[str, pd.DataFrame]:
+    if not indices:
+        return {}
+    writes = read_writes(anatomy, [paths.targets[index] for index in indices], pooling, progress)
+    shares = _attribution_table(anatomy, paths, indices, writes)
+    return {
+        "attribution": shares,
+        "sources": _sources_table(tokenizer, paths, indices, writes, shares),
+    }
+
+
+def _attribution_table(
     anatomy: Anatomy, paths: Trajectories, indices: Sequence[int], writes: Writes
 ) -> pd.DataFrame:
     """A word's rows of one state sum to the change of its measures on reaching that state."""
@@ -62,7 +80,7 @@ def attribution_table(
     return paths.name_sites(table.iloc[order.argsort(kind="stable")].reset_index(drop=True))
 
 
-def sources_table(
+def _sources_table(
     tokenizer: Any,
     paths: Trajectories,
     indices: Sequence[int],
@@ -98,7 +116,7 @@ def sources_table(
     table = pd.DataFrame(rows, columns=_SOURCES)
     first = table["id"].map({paths.contexts[i].id: paths.targets[i].first for i in indices})
     return table.assign(
-        token=spelled(tokenizer, torch.tensor(table["token"].tolist())),
+        token=spell(tokenizer, table["token"]),
         in_word=table["position"] >= first,
     )
 

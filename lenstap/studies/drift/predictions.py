@@ -11,6 +11,8 @@ from tqdm.auto import tqdm
 
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.unembedding import Unembedding
+from lenstap.instrument.model.weights import device_of
+from lenstap.instrument.text.encoding import spell
 from lenstap.probes.formulas import top_next_tokens
 from lenstap.studies.drift.trajectories import Trajectories
 
@@ -18,8 +20,19 @@ TOP = 5
 _ROWS_AT_ONCE = 128
 
 
-def next_tokens_table(anatomy: Anatomy, tokenizer: Any, paths: Trajectories) -> pd.DataFrame:
+def prediction_tables(
+    anatomy: Anatomy, tokenizer: Any, paths: Trajectories, detailed: Sequence[int], progress: bool
+) -> dict[str, pd.DataFrame]:
+    if anatomy.unembedding is None:
+        return {}
     head = Unembedding.of(anatomy)
+    tables = {"next_tokens": _next_tokens_table(head, tokenizer, paths)}
+    if detailed:
+        tables["lens"] = _lens_table(anatomy, head, tokenizer, paths, detailed, progress)
+    return tables
+
+
+def _next_tokens_table(head: Unembedding, tokenizer: Any, paths: Trajectories) -> pd.DataFrame:
     labels, n, top = paths.labels(), len(paths.targets), min(TOP, len(head.weight))
     # Filled in place: small results kept between the freed logits stop the heap from reusing them.
     probability, token_id = torch.empty(n, top), torch.empty(n, top, dtype=torch.long)
@@ -31,38 +44,31 @@ def next_tokens_table(anatomy: Anatomy, tokenizer: Any, paths: Trajectories) -> 
         .reset_index(drop=True)
         .assign(
             rank=np.tile(np.arange(1, top + 1), n),
-            token=spelled(tokenizer, token_id.flatten()),
+            token=spell(tokenizer, token_id.flatten()),
             token_id=token_id.flatten().numpy(),
             probability=probability.flatten().double().numpy(),
         )
     )
 
 
-def lens_table(
-    anatomy: Anatomy, tokenizer: Any, paths: Trajectories, indices: Sequence[int], progress: bool
+def _lens_table(
+    anatomy: Anatomy,
+    head: Unembedding,
+    tokenizer: Any,
+    paths: Trajectories,
+    indices: Sequence[int],
+    progress: bool,
 ) -> pd.DataFrame:
     batches = torch.tensor(indices).split(_ROWS_AT_ONCE)
     parts = [
-        logit_lens(anatomy, paths.at_last[:, batch])
+        logit_lens(anatomy, head, paths.at_last[:, batch])
         for batch in tqdm(batches, desc="Logit lens", unit="batch", disable=not progress)
     ]
     lens = Lens(*(torch.cat(column, 1) for column in zip(*parts, strict=True)))
     table = paths.by_state(paths.labels(indices), **lens._asdict())
-    tokens = spelled(tokenizer, lens.token_id.T.flatten())
+    tokens = spell(tokenizer, lens.token_id.T.flatten())
     table.insert(table.columns.get_loc("token_id"), "token", tokens)
     return table
-
-
-def spelled(tokenizer: Any, token_ids: Tensor) -> list[str]:
-    """Each token as text, with its leading space."""
-    # SentencePiece drops the space of a text's first token, so each is decoded after another.
-    anchor = tokenizer("a", add_special_tokens=False)["input_ids"]
-    skip = len(tokenizer.decode(anchor))
-    texts = {
-        token_id: tokenizer.decode([*anchor, token_id], clean_up_tokenization_spaces=False)[skip:]
-        for token_id in token_ids.unique().tolist()
-    }
-    return [texts[token_id] for token_id in token_ids.tolist()]
 
 
 class Lens(NamedTuple):
@@ -77,16 +83,17 @@ class Lens(NamedTuple):
     output_rank: Tensor
 
 
-def logit_lens(anatomy: Anatomy, states: Tensor) -> Lens:
+def logit_lens(anatomy: Anatomy, head: Unembedding, states: Tensor) -> Lens:
     """For [L + 2, n, d] states. Each is normalised by its own scale, and the last not again."""
-    head, norm = Unembedding.of(anatomy), anatomy.final_norm
-    device = head.weight.device
+    norm = anatomy.final_norm
     output = head.logits(states[-1]).log_softmax(-1)
     answer, weights = output.argmax(-1, keepdim=True), output.exp()
     columns = torch.empty(len(Lens._fields), *states.shape[:2], dtype=torch.float64)
     for number, state in enumerate(states[:-1]):
         if norm is not None:
-            state = norm.forward(state[None].to(device, anatomy.dtype))[0]
+            state = norm.forward(
+                state[None].to(device_of(anatomy.blocks[-1].module), anatomy.dtype)
+            )[0]
         columns[:, number] = _read(head.logits(state).log_softmax(-1), output, weights, answer)
     columns[:, -1] = _read(output, output, weights, answer)
     token_id, probability, entropy, kl, output_rank = columns

@@ -13,6 +13,7 @@ from lenstap.probes.last_step import STEPS, culprit
 from lenstap.probes.separations import METRICS, cosine_separation
 from lenstap.probes.significance import separation_with_interval
 from lenstap.readers.contexts import Contexts
+from lenstap.studies.drift.settings import Settings
 from lenstap.studies.drift.trajectories import Trajectories
 
 _ESTIMATES = {"separation": "", "low": "_low", "high": "_high"}
@@ -34,7 +35,7 @@ def labelled_words(contexts: Contexts) -> Iterator[tuple[str, list[int], list[st
 
 
 def separation_table(
-    paths: Trajectories, baseline: Baseline, *, permutations: int, seed: int, progress: bool
+    paths: Trajectories, baseline: Baseline, chosen: Settings, progress: bool
 ) -> pd.DataFrame:
     """Adjusted and z-scored forms are columns of the cosine rows."""
     tables, words = [], list(labelled_words(paths.contexts))
@@ -46,15 +47,14 @@ def separation_table(
             separation_with_interval,
             senses=senses,
             groups=groups,
-            permutations=permutations,
-            seed=seed,
+            permutations=chosen.permutations,
+            seed=chosen.seed,
         )
         vectors = paths.states[:, indices]
         found = {metric: test(vectors, metric=metric) for metric in METRICS}
         if not baseline.anisotropy.isnan().any():
-            for state, rows in enumerate(
-                vectors
-            ):  # In place: `vectors` is a copy, and may be large.
+            # In place: `vectors` is a copy, and may be large.
+            for state, rows in enumerate(vectors):
                 rows.copy_(baseline.z_scored(state, rows))
             cosine, z_scored = found["cosine"], test(vectors)
             for column, suffix in _ESTIMATES.items():

@@ -1,31 +1,31 @@
 """`lt.drift`: everything that is measured on the trajectories of marked words."""
 
 import random
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from itertools import zip_longest
-from numbers import Real
 from typing import Any, ClassVar
 
 import pandas as pd
 
-from lenstap.core.errors import InputError, require_choice, require_count
 from lenstap.core.result import Result
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.provenance import make_manifest
 from lenstap.instrument.model.running import evaluating
-from lenstap.instrument.text.encoding import tokenizer_for, uses_bos
+from lenstap.instrument.text.encoding import uses_bos
+from lenstap.instrument.text.loading import tokenizer_for
+from lenstap.probes.baseline import Baseline
 from lenstap.probes.formulas import HALF_LIFE_THRESHOLD
-from lenstap.readers.contexts import Contexts
+from lenstap.readers.contexts import Contexts, Pair
 from lenstap.readers.corpus import as_corpus
 from lenstap.studies.builtin import load_contexts
 from lenstap.studies.drift import caveats, curves, scores, settings
-from lenstap.studies.drift.baseline import corpus_sample, measure_baseline, own_sample
-from lenstap.studies.drift.components import attribution_table, sources_table
-from lenstap.studies.drift.curves import projection_table
-from lenstap.studies.drift.predictions import lens_table, next_tokens_table
+from lenstap.studies.drift.baseline import measure_baseline, ordinary_tokens
+from lenstap.studies.drift.components import component_tables
+from lenstap.studies.drift.predictions import prediction_tables
 from lenstap.studies.drift.separation import last_step_table, separation_table
-from lenstap.studies.drift.trajectories import trace
-from lenstap.studies.drift.writes import read_writes
+from lenstap.studies.drift.settings import Settings
+from lenstap.studies.drift.trajectories import Trajectories, trace
 from lenstap.studies.targets import locate_all
 
 _DETAIL_FOR_ANY_WORD = 16
@@ -84,88 +84,73 @@ def drift(
         detail: The lens, attribution and projection use at most this many contexts; 0 skips them.
         max_pairs: Beyond this many pairs, the context table holds a sample of each word's.
     """
-    require_choice("pooling", pooling, settings.POOLINGS)
-    if not isinstance(threshold, Real) or not -1 <= float(threshold) <= 1:
-        raise InputError(f"threshold is a cosine, from -1 to 1; got {threshold!r}")
-    require_count("baseline_tokens", baseline_tokens, 2)
-    require_count("detail", detail, 0)
-    require_count("max_pairs", max_pairs)
-    require_count("permutations", permutations)
-    require_count("seed", seed, 0)
-    seed = int(seed)
+    chosen = Settings(pooling, threshold, baseline_tokens, detail, max_pairs, permutations, seed)
     read = load_contexts(contexts, skip_bad_rows=skip_bad_rows)
     settings.require_within_limit(read)
     corpus = None if baseline is None else as_corpus(baseline, skip_bad_rows=skip_bad_rows)
     anatomy, tokenizer = Anatomy.of(model), tokenizer_for(model, tokenizer)
     bos = uses_bos(tokenizer, bos)
     read, targets = locate_all(anatomy, tokenizer, read, bos=bos, skip_bad_rows=skip_bad_rows)
-    if corpus is None:
-        source = "the other tokens of the texts"
-        sample = own_sample(targets, tokens=baseline_tokens, seed=seed)
-    else:
-        source = f"the texts of {corpus.name}"
-        sample = corpus_sample(
-            corpus, tokenizer, anatomy, bos=bos, tokens=baseline_tokens, seed=seed
-        )
-    chosen = _detailed(read, detail, seed)
-    notes = [*caveats.input_caveats(read, targets, bos), *caveats.pooling_caveats(targets, pooling)]
-    notes += caveats.precision_caveats(anatomy.dtype)
-
-    tables: dict[str, Any] = {}
-    with evaluating(model):
+    source, sample = ordinary_tokens(anatomy, tokenizer, corpus, targets, bos, chosen)
+    # A causal model's state at the word depends on nothing later.
+    targets = [replace(target, token_ids=target.through_word) for target in targets]
+    detailed = _detailed(read, chosen.detail, chosen.seed)
+    with evaluating(anatomy):
         paths = trace(anatomy, read, targets, pooling, progress)
-        yardstick, tables["baseline"] = measure_baseline(anatomy, sample, progress)
-        notes += caveats.baseline_caveats(tables["baseline"], source)
-        if anatomy.unembedding is not None:
-            tables["next_tokens"] = next_tokens_table(anatomy, tokenizer, paths)
-            if chosen:
-                tables["lens"] = lens_table(anatomy, tokenizer, paths, chosen, progress)
-        if chosen:
-            writes = read_writes(anatomy, [targets[index] for index in chosen], pooling, progress)
-            shares = tables["attribution"] = attribution_table(anatomy, paths, chosen, writes)
-            tables["sources"] = sources_table(tokenizer, paths, chosen, writes, shares)
-            notes += caveats.attribution_caveats(shares, tables["sources"])
-            del writes
+        yardstick, anisotropy = measure_baseline(anatomy, sample, progress)
+        tables = prediction_tables(anatomy, tokenizer, paths, detailed, progress)
+        tables |= component_tables(anatomy, tokenizer, paths, detailed, pooling, progress)
+    pairs, n_pairs = curves.choose_pairs(read, chosen.max_pairs, chosen.seed)
+    return DriftResult(
+        **_geometry(paths, yardstick, pairs, chosen, progress),
+        **tables,
+        baseline=anisotropy,
+        projection=curves.projection_table(paths, detailed),
+        caveats=(
+            *caveats.input_caveats(read, targets, bos),
+            *caveats.pooling_caveats(targets, pooling),
+            *caveats.precision_caveats(anatomy.dtype),
+            *caveats.baseline_caveats(anisotropy, source),
+            *caveats.attribution_caveats(tables),
+            *caveats.sampling_caveats(len(detailed), len(read), len(pairs), n_pairs),
+        ),
+        manifest=make_manifest(
+            anatomy,
+            read.records(),
+            **vars(chosen),
+            bos=bos,
+            format=read.format,
+            n_contexts=len(read),
+            baseline=source,
+            baseline_hash=corpus and corpus.digest,
+        ),
+    )
 
-    pairs, n_pairs = curves.choose_pairs(read, max_pairs, seed)
-    notes += caveats.sampling_caveats(len(chosen), len(read), len(pairs), n_pairs)
+
+def _geometry(
+    paths: Trajectories,
+    yardstick: Baseline,
+    pairs: Sequence[Pair],
+    chosen: Settings,
+    progress: bool,
+) -> dict[str, Any]:
+    """The tables that need nothing but the states."""
     each, paired = (
         curves.context_curves(paths, yardstick),
         curves.pair_curves(paths, pairs, yardstick),
     )
     identity = paths.by_state(paths.labels(), **each)
-    return DriftResult(
-        summary=curves.summary_table(paths, each, threshold),
-        identity=identity,
-        context=paths.by_state(curves.pair_labels(read, pairs), **paired),
-        separation=separation_table(
-            paths, yardstick, permutations=permutations, seed=seed, progress=progress
-        ),
-        norms=curves.norms_table(identity),
-        last_step=last_step_table(paths),
-        projection=projection_table(paths, chosen),
-        relatedness=scores.relatedness_table(paths, paired),
-        pair_accuracy=scores.pair_accuracy_table(paths, paired, seed),
-        neighbour_accuracy=scores.neighbour_accuracy_table(paths, yardstick, seed),
-        **tables,
-        caveats=tuple(notes),
-        manifest=make_manifest(
-            anatomy,
-            read.records(),
-            seed=seed,
-            bos=bos,
-            format=read.format,
-            n_contexts=len(read),
-            pooling=pooling,
-            threshold=float(threshold),
-            baseline=source,
-            baseline_hash=corpus and corpus.digest,
-            baseline_tokens=int(baseline_tokens),
-            detail=int(detail),
-            max_pairs=int(max_pairs),
-            permutations=int(permutations),
-        ),
-    )
+    return {
+        "summary": curves.summary_table(paths, each, chosen.threshold),
+        "identity": identity,
+        "context": paths.by_state(curves.pair_labels(paths.contexts, pairs), **paired),
+        "separation": separation_table(paths, yardstick, chosen, progress),
+        "norms": curves.norms_table(identity),
+        "last_step": last_step_table(paths),
+        "relatedness": scores.relatedness_table(paths, paired),
+        "pair_accuracy": scores.pair_accuracy_table(paths, paired, chosen.seed),
+        "neighbour_accuracy": scores.neighbour_accuracy_table(paths, yardstick, chosen.seed),
+    }
 
 
 def _detailed(contexts: Contexts, limit: int, seed: int) -> list[int]:

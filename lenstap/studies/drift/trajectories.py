@@ -4,7 +4,6 @@ import math
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -13,14 +12,12 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from lenstap.core.errors import InputError
-from lenstap.instrument.hooks.taps import Taps
 from lenstap.instrument.model.anatomy import Anatomy
-from lenstap.instrument.model.running import run_trunk
 from lenstap.instrument.model.sites import state_sites
 from lenstap.instrument.text.words import Target
 from lenstap.probes.last_step import AffineNorm
 from lenstap.readers.contexts import Contexts
-from lenstap.studies.drift.word_batch import word_batches
+from lenstap.studies.drift.word_batch import WordBatch, word_batches
 
 #: Larger trajectories are kept in a temporary file.
 IN_MEMORY_BYTES = 2**30
@@ -65,53 +62,46 @@ class Trajectories:
 def trace(
     anatomy: Anatomy, contexts: Contexts, targets: Sequence[Target], pooling: str, progress: bool
 ) -> Trajectories:
-    # Texts that agree up to the word are run once, so their states are equal to the last bit.
+    # Texts that the model reads alike are run once, so their states are equal to the last bit.
     twins: dict[Target, list[int]] = {}
     for index, target in enumerate(targets):
-        twins.setdefault(Target(target.through_word, target.first, target.last), []).append(index)
+        twins.setdefault(target, []).append(index)
     owners, sites = list(twins.values()), state_sites(anatomy.n_layers)
     shape = (len(sites), len(targets), anatomy.d_model)
     states = _allocate(shape)
     one_token = pooling == "last" or all(target.first == target.last for target in targets)
     at_last = states if one_token else _allocate(shape)
     embedding, normalised, norm = _allocate(shape[1:]), _allocate(shape[1:]), None
-    seen: dict[str, tuple[Tensor, Tensor]] = {}
-
-    with (
-        Taps(anatomy, sites) as taps,
-        tqdm(total=len(targets), desc="Trajectories", unit="text", disable=not progress) as bar,
-    ):
-
-        def keep(site: str, grid: Tensor, **_: object) -> None:
-            seen[site] = batch.pooled_tokens(grid), batch.last_tokens(grid)
-
-        for site in sites:
-            taps.add_hook(site, partial(keep, site))
-        for number, batch in enumerate(word_batches(list(twins), pooling, anatomy.device)):
-            run_trunk(anatomy, batch.token_ids, batch.mask)
+    with tqdm(total=len(targets), desc="Trajectories", unit="text", disable=not progress) as bar:
+        for number, batch in enumerate(word_batches(anatomy, list(twins), pooling)):
+            seen = batch.read(sites)
             rows = [row for row, index in enumerate(batch.indices) for _ in owners[index]]
             into = [owner for index in batch.indices for owner in owners[index]]
-            for state, site in enumerate(sites):
-                tokens, last = seen[site]
+            for state, tokens in enumerate(seen.values()):
                 states[state, into] = batch.pool(tokens)[rows]
                 if at_last is not states:
-                    at_last[state, into] = last.float().cpu()[rows]
+                    at_last[state, into] = batch.last(tokens)[rows]
             _require_finite(anatomy, contexts, states[:, into], into)
-            looked_up = anatomy.embedding(batch.pooled_tokens(batch.token_ids)[None])[0]
-            if looked_up.shape[1] != anatomy.d_model:
-                raise InputError(
-                    f"{anatomy.name} has embeddings of width {looked_up.shape[1]} and states of "
-                    f"width {anatomy.d_model}, so identity is undefined"
-                )
-            embedding[into] = batch.pool(looked_up)[rows]
-            before_norm = seen[sites[-2]][0]
+            embedding[into] = batch.pool(_embeddings(anatomy, batch))[rows]
             if number == 0:
-                norm = AffineNorm.of(anatomy.final_norm, before_norm)
+                norm = AffineNorm.of(anatomy.final_norm, seen[sites[-2]])
             if norm is not None:
-                normalised[into] = batch.pool(norm.normalise(before_norm))[rows]
+                normalised[into] = batch.pool(norm.normalise(seen[sites[-2]]))[rows]
             bar.update(len(into))
     bare = None if norm is None else normalised
     return Trajectories(contexts, targets, states, at_last, embedding, bare, norm)
+
+
+def _embeddings(anatomy: Anatomy, batch: WordBatch) -> Tensor:
+    places = zip(batch.row.tolist(), batch.position.tolist(), strict=True)
+    token_ids = [batch.targets[row].token_ids[position] for row, position in places]
+    looked_up: Tensor = anatomy.embedding(torch.tensor([token_ids], device=anatomy.device))[0]
+    if looked_up.shape[1] != anatomy.d_model:
+        raise InputError(
+            f"{anatomy.name} has embeddings of width {looked_up.shape[1]} and states of "
+            f"width {anatomy.d_model}, so identity is undefined"
+        )
+    return looked_up
 
 
 def _require_finite(anatomy: Anatomy, contexts: Contexts, states: Tensor, rows: list[int]) -> None:

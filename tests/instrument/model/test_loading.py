@@ -95,7 +95,7 @@ def test_an_adapter_folder_comes_on_top_of_its_base(task, tmp_path):
 
     weights = load_file(folder / "adapter_model.safetensors")
     save_file(dict(list(weights.items())[1:]), folder / "adapter_model.safetensors")
-    with pytest.raises(lt.InputError, match="cannot load the adapter.*missing"):
+    with pytest.raises(lt.InputError, match=r"cannot load the adapter.*missing"):
         lt.load_model(folder)
     (tmp_path / "base").rename(tmp_path / "moved")
     with pytest.raises(lt.InputError, match="the base of the adapter"):

@@ -72,7 +72,7 @@ def test_the_compilers_stance_changes_only_for_a_compiled_model():
 @pytest.mark.parametrize("kind", [peft.PromptTuningConfig, peft.PrefixTuningConfig])
 def test_a_model_with_a_learned_prompt_is_not_studied_untuned(kind):
     model = peft.get_peft_model(tiny_model(), kind(task_type="CAUSAL_LM", num_virtual_tokens=3))
-    with pytest.raises(lt.InputError, match="(prompt|prefix) tuning.*untuned"):
+    with pytest.raises(lt.InputError, match=r"(prompt|prefix) tuning.*untuned"):
         lt.sweep(model, [1, 2], [3, 2], answers=(4, 5))
     with lt.watch(model.eval(), norms := lt.Norms(), states=[-1]):
         tuned = model(random_tokens(1), output_hidden_states=True).hidden_states[-1]

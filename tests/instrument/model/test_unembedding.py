@@ -113,7 +113,7 @@ def test_no_head_is_refused(make):
 
 
 def test_where_logits_are_read():
-    with pytest.raises(lt.InputError, match="exactly one mask token.*one has 2"):
+    with pytest.raises(lt.InputError, match=r"exactly one mask token.*one has 2"):
         read_position(Anatomy.of(tiny_model("bert")), [4, 9, 4], mask_token_id=4)
     model, tokens = tiny_model(head=CLASSES, pad_token_id=0), [5, 6, 7, 0, 0]
     anatomy = Anatomy.of(model)
