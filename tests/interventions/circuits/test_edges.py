@@ -169,7 +169,7 @@ def test_bad_arguments_name_their_cause(change, reason):
 def test_edges_inside_a_patch_are_refused():
     model = tiny_model()
     with (
-        lt.patch(model, "blocks.0.attn.hook_z", 0.0),
+        lt.patch(model, "blocks.0.attn.hook_z", torch.zeros(())),
         pytest.raises(lt.InputError, match="open patch"),
     ):
         lt.edges(model, **TASK)
