@@ -20,8 +20,11 @@ _HOMES = {
     "Capture": "instrument.store.capture",
     "CircuitResult": "interventions.circuits.circuit",
     "Context": "probes.context",
+    "Contexts": "readers.contexts",
+    "Corpus": "readers.corpus",
     "CorpusResult": "studies.corpus.probes",
     "DamagedRunError": "instrument.store.format",
+    "Decisions": "studies.decisions.scoring",
     "DriftTracker": "studies.tracking",
     "EdgesResult": "interventions.circuits.edges",
     "ExplainableVariance": "probes.explainable_variance",
@@ -38,10 +41,15 @@ _HOMES = {
     "Norms": "probes.norms",
     "Observer": "instrument.observer",
     "Probe": "probes.probe",
+    "Result": "core.result",
     "RogueDimensions": "probes.anisotropy",
+    "Run": "instrument.store.run",
     "SelfSimilarity": "probes.context",
     "Separation": "probes.separation",
     "Source": "instrument.observer",
+    "SweepResult": "interventions.sweeps.sweep",
+    "Tokens": "probes.tokens",
+    "Watch": "instrument.watch.watch",
     "Windowed": "probes.splitting",
     "WithoutSinks": "probes.splitting",
     "WordInContext": "instrument.text.words",
@@ -61,6 +69,7 @@ _HOMES = {
     "patch": "interventions.patch",
     "read_contexts": "readers.contexts",
     "read_corpus": "readers.corpus",
+    "read_prompt_pairs": "readers.prompt_pairs",
     "save": "report.saving",
     "score_decisions": "studies.decisions.scoring",
     "show": "report.notebook",
@@ -73,6 +82,7 @@ if TYPE_CHECKING:
     from lenstap.core.errors import InputError as InputError
     from lenstap.core.errors import LenstapError as LenstapError
     from lenstap.core.errors import LenstapWarning as LenstapWarning
+    from lenstap.core.result import Result as Result
     from lenstap.instrument.memory.estimate import estimate_memory as estimate_memory
     from lenstap.instrument.memory.profile import Memory as Memory
     from lenstap.instrument.model.adapting import adapt as adapt
@@ -82,14 +92,17 @@ if TYPE_CHECKING:
     from lenstap.instrument.observer import Source as Source
     from lenstap.instrument.store.capture import Capture as Capture
     from lenstap.instrument.store.format import DamagedRunError as DamagedRunError
+    from lenstap.instrument.store.run import Run as Run
     from lenstap.instrument.store.run import load as load
     from lenstap.instrument.text.words import WordInContext as WordInContext
+    from lenstap.instrument.watch.watch import Watch as Watch
     from lenstap.instrument.watch.watch import watch as watch
     from lenstap.interventions.circuits.circuit import CircuitResult as CircuitResult
     from lenstap.interventions.circuits.circuit import circuit as circuit
     from lenstap.interventions.circuits.edges import EdgesResult as EdgesResult
     from lenstap.interventions.circuits.edges import edges as edges
     from lenstap.interventions.patch import patch as patch
+    from lenstap.interventions.sweeps.sweep import SweepResult as SweepResult
     from lenstap.interventions.sweeps.sweep import sweep as sweep
     from lenstap.probes.anisotropy import Anisotropy as Anisotropy
     from lenstap.probes.anisotropy import RogueDimensions as RogueDimensions
@@ -107,8 +120,12 @@ if TYPE_CHECKING:
     from lenstap.probes.splitting import Grouped as Grouped
     from lenstap.probes.splitting import Windowed as Windowed
     from lenstap.probes.splitting import WithoutSinks as WithoutSinks
+    from lenstap.probes.tokens import Tokens as Tokens
+    from lenstap.readers.contexts import Contexts as Contexts
     from lenstap.readers.contexts import read_contexts as read_contexts
+    from lenstap.readers.corpus import Corpus as Corpus
     from lenstap.readers.corpus import read_corpus as read_corpus
+    from lenstap.readers.prompt_pairs import read_prompt_pairs as read_prompt_pairs
     from lenstap.report.notebook import show as show
     from lenstap.report.saving import save as save
     from lenstap.studies.capture import capture_corpus as capture_corpus
@@ -117,6 +134,7 @@ if TYPE_CHECKING:
     from lenstap.studies.corpus.probes import CorpusResult as CorpusResult
     from lenstap.studies.corpus.study import corpus as corpus
     from lenstap.studies.decisions.experiment import decide as decide
+    from lenstap.studies.decisions.scoring import Decisions as Decisions
     from lenstap.studies.decisions.scoring import score_decisions as score_decisions
     from lenstap.studies.drift.comparison import compare_models as compare_models
     from lenstap.studies.drift.study import drift as drift

@@ -4,8 +4,10 @@ import math
 import re
 import unicodedata
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-import pandas as pd
+if TYPE_CHECKING:  # --help loads this module.
+    import pandas as pd
 
 # Joiners are part of ordinary spelling in Persian, in Indic scripts and in emoji.
 _JOINERS = "\u200c\u200d"
@@ -45,7 +47,7 @@ class Column:
     numeric: bool
 
 
-def columns_of(frame: pd.DataFrame, *, rows: int, width: int) -> list[Column]:
+def columns_of(frame: "pd.DataFrame", *, rows: int, width: int) -> list[Column]:
     """The first `rows` rows, with no cell over `width` characters."""
     if any(name is not None for name in frame.index.names):
         frame = frame.reset_index()
@@ -59,7 +61,7 @@ def columns_of(frame: pd.DataFrame, *, rows: int, width: int) -> list[Column]:
     ]
 
 
-def _cells(column: pd.Series) -> list[str]:
+def _cells(column: "pd.Series") -> list[str]:
     """One column shares its number of decimals, so that the points line up."""
     values = [None if gap else v for v, gap in zip(column.tolist(), column.isna(), strict=True)]
     sizes = [abs(v) for v in values if isinstance(v, float) and math.isfinite(v)]
