@@ -6,14 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lenstap.core.devices import to_device as to_device
 from lenstap.instrument.model.anatomy import Anatomy
-
-
-def to_device(values: Tensor, device: torch.device) -> Tensor:
-    """Move a small tensor without waiting for the device."""
-    if device.type == "cuda" and values.device.type == "cpu":
-        return values.contiguous().pin_memory().to(device, non_blocking=True)
-    return values.to(device)
 
 
 def pad_right(

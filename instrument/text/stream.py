@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from lenstap.core.devices import to_device
 from lenstap.core.errors import InputError, require_count
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.running import run_trunk
-from lenstap.instrument.text.batching import by_length, pad_right, padded_width, to_device
+from lenstap.instrument.text.batching import by_length, pad_right, padded_width
 from lenstap.instrument.text.chat import Chat, render
 from lenstap.instrument.text.encoding import encode, encode_after, special_tokens
 

@@ -8,6 +8,7 @@ import click
 from lenstap.cli import options
 from lenstap.cli.options import ModelChoice
 from lenstap.cli.output import Output
+from lenstap.cli.terminal import say
 from lenstap.core.errors import InputError
 from lenstap.studies.decisions.systems import CHOICE, GENERATION, import_system, require_systems
 from lenstap.studies.decisions.task import EXAMPLES, TASKS, read_task
@@ -39,6 +40,7 @@ def command() -> None:
 @_task
 @_labels
 @_price
+@options.columns
 @options.skip_bad_rows
 @options.output
 def score(file: Path, price: tuple[str, ...], out: Output, **reading: Any) -> None:
@@ -64,6 +66,12 @@ def score(file: Path, price: tuple[str, ...], out: Output, **reading: Any) -> No
     type=options.INPUT,
     metavar="FILE",
     help=f"Labelled messages to show in the prompt; {EXAMPLES} has one for each task's intents.",
+)
+@options.columns
+@click.option(
+    "--answer-prefix",
+    metavar="TEXT",
+    help="Begin every answer for the model, as with 'Label:'.  [default: only without a chat]",
 )
 @click.option(
     "--label-length",
@@ -98,9 +106,10 @@ def run(
     """Have one model label the messages in FILE, by fixed choice and by generation.
 
     FILE has the columns text and label (or category), and optionally id and group. builtin:pairs
-    stands for twelve contrasting pairs. An interrupted run resumes when it is repeated.
+    stands for twelve contrasting pairs. An interrupted run resumes when it is repeated, and
+    asks again where a --system failed.
     """
-    reading = {name: settings.pop(name) for name in ("task", "labels", "examples")}
+    reading = {name: settings.pop(name) for name in ("task", "labels", "examples", "columns")}
     task = read_task(file, **reading, skip_bad_rows=settings["skip_bad_rows"])
     systems = {name: import_system(target) for name, target in _by_name("--system", system).items()}
     require_systems(systems)
@@ -116,7 +125,11 @@ def run(
 
     network, tokenizer = model.load()
     settings |= {"systems": systems, "prices": prices, "checkpoint": out.work_folder()}
-    out.finish(decide(network, task, tokenizer=tokenizer, progress=out.progress, **settings))
+    result = decide(network, task, tokenizer=tokenizer, progress=out.progress, **settings)
+    failed = result.predictions.dropna(subset="error")["system"].isin(list(systems)).any()
+    out.finish(result, keep_work=failed)
+    if failed:
+        say("Repeat the command to ask again where a system failed; the other answers are kept.")
 
 
 def _by_name(option: str, values: tuple[str, ...]) -> dict[str, str]:

@@ -26,7 +26,7 @@ def test_run_with_a_system_from_a_file_then_score_its_predictions(tmp_path, monk
         *("--system", "mine=mine.py:first", "--price", "mine=2,9"),
     )
     assert ran.exit_code == 0, ran.output
-    assert "chance among 4 labels is 25.0%" in ran.stdout
+    assert "always giving the commonest label (25.0%)" in ran.stdout
     out = tmp_path / "out" / "decide-run"
     scores = pd.read_csv(out / "scores.csv", index_col="system")
     assert scores.index.tolist() == ["choice", "generation", "mine"]

@@ -8,7 +8,7 @@ from typing import Any
 
 from lenstap.readers.delimited import unescape
 from lenstap.readers.rows import Row
-from lenstap.readers.table import Table, as_table
+from lenstap.readers.table import Columns, Table, as_table
 from lenstap.studies.decisions.task import require_allowed
 
 # How many of each column's unit make a second.
@@ -38,10 +38,10 @@ class Prediction:
 
 
 def read_predictions(
-    source: Any, allowed: Mapping[str, str], *, skip_bad_rows: bool = False
+    source: Any, allowed: Mapping[str, str], columns: Columns | None, *, skip_bad_rows: bool = False
 ) -> tuple[list[Prediction], list[str]]:
     """The predictions and their caveats. Messages match by id, else by text, else by order."""
-    table = as_table(source, ("system", "label", "prediction"), _OPTIONAL)
+    table = as_table(source, ("system", "label", "prediction"), _OPTIONAL, columns)
     if _is_saved_by_lenstap(source, table):
         table = replace(table, rows=tuple(map(_unescaped, table.rows)))
     key = next((column for column in ("id", "text") if column in table.columns), None)

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
+from lenstap.core.devices import to_device
 from lenstap.instrument.hooks.reading import read_sites
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.rounding import is_rounding, relative_error
 from lenstap.instrument.model.running import final_state, run_trunk
-from lenstap.instrument.text.batching import to_device
 from lenstap.studies.decisions.prompts import Tokens
 
 _ROOT = -1

@@ -7,7 +7,7 @@ from typing import Any
 from lenstap.core.errors import InputError
 from lenstap.instrument.text.chat import Chat, render
 from lenstap.instrument.text.encoding import encode, encode_after
-from lenstap.studies.decisions.task import Message, Task
+from lenstap.studies.decisions.task import Task
 
 Tokens = tuple[int, ...]
 
@@ -30,18 +30,23 @@ class Prompts:
     template: str
 
 
-def build_prompts(task: Task, tokenizer: Any, *, bos: bool | None, end_ids: Any) -> Prompts:
+def build_prompts(
+    task: Task, tokenizer: Any, *, bos: bool | None, end_ids: Any, answer_prefix: str | None
+) -> Prompts:
     """`end_ids` is what the model's generation config says: an id, a list or None."""
     chat = bool(getattr(tokenizer, "chat_template", None))
     if chat and bos is None:
         bos = False  # A chat template holds its own.
+    prefix = (answer_prefix or "").rstrip() or ("" if chat else "Label:")
+    gap = " " if prefix else ""
 
     def prompt(text: str) -> str:
         instruction = _instruction(task.labels)
         if chat:
-            return _chat(tokenizer, instruction, task.examples, text)
-        shown = "".join(f"Message: {e.text}\nLabel: {e.label}\n\n" for e in task.examples)
-        return f"{instruction}\n\n{shown}Message: {text}\nLabel:"
+            said = [part for e in task.examples for part in (e.text, prefix + gap + e.label)]
+            return _chat(tokenizer, instruction, [*said, text]) + prefix
+        shown = "".join(f"Message: {e.text}\n{prefix} {e.label}\n\n" for e in task.examples)
+        return f"{instruction}\n\n{shown}Message: {text}\n{prefix}"
 
     def tokens(text: str) -> Tokens:
         return tuple(encode(tokenizer, text, bos=bos))
@@ -50,7 +55,7 @@ def build_prompts(task: Task, tokenizer: Any, *, bos: bool | None, end_ids: Any)
     ends = [tokenizer.eos_token_id, *(end_ids if isinstance(end_ids, list) else [end_ids])]
     if chat:
         ends = [token for token in (_turn_end(tokenizer), *ends) if token is not None]
-        answers = [(*encode_after(tokenizer, template, label), *ends[:1]) for label in task.labels]
+        answers = [(*encode_after(tokenizer, template, gap + x), *ends[:1]) for x in task.labels]
     else:
         answers = [tuple(encode_after(tokenizer, template, f" {label}\n")) for label in task.labels]
     if len(set(answers)) < len(answers):
@@ -64,8 +69,7 @@ def _instruction(labels: Mapping[str, str]) -> str:
     return f"{_INSTRUCTION}\n\n" + "\n".join(lines)
 
 
-def _chat(tokenizer: Any, instruction: str, examples: Sequence[Message], text: str) -> str:
-    said = [*(part for example in examples for part in (example.text, example.label)), text]
+def _chat(tokenizer: Any, instruction: str, said: Sequence[str]) -> str:
     turns = [(("user", "assistant")[index % 2], part) for index, part in enumerate(said)]
     try:
         return render(tokenizer, Chat((("system", instruction), *turns)))

@@ -14,7 +14,8 @@ import pandas as pd
 from lenstap.core.errors import InputError
 from lenstap.core.result import Result
 from lenstap.instrument.model.provenance import make_manifest
-from lenstap.studies.decisions import statistics
+from lenstap.readers.table import Columns
+from lenstap.studies.decisions import baselines, statistics
 from lenstap.studies.decisions.predictions import Prediction, read_predictions
 from lenstap.studies.decisions.task import read_labels
 
@@ -72,6 +73,9 @@ _FEW_MESSAGES = 50
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Decisions(Result):
     kind = "decisions"
+    #: system, n, accuracy (normalised), low, high, its commonest answer, and the test against a
+    #: constant answer. From `decide`, also the corrected choice and `label_probability`.
+    summary: pd.DataFrame
     #: system, n, accuracy, validity, normalised_accuracy, their intervals, latency and cost
     scores: pd.DataFrame
     #: Each answer and how it was judged. `score_decisions` reads this table too.
@@ -84,7 +88,7 @@ class Decisions(Result):
     paired: pd.DataFrame
     #: system, n, confidence, accuracy
     calibration: pd.DataFrame
-    #: From `decide` alone: id, label, log_probability, n_tokens
+    #: From `decide` alone: id, label, log_probability, n_tokens, corrected
     label_scores: pd.DataFrame | None = None
     #: From `decide` alone: state, site, separation, accuracy, and their intervals
     readout: pd.DataFrame | None = None
@@ -96,6 +100,7 @@ def score_decisions(
     task: str | None = None,
     labels: Any = None,
     prices: Prices | None = None,
+    columns: Columns | None = None,
     skip_bad_rows: bool = False,
 ) -> Decisions:
     """Score a file, DataFrame or list of dicts with `system`, `label` and `prediction`.
@@ -108,13 +113,14 @@ def score_decisions(
         prices: For each system, of a million input and of a million output tokens.
     """
     allowed = read_labels(labels, task)
-    rows, caveats = read_predictions(predictions, allowed, skip_bad_rows=skip_bad_rows)
+    rows, caveats = read_predictions(predictions, allowed, columns, skip_bad_rows=skip_bad_rows)
     names = list(allowed) or sorted({row.label for row in rows})
     prices = checked_prices(prices, [row.system for row in rows])
     tables, notes = score(rows, names, prices)
     settings = {"labels": names, "normalisation": NORMALISATION, "prices": prices}
     manifest = make_manifest(None, [astuple(row) for row in rows], **settings)
-    return Decisions(**tables, manifest=manifest, caveats=(*caveats, *notes))
+    summary = baselines.summary(tables["predictions"])
+    return Decisions(**tables, summary=summary, manifest=manifest, caveats=(*caveats, *notes))
 
 
 def checked_prices(prices: Prices | None, systems: Sequence[str]) -> Prices:

@@ -17,7 +17,7 @@ def wilson_interval(right: int, n: int) -> tuple[float, float]:
 
 def mcnemar_p(only_a: int, only_b: int) -> float:
     """Exact and two-sided, from the messages that just one of two systems got right."""
-    return float(binomtest(only_a, only_a + only_b).pvalue) if only_a + only_b else 1.0
+    return float(binomtest(int(only_a), int(only_a + only_b)).pvalue) if only_a + only_b else 1.0
 
 
 def difference_interval(only_a: int, only_b: int, n: int) -> tuple[float, float]:

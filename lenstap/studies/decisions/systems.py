@@ -20,12 +20,20 @@ from lenstap.studies.decisions.task import Message
 System = Callable[[str, dict[str, str]], Any]
 
 CHOICE, GENERATION = "choice", "generation"
+#: Rows of the summary that are no systems of their own.
+CORRECTED, CONSTANT = "corrected choice", "constant answer"
 
 
 def require_systems(systems: Mapping[str, System]) -> None:
     """A mistake that would fail on every message is better found before the first."""
     for name, system in systems.items():
-        if not isinstance(name, str) or name.strip() in ("", CHOICE, GENERATION):
+        if not isinstance(name, str) or name.strip() in (
+            "",
+            CHOICE,
+            GENERATION,
+            CORRECTED,
+            CONSTANT,
+        ):
             raise InputError(f"a system cannot be named {name!r}; choose another name")
         try:
             inspect.signature(system).bind("", {})

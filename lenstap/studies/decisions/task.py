@@ -9,7 +9,7 @@ from typing import Any
 
 from lenstap.core.errors import InputError, require_choice
 from lenstap.readers.rows import Row
-from lenstap.readers.table import as_any_table, as_table
+from lenstap.readers.table import Columns, as_any_table, as_table
 
 #: The article's tasks, and how many of the intents in data/intents.csv each has.
 TASKS = {"four-way": 4, "eight-way": 8}
@@ -44,13 +44,14 @@ def read_task(
     task: str | None = None,
     labels: Any = None,
     examples: Any = None,
+    columns: Columns | None = None,
     skip_bad_rows: bool = False,
 ) -> Task:
     """A named task picks its own messages out of `source`. Otherwise all of them are used."""
     if _names(source, PAIRS) and task is None and labels is None:
         task = "four-way"
     allowed = read_labels(labels, task)
-    messages, caveats = _read(source, allowed, pick=task is not None, skip=skip_bad_rows)
+    messages, caveats = _read(source, allowed, columns, pick=task is not None, skip=skip_bad_rows)
     allowed = allowed or dict.fromkeys(sorted({message.label for message in messages}), "")
     if len(allowed) < 2:
         raise InputError(f"a choice needs two labels or more; got only {next(iter(allowed))!r}")
@@ -67,7 +68,7 @@ def read_task(
     shots: list[Message] = []
     if examples is not None:
         pick = task is not None or _names(examples, EXAMPLES)
-        shots, notes = _read(examples, allowed, pick=pick, skip=skip_bad_rows)
+        shots, notes = _read(examples, allowed, columns, pick=pick, skip=skip_bad_rows)
         shown = {shot.text.casefold() for shot in shots}
         if leaked := sum(message.text.casefold() in shown for message in messages):
             notes.append(f"{leaked} of the messages are also examples, which inflates accuracy.")
@@ -102,15 +103,16 @@ def require_allowed(row: Row, label: str, allowed: Mapping[str, str]) -> None:
 
 
 def _read(
-    source: Any, allowed: Mapping[str, str], *, pick: bool, skip: bool
+    source: Any, allowed: Mapping[str, str], columns: Columns | None, *, pick: bool, skip: bool
 ) -> tuple[list[Message], list[str]]:
     caveats = []
     if _names(source, PAIRS) or _names(source, EXAMPLES):
         name = str(source).removeprefix("builtin:")
         caveats.append(f"The built-in {name} were written for lenstap and are model-labelled.")
-        source = _DATA / f"{name}.csv"
-    table = as_any_table(source, [("text", name) for name in _LABEL_COLUMNS], ("id", "group"))
-    column = next(name for name in _LABEL_COLUMNS if name in table.columns)
+        source, columns = _DATA / f"{name}.csv", None
+    names = [name for name in _LABEL_COLUMNS if name in (columns or {})] or _LABEL_COLUMNS
+    table = as_any_table(source, [("text", name) for name in names], ("id", "group"), columns)
+    column = next(name for name in names if name in table.columns)
     numbers = {id(row): number for number, row in enumerate(table.rows, 1)}
     parse = partial(_message, column, {} if pick else allowed, numbers, set())
     messages, skipped = table.parse(parse, skip_bad_rows=skip)

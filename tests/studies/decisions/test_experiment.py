@@ -40,14 +40,14 @@ def prompt_ids(result, tokenizer, text):
 
 
 @torch.no_grad()
-def assert_equals_naive(result, model, tokenizer, chat=False):
+def assert_equals_naive(result, model, tokenizer, chat=False, gap=""):
     """One whole forward for each label, and for each generated token."""
     scores = result.label_scores.set_index(["id", "label"])["log_probability"]
     generated = result.predictions.query("system == 'generation'")["prediction"]
     for number, (text, found) in enumerate(zip(TEXTS, generated, strict=True), 1):
         prompt = prompt_ids(result, tokenizer, text)
         for label in LABELS:
-            answer = tokenizer(f"{label}<|endoftext|>" if chat else f" {label}\n")["input_ids"]
+            answer = tokenizer(f"{gap}{label}<|endoftext|>" if chat else f" {label}\n")["input_ids"]
             logits = model(torch.tensor([prompt + answer], device=model.device)).logits[0]
             each = logits[len(prompt) - 1 : -1].log_softmax(-1)[range(len(answer)), answer]
             assert scores[str(number), label] == pytest.approx(each.sum().item(), abs=1e-3)
@@ -212,6 +212,39 @@ def test_an_interrupted_run_repeats_no_finished_work(tmp_path, monkeypatch):
     )
     other = run(roomy(seed=1), **settings)
     assert not other.label_scores.equals(resumed.label_scores)
+
+
+def test_a_resumed_run_asks_again_only_where_a_system_failed(tmp_path):
+    asked, down = [], {TEXTS[1], TEXTS[4]}
+
+    def hosted(text, labels):
+        asked.append(text)
+        if text in down:
+            raise TimeoutError("no reply")
+        return "bank"
+
+    model, settings = roomy(), {"checkpoint": tmp_path, "generate": False}
+    for expected, failures in [(TEXTS, 2), ([TEXTS[1], TEXTS[4]], 1), ([TEXTS[4]], 0), ([], 0)]:
+        asked.clear()
+        with warnings.catch_warnings(action="ignore"):
+            result = run(model, systems={"hosted": hosted}, **settings)
+        own = result.predictions.query("system == 'hosted'")
+        assert (asked, own["error"].count(), own["text"].tolist()) == (expected, failures, TEXTS)
+        down.discard(TEXTS[1] if failures == 2 else TEXTS[4])
+
+
+def test_an_answer_prefix_opens_the_answer_and_each_examples():
+    model, tokenizer = roomy(), tiny_tokenizer(chat_template=CHAT)
+    examples = [{"text": "lead", "label": "bank"}]
+    result = run(model, tokenizer, answer_prefix="Label: ", examples=examples)
+    assert "assistant: Label: bank<|endoftext|>" in result.manifest["prompt"]
+    assert result.manifest["prompt"].endswith("assistant:\nLabel:")
+    assert_equals_naive(result, model, tokenizer, chat=True, gap=" ")
+
+
+def test_an_encoder_is_refused():
+    with pytest.raises(lt.InputError, match="cannot write a label"):
+        run(tiny_model("bert"))
 
 
 def test_an_edited_system_is_asked_afresh(tmp_path):

@@ -3,10 +3,9 @@ import math
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import stats
 
 import lenstap as lt
-from lenstap.studies.decisions import statistics
+from lenstap.studies.decisions import baselines, statistics
 from lenstap.studies.decisions.scoring import Vocabulary
 
 REVERTED, REFUND = "reverted_card_payment?", "request_refund"
@@ -81,16 +80,18 @@ def test_labels_that_normalise_alike_are_never_guessed():
 
 
 @pytest.mark.parametrize(("right", "n"), [(0, 7), (3, 10), (159, 160), (24, 24)])
-def test_wilson_interval_equals_scipys(right, n):
-    expected = stats.binomtest(right, n).proportion_ci(method="wilson")
-    assert statistics.wilson_interval(right, n) == pytest.approx(tuple(expected))
+def test_wilsons_ends_are_the_shares_that_lie_two_errors_from_the_count(right, n):
+    low, high = statistics.wilson_interval(right, n)
+    assert low <= right / n <= high and low < high
+    for end in (low, high):
+        assert (right / n - end) ** 2 == pytest.approx(1.959964**2 * end * (1 - end) / n, abs=1e-7)
 
 
 def test_the_paired_test_matches_messages_by_id():
     a, b = graded("x", [1] * 30 + [0] * 10), graded("y", [0] * 12 + [1] * 21 + [0] * 7)
     test = lt.score_decisions(a + b[::-1], labels=["a", "b"]).paired.iloc[0]
     assert (test["only_a"], test["only_b"], test["difference"]) == (12, 3, 9 / 40)
-    assert test["p"] == pytest.approx(stats.binomtest(3, 15).pvalue)
+    assert test["p"] == pytest.approx(2 * sum(math.comb(15, k) for k in range(4)) / 2**15)
     assert 0 < test["low"] < test["difference"] < test["high"]
 
 
@@ -190,3 +191,43 @@ def test_saved_predictions_that_look_like_formulas_score_the_same(tmp_path):
     theirs = tmp_path / "theirs.csv"
     theirs.write_text("system,label,prediction\nmine,-ve,'-ve\n")
     assert not lt.score_decisions(theirs, labels=labels).predictions.valid.any()
+
+
+def test_a_system_is_tested_against_the_hardest_constant_answer():
+    truth = "a" * 20 + "b" * 20
+    everything = [
+        *rows("stuck", [(label, "A.") for label in truth], id=range(40)),
+        *rows("good", zip(truth, "a" * 20 + "b" * 12 + "a" * 8, strict=True), id=range(40)),
+    ]
+    table = lt.score_decisions(everything).summary.set_index("system")
+    assert table["accuracy"].to_dict() == {"stuck": 0.5, "good": 0.8, "constant answer": 0.5}
+    assert table.loc["stuck", ["p", "commonest", "commonest_share"]].tolist() == [1, "a", 1]
+    # Against "b" it wins 20 and loses 8; against "a" it would be 12 to 0. Holm doubles it.
+    assert table["p"]["good"] == pytest.approx(4 * sum(math.comb(28, k) for k in range(9)) / 2**28)
+
+
+@pytest.mark.parametrize(("signal", "least", "most"), [(4, 0.95, 1), (0, 0.15, 0.35)])
+def test_correcting_for_the_prior_uncovers_a_signal_and_invents_none(signal, least, most):
+    truth, names = np.arange(200) % 4, np.array(list("abcd"))
+    scores = np.random.default_rng(0).normal(size=(200, 4)) - [20, 40, 40, 40]
+    scores[np.arange(200), truth] += signal
+    chosen = zip(names[truth], names[scores.argmax(1)], strict=True)
+    predictions = lt.score_decisions(rows("choice", chosen, id=range(200))).predictions
+    label_scores = pd.DataFrame(
+        {
+            "id": predictions["id"].repeat(4).to_numpy(),
+            "label": np.tile(names, 200),
+            "log_probability": scores.flatten(),
+        }
+    )
+    table = baselines.summary(predictions, baselines.with_priors(label_scores, per_token=False))
+    choice, corrected, _ = table.itertuples()
+    assert (choice.accuracy, choice.commonest_share) == (0.25, 1)
+    assert choice.label_probability == pytest.approx(np.exp(scores).sum(1).mean())
+    assert least <= corrected.accuracy <= most and (corrected.p < 0.05) == bool(signal)
+
+
+def test_predictions_under_other_column_names():
+    theirs = [{"model": "x", "gold": "a", "label": "b"}, {"model": "x", "gold": "b", "label": "b"}]
+    columns = {"system": "model", "label": "gold", "prediction": "label"}
+    assert lt.score_decisions(theirs, columns=columns).scores["accuracy"].tolist() == [0.5]

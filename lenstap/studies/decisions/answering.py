@@ -1,0 +1,103 @@
+"""Asking each system about every message, resumably."""
+
+import json
+import time
+from collections.abc import Callable, Sequence
+from itertools import count
+from typing import Any
+
+import pandas as pd
+import torch
+
+from lenstap.core.errors import warn
+from lenstap.interventions.engine.journal import Journal
+from lenstap.studies.decisions.local import LocalModel
+from lenstap.studies.decisions.predictions import Prediction
+from lenstap.studies.decisions.prompts import Prompts
+from lenstap.studies.decisions.systems import CHOICE, GENERATION, System, ask, code_of
+from lenstap.studies.decisions.task import Task
+
+
+class Answering:
+    """Each system's predictions, in the order of the messages."""
+
+    def __init__(
+        self, task: Task, prompts: Prompts, local: LocalModel, journal: Journal, batch_size: int
+    ) -> None:
+        self._task, self._prompts, self._local = task, prompts, local
+        self._journal, self._batch_size = journal, batch_size
+
+    def choices(self, *, per_token: bool) -> tuple[list[Prediction], pd.DataFrame]:
+        labels, lengths = list(self._task.labels), list(map(len, self._prompts.answers))
+        answers = self._answers(CHOICE, lambda b: self._local.label_log_probabilities(b).tolist())
+        rows, label_scores = [], []
+        for index, (sums, seconds) in enumerate(answers):
+            scores = torch.tensor(sums).double() / (torch.tensor(lengths) if per_token else 1)
+            best = scores.softmax(0).max(0)
+            answer = {"prediction": labels[best.indices], "confidence": float(best.values)}
+            if best.values.isnan():
+                answer = {"prediction": "", "error": "the model's logits are not finite"}
+            rows.append(self._row(CHOICE, index, latency=seconds, output_tokens=0, **answer))
+            label_scores += [(rows[-1].id, *s) for s in zip(labels, sums, lengths, strict=True)]
+        columns = ["id", "label", "log_probability", "n_tokens"]
+        return rows, pd.DataFrame(label_scores, columns=columns)
+
+    def generations(self, limit: int) -> list[Prediction]:
+        answers = self._answers(GENERATION, self._local.generate, limit)
+        return [
+            self._row(GENERATION, index, prediction=text, latency=seconds, output_tokens=tokens)
+            for index, ((text, tokens), seconds) in enumerate(answers)
+        ]
+
+    def others(self, name: str, system: System) -> list[Prediction]:
+        """Each run asks once where no answer is saved, or where the saved one is a failure."""
+        messages, labels = self._task.messages, self._task.labels
+        about = [code_of(system), [(m.id, m.label) for m in messages]]
+        answers: dict[int, Prediction] = {}
+        asked: set[int] = set()
+
+        def asking(index: int) -> object:
+            asked.add(index)
+            return vars(ask(name, system, messages[index], labels))
+
+        # A saved unit never changes, so each further try at the failures is saved beside it.
+        todo, tries = list(range(len(messages))), count()
+        while todo:
+            saved = self._remembered(name, asking, todo, [*about, next(tries)])
+            answers |= {i: Prediction(**fields) for i, fields in zip(todo, saved, strict=True)}
+            todo = [index for index in todo if answers[index].error and index not in asked]
+        rows = list(answers.values())
+        if errors := [row.error for row in rows if row.error]:
+            warn(f"{name} failed on {len(errors)} of {len(rows)} messages, first with {errors[0]}")
+        return rows
+
+    def _answers(
+        self, name: str, answer: Callable[[list[int]], Sequence[Any]], *settings: object
+    ) -> list[tuple[Any, float]]:
+        """Each message's answer, and its share of its batch's time."""
+
+        def timed(batch: list[int]) -> list[tuple[int, Any, float]]:
+            start, answers = time.perf_counter(), answer(batch)
+            seconds = (time.perf_counter() - start) / len(batch)
+            return [(i, value, seconds) for i, value in zip(batch, answers, strict=True)]
+
+        saved = self._remembered(name, timed, self._local.batches(name, self._batch_size), settings)
+        return [(value, t) for _, value, t in sorted(row for batch in saved for row in batch)]
+
+    def _remembered(
+        self, name: str, compute: Callable[[Any], object], units: Sequence[Any], settings: object
+    ) -> list[Any]:
+        """The journal keeps tensors, so each unit's JSON goes into it as bytes."""
+        experiment = [name, settings, self._prompts.tokens, self._prompts.answers]
+        saved = self._journal.map(
+            lambda unit: torch.tensor(list(json.dumps(compute(unit)).encode()), dtype=torch.uint8),
+            list(units),
+            experiment=experiment,
+            label=name,
+        )
+        return [json.loads(data.numpy().tobytes()) for data in saved]
+
+    def _row(self, system: str, index: int, **answer: Any) -> Prediction:
+        message, n_tokens = self._task.messages[index], len(self._prompts.tokens[index])
+        about = (system, message.id, message.text, message.label)
+        return Prediction(*about, input_tokens=n_tokens, **answer)
