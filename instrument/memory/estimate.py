@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
@@ -10,19 +10,20 @@ from typing import Any, Literal
 import numpy as np
 import torch
 import torch.nn.functional as F
+import transformers
 from numpy.typing import NDArray
 from torch.overrides import TorchFunctionMode
-from transformers import AutoModelForCausalLM, PreTrainedConfig, masking_utils
+from transformers import PreTrainedConfig, masking_utils
 from transformers.initialization import no_init_weights
 
 from lenstap.core.errors import InputError, LenstapError, first_line, require_choice
 from lenstap.core.units import DTYPES, parse_size
 from lenstap.instrument.hooks import private
 from lenstap.instrument.memory.profile import Memory, MemoryResult
-from lenstap.instrument.memory.workload import Workload
+from lenstap.instrument.memory.workload import Workload, import_peft
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.architectures import architecture_of
-from lenstap.instrument.model.loading import load_config
+from lenstap.instrument.model.loading import _head, adapter_settings, load_config
 from lenstap.instrument.model.provenance import make_manifest
 from lenstap.instrument.observer import Source
 
@@ -60,6 +61,9 @@ def estimate_memory(
     optimizer: Literal["adamw", "fused-adamw", "sgd", "none"] = "adamw",
     checkpointing: bool = False,
     autocast: str | torch.dtype | None = None,
+    lora: int | None = None,
+    lora_targets: str | Sequence[str] = (),
+    freeze: str | Sequence[str] = (),
     sublayers: bool = False,
     device: str = "cuda",
     card: str | int | None = None,
@@ -72,8 +76,11 @@ def estimate_memory(
         lt.estimate_memory("gpt2", batch=8, length=1024, card="24GiB").largest_batch
 
     Args:
-        model: A hub name, a folder, a config.json or a config.
+        model: A hub name, a folder, a config.json or a config. A LoRA adapter trains on its base.
         mode: "inference" keeps the cache and all logits; "generate" only the last position's.
+        lora: The rank of LoRA adapters, which then train in place of the model.
+        lora_targets: The ends of the adapted modules' names, or "all-linear". By default peft's.
+        freeze: Shell patterns for layers of the table ("blocks.[0-7]") or for parameters' names.
         device: Whose kernels to assume, "cuda" or "cpu".
         card: A size such as "24GiB", for which to find the largest batch.
         headroom: The share of the card left for the CUDA context and fragmentation.
@@ -91,10 +98,15 @@ def estimate_memory(
         optimizer=optimizer,
         checkpointing=checkpointing,
         autocast=None if autocast is None else _name(autocast),
+        lora=lora,
+        lora_targets=lora_targets,
+        freeze=freeze,
     )
     config = _config(model, revision, trust_remote_code)
+    adapter = _adapter(model, revision)
     with _without_data(config):
-        rehearsal = _Rehearsal(config, work, dtype, target, sublayers, trust_remote_code)
+        empty = _empty_model(config, dtype, trust_remote_code)
+        rehearsal = _Rehearsal(_with_adapters(empty, adapter, work), work, target, sublayers)
         traced = rehearsal.profile(batch)
         largest = None
         if card_bytes is not None:
@@ -133,14 +145,7 @@ def largest_batch(highs: Callable[[int], NDArray[np.int64]], room: int, known: i
 class _Rehearsal:
     """A model without weights, which can be stepped at any batch size."""
 
-    def __init__(
-        self, config: Any, work: Workload, dtype: str, target: str, sublayers: bool, trust: bool
-    ) -> None:
-        with no_init_weights():
-            model = AutoModelForCausalLM.from_config(
-                config, dtype=getattr(torch, dtype), trust_remote_code=trust
-            )
-        model.tie_weights()
+    def __init__(self, model: Any, work: Workload, target: str, sublayers: bool) -> None:
         self.anatomy, self._work, self._sublayers = Anatomy.of(model), work, sublayers
         self._kernels: Callable[[], AbstractContextManager[Any]]
         self._kernels = _CudaKernels if target == "cuda" else nullcontext
@@ -223,6 +228,44 @@ def _config(model: object, revision: str | None, trust_remote_code: bool) -> Any
     if getattr(config, "quantization_config", None):
         raise InputError("cannot estimate a quantised model; profile it with its weights")
     return config
+
+
+def _adapter(model: object, revision: str | None) -> Any:
+    """peft's settings, if `model` names an adapter."""
+    saved = None if isinstance(model, PreTrainedConfig) else adapter_settings(str(model), revision)
+    if saved is None:
+        return None
+    if saved.get("peft_type") != "LORA" or saved.get("task_type") not in (None, "CAUSAL_LM"):
+        raise InputError(
+            f"only a language model's LoRA can be estimated from its folder; profile {model} with "
+            "its weights, or estimate its base model with lora"
+        )
+    # Some ways of starting an adapter factorise the weights, of which there are none here.
+    fresh = {"inference_mode": False, "init_lora_weights": True}
+    return import_peft().PeftConfig.from_peft_type(**saved | fresh)
+
+
+def _empty_model(config: Any, dtype: str, trust_remote_code: bool) -> Any:
+    with no_init_weights():
+        model = getattr(transformers, f"AutoModel{_head(config)}").from_config(
+            config, dtype=getattr(torch, dtype), trust_remote_code=trust_remote_code
+        )
+    model.tie_weights()
+    return model
+
+
+def _with_adapters(model: Any, saved: Any, work: Workload) -> Any:
+    # peft moves a new adapter to its layer, which fails without data, unless it is on `meta`.
+    with torch.device("meta"):
+        if saved is not None:
+            model = import_peft().get_peft_model(model, saved)
+        model = work.with_adapters(model)
+    for module in model.modules():
+        for name, weight in list(module.named_parameters(recurse=False)):
+            if weight.device.type == "meta":
+                empty = torch.empty(weight.shape, dtype=weight.dtype, device="cpu")
+                setattr(module, name, torch.nn.Parameter(empty, weight.requires_grad))
+    return model
 
 
 def _name(dtype: str | torch.dtype) -> str:

@@ -72,7 +72,8 @@ class Follower:
         for layer in self.layers:
             if layer.module is not None:
                 hooks.before(layer.module, safely(self._enter, layer.name), first=True)
-                hooks.after(layer.module, safely(self._leave, layer.name), always=True)
+                last = layer.module if layer.last is None else layer.last
+                hooks.after(last, safely(self._leave, layer.name), always=True)
         hooks.before(anatomy.embedding, safely(self._switch), first=True)
         hooks.before(anatomy.trunk, safely(self._enter_trunk), first=True)
         hooks.after(anatomy.trunk, safely(self._leave_trunk), always=True)
@@ -198,9 +199,10 @@ class Follower:
             # The few operators between two layers count for the first.
             if self._callers:
                 self.recorder.move(caller)
-            elif not self._in_trunk:
-                if layer == HEAD:
-                    self.recorder.move(Place(LOSS, FORWARD))
+                return
+            if layer == HEAD:
+                self.recorder.move(Place(LOSS, FORWARD))
+            if not self._in_trunk:
                 self._rest()
 
     def _warn_unseen(self) -> None:
@@ -223,6 +225,8 @@ class Follower:
         self._in_model = False
         if not self._broke_off(output) and self.recorder.record is not None and not in_backward():
             self._claim(output)
+            if self.recorder.place is not None:  # Without a head, the caller's own comes next.
+                self.recorder.move(Place(LOSS, FORWARD))
             self._rest()
 
     def _rest(self) -> None:

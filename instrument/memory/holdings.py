@@ -19,7 +19,7 @@ def dense_tensors(value: object) -> Iterator[Tensor]:
             for name in value.__tensor_flatten__()[0]:
                 yield from dense_tensors(getattr(value, name))
         elif value.layout is torch.strided:
-            if private.has_storage(value):
+            if private.has_storage(value) and not value.is_meta:  # Offloaded weights take none.
                 yield value
         elif value.layout is torch.sparse_coo:
             yield from private.sparse_parts(value)

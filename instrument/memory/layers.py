@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from lenstap.instrument.model.anatomy import Anatomy
+from lenstap.instrument.model.weights import device_of
 
 EMBEDDING, FINAL_NORM, HEAD, LOSS = "embedding", "final_norm", "head", "loss"
 OPTIMIZER, OTHER, OWN = "optimizer", "other", "lenstap"
@@ -25,6 +26,8 @@ class Layer:
     name: str
     #: The module whose call starts this layer.
     module: nn.Module | None
+    #: The module whose return ends it, if that is another one.
+    last: nn.Module | None = None
     #: The block that an attention or an MLP is part of.
     parent: str | None = None
     #: The modules whose own parameters count here.
@@ -49,18 +52,24 @@ class Layers:
         for name, block in zip(self._blocks, anatomy.blocks, strict=True):
             parts = {"attn": block.attention, "mlp": block.mlp} if sublayers else {}
             ordered.append(Layer(name, block.module))
-            ordered += [Layer(f"{name}.{k}", m, name) for k, m in parts.items() if m is not None]
+            ordered += [
+                Layer(f"{name}.{k}", m, parent=name) for k, m in parts.items() if m is not None
+            ]
             self._cache_owners.append(name if parts.get("attn") is None else f"{name}.attn")
         if anatomy.final_norm is not None:
             ordered.append(Layer(FINAL_NORM, anatomy.final_norm))
-        if anatomy.model is not anatomy.trunk:
-            ordered.append(Layer(HEAD, anatomy.unembedding))
+        head = [step for step in anatomy.head_steps if isinstance(step, nn.Module)]
+        if isinstance(pooler := getattr(anatomy.trunk, "pooler", None), nn.Module):
+            head = head or [pooler]
+        if head or anatomy.model is not anatomy.trunk:
+            ordered.append(Layer(HEAD, head[0], head[-1]) if head else Layer(HEAD, None))
         self._by_name = {layer.name: layer for layer in ordered}
         self.names = (*self._by_name, LOSS, OPTIMIZER, OTHER, OWN)
         self.parents = {layer.name: layer.parent for layer in ordered if layer.parent}
 
         # Parts choose before their blocks. Position tables and the like join the embedding.
         claims = [(layer, layer.module) for layer in sorted(ordered, key=lambda x: not x.parent)]
+        claims += [(ordered[-1], module) for module in head]
         claims += [(embedding, anatomy.trunk), (ordered[-1], anatomy.model)]
         taken: set[nn.Module] = set()
         for layer, root in claims:
@@ -82,9 +91,12 @@ class Layers:
             yield from ((name, part) for part in block.children() if part not in named)
 
     def devices(self) -> dict[str, torch.device]:
-        """Where each layer that has parameters keeps them."""
-        first = {layer.name: next(layer.parameters(), None) for layer in self}
-        return {name: p.device for name, p in first.items() if p is not None}
+        """Where each layer that has parameters computes."""
+        first = {
+            layer.name: next((m for m in layer.members if [*m.parameters(False)]), None)
+            for layer in self
+        }
+        return {name: device_of(module) for name, module in first.items() if module is not None}
 
     def cache_entries(self, cache: Any) -> Iterable[tuple[str, object]]:
         """Keys and values, or recurrent states, by layer."""

@@ -36,6 +36,19 @@ _COUNT: dict[str, Any] = {"type": click.IntRange(1), "metavar": "N", "show_defau
 )
 @click.option("--checkpointing", is_flag=True, help="Recompute each block in backward.")
 @click.option("--autocast", type=click.Choice(("bfloat16", "float16")), help="Mixed precision.")
+@click.option("--lora", type=click.IntRange(1), metavar="RANK", help="Train LoRA adapters only.")
+@click.option(
+    "--lora-targets",
+    metavar="NAMES",
+    callback=lambda _, __, names: [name.strip() for name in names.split(",")] if names else [],
+    help="Such as q_proj,v_proj or all-linear.  [default: peft's for the architecture]",
+)
+@click.option(
+    "--freeze",
+    metavar="PATTERN",
+    multiple=True,
+    help="Layers or parameters that do not train, such as embedding or 'blocks.[0-7]'. Repeatable.",
+)
 @click.option("--sublayers", is_flag=True, help="Give attention and MLP rows of their own.")
 @click.option("--steps", default=2, help="Steps to measure.", **_COUNT)
 @click.option(

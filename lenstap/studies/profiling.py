@@ -23,13 +23,13 @@ def profile_steps(
     progress: bool,
 ) -> MemoryResult:
     """Trains the model, so give it one that is thrown away. Running out of memory is a result."""
-    anatomy = Anatomy.of(model)
+    anatomy = Anatomy.of(work.with_adapters(model))
     optimizer = work.prepare(anatomy)
     memory = Memory(optimizer, sublayers=sublayers)
     torch.manual_seed(seed)
     tokens = torch.randint(anatomy.vocab_size, (work.batch, work.length)).to(anatomy.device)
     try:
-        with watch(model, memory):
+        with watch(anatomy, memory):
             for _ in trange(steps, desc="profile", unit="step", disable=None if progress else True):
                 work.step(anatomy, optimizer, tokens)
     except (RuntimeError, MemoryError) as error:

@@ -9,7 +9,7 @@ from transformers.models.gpt2.modeling_gpt2 import GPT2MLP
 
 import lenstap as lt
 from lenstap.cli.main import main
-from tests.models import tiny_model
+from tests.models import WIDTH, tiny_model
 from tests.profiling import MIB, leak, nbytes, out_of_memory, profiled, train
 
 
@@ -46,6 +46,18 @@ def test_estimate_needs_only_the_config(model_folder, tmp_path):
     assert set(pd.read_csv(tmp_path / "out" / "memory.csv").source) == {"estimate"}
     flags = ("--estimate", "--card", "1GiB", "--mode", "inference", "--device", "cpu")
     assert "for a different device" in profile(config, tmp_path / "out", *flags).stderr
+
+
+def test_lora_and_frozen_layers_from_the_command(model_folder, tmp_path):
+    flags = ("--lora", "2", "--lora-targets", "c_fc, c_attn", "--freeze", "blocks.[01]")
+    result = profile(model_folder, tmp_path, "--estimate", *flags)
+    assert result.exit_code == 0, result.output
+    assert "with LoRA of rank 2" in " ".join(result.output.split())
+    gradients = pd.read_csv(tmp_path / "memory.csv").query("gradient_bytes > 0")
+    numbers = 2 * (WIDTH + 4 * WIDTH) + 2 * (WIDTH + 3 * WIDTH)
+    assert dict(zip(gradients.layer, gradients.gradient_bytes, strict=True)) == {
+        "blocks.2": 4 * numbers
+    }
 
 
 def test_running_out_of_memory_still_gives_the_report(model_folder, tmp_path, monkeypatch):

@@ -76,6 +76,10 @@ def _findings(
     work = ""
     if "mode" in manifest:
         work = f" for {manifest['batch']} × {manifest['length']} tokens in {manifest['mode']} mode"
+    if manifest.get("lora"):
+        work += f" with LoRA of rank {manifest['lora']}"
+    if manifest.get("freeze"):
+        work += f" with {', '.join(manifest['freeze'])} frozen"
     for total in totals.itertuples():
         reserved = total.reserved_bytes
         findings.append(

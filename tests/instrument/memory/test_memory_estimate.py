@@ -1,4 +1,5 @@
 import numpy as np
+import peft
 import pytest
 import torch
 from transformers import BertConfig, LlamaConfig
@@ -9,6 +10,7 @@ from lenstap.instrument.memory.estimate import largest_batch
 from lenstap.instrument.memory.workload import Workload
 from lenstap.studies.profiling import profile_steps
 from tests.models import CONTEXT, tiny_model
+from tests.profiling import nbytes
 
 DEFAULTS = {"batch": 4, "length": 64, "mode": "train", "optimizer": "adamw"}
 DEFAULTS |= {"checkpointing": False, "autocast": None}
@@ -20,7 +22,9 @@ DEFAULTS |= {"checkpointing": False, "autocast": None}
         ("gpt2", "float32", {}),
         ("gpt2", "float32", {"checkpointing": True, "optimizer": "sgd"}),
         ("gpt_neox", "float32", {"autocast": "bfloat16", "optimizer": "fused-adamw"}),
-        ("llama", "bfloat16", {}),
+        ("llama", "bfloat16", {"lora": 4, "lora_targets": "all-linear"}),
+        ("gpt2", "float32", {"freeze": ["embedding", "blocks.0"]}),
+        ("bert", "float32", {}),
         ("llama", "float32", {"mode": "inference"}),
         ("qwen2", "float32", {"mode": "generate"}),
     ],
@@ -93,6 +97,49 @@ def test_a_7b_config_needs_no_weights():
     assert torch.equal(torch.get_rng_state(), rng)
 
 
+def test_lora_on_a_7b_model_trains_the_published_number_of_weights():
+    estimate = lt.estimate_memory(LlamaConfig(num_hidden_layers=2), dtype="bfloat16", lora=8)
+    # peft reports 4,194,304 for all 32 blocks, and keeps them in float32. Adam holds two moments.
+    trained = 4_194_304 // 16 * 4
+    assert estimate.memory.gradient_bytes.sum() == trained
+    assert estimate.memory.optimizer_bytes.sum() == pytest.approx(2 * trained, abs=100)
+
+
+def test_freezing_by_layer_or_by_name_spares_gradients_and_saved_tensors():
+    model = tiny_model("llama", num_hidden_layers=2)
+    freeze = ["embedding", "blocks.0", "blocks.1.attn", "*norm.weight"]
+    table = lt.estimate_memory(model.config, freeze=freeze).memory
+    trained = [*model.model.layers[1].mlp.parameters(), model.lm_head.weight]
+    assert table.gradient_bytes.sum() == nbytes(trained)
+    assert table.query("layer == 'blocks.0'").saved_bytes.tolist() == [0]
+
+
+def test_an_adapter_folder_trains_its_adapter_whether_measured_or_estimated(model_folder, tmp_path):
+    settings = peft.LoraConfig(r=2, target_modules=["c_fc"], fan_in_fan_out=True)
+    tuned = peft.get_peft_model(lt.load_model(model_folder, device="cpu"), settings)
+    tuned.save_pretrained(tmp_path)
+    trained = nbytes(p for p in tuned.parameters() if p.requires_grad)
+    loaded, work = lt.load_model(tmp_path, device="cpu"), Workload(**DEFAULTS)
+    measured = profile_steps(loaded, work, steps=1, sublayers=False, seed=0, progress=False)
+    for result in (measured, lt.estimate_memory(tmp_path)):
+        assert result.memory.gradient_bytes.sum() == trained
+
+
+@pytest.mark.parametrize(
+    ("family", "head"),
+    [
+        ("gpt2", "ForSequenceClassification"),
+        ("roberta", "ForTokenClassification"),
+        ("llama", ""),
+    ],
+)
+def test_the_estimate_has_the_head_that_was_saved(family, head):
+    model = tiny_model(family, head=head, num_hidden_layers=1, num_labels=1 + (family != "gpt2"))
+    model.config.architectures = [type(model).__name__]
+    table = lt.estimate_memory(model.config, batch=2, length=8).memory
+    assert table.parameter_bytes.sum() == table.gradient_bytes.sum() == nbytes(model.parameters())
+
+
 def test_it_works_without_gradients_around_it_and_leaves_the_config_alone():
     config = tiny_model(num_hidden_layers=1).config
     before = config.to_json_string()
@@ -113,7 +160,14 @@ def test_it_works_without_gradients_around_it_and_leaves_the_config_alone():
         ({"card": float("nan")}, "with its unit"),
         ({"headroom": 1}, "headroom"),
         ({"device": "tpu"}, "device must be"),
-        ({"model": BertConfig()}, "both directions"),
+        ({"model": BertConfig(), "mode": "generate"}, "does not generate"),
+        ({"lora": 0}, "lora must be"),
+        ({"lora_targets": "c_attn"}, "goes with lora"),
+        ({"lora": 2, "lora_targets": ["c_attn", "q_prj"]}, "'q_prj' ends the name of no module"),
+        ({"lora": 2, "lora_targets": "mlp"}, "cannot add LoRA"),
+        ({"freeze": "blocks.7"}, "matches no layer"),
+        ({"freeze": [3]}, "a list of names"),
+        ({"freeze": "*"}, "every weight is frozen"),
         ({"model": 7}, "expected a hub name"),
         ({"model": LlamaConfig(quantization_config={"bits": 4})}, "quantised"),
     ],
