@@ -23,7 +23,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 # Offline. GPU_PYTHON=python3 takes a Python that is set up already; docs/gpu.md has the rest.
-GPU_PARTS := $(addprefix gpu-check-,main tests real capture memory patching corpus)
+GPU_PARTS := $(addprefix gpu-check-,main tests real capture memory patching circuits corpus)
 GPU_RUN = timeout 470 $(or $(GPU_PYTHON),$(BIN)/python)
 # What an image with PyTorch, transformers, pytest and the usual scientific packages lacks.
 GPU_LACKS ?= transformer-lens datasets dill multiprocess concept-erasure
@@ -62,6 +62,8 @@ gpu-check-memory:
 	$(call BENCHMARK,memory --device cuda --only cost agreement,,--tiny --repeats 1)
 gpu-check-patching:
 	$(call BENCHMARK,patching --device cuda,,--layers 2)
+gpu-check-circuits:
+	$(call BENCHMARK,circuits edges --device cuda,,--layers 2)
 gpu-check-corpus:
 	$(call BENCHMARK,corpus --device cuda,--max-tokens 200000,--max-tokens 500)
 
