@@ -45,7 +45,7 @@ _HOMES = {
     "RogueDimensions": "probes.anisotropy",
     "Run": "instrument.store.run",
     "SelfSimilarity": "probes.context",
-    "Separation": "probes.separation",
+    "Separation": "probes.senses",
     "Source": "instrument.observer",
     "SweepResult": "interventions.sweeps.sweep",
     "Tokens": "probes.tokens",
@@ -116,7 +116,7 @@ if TYPE_CHECKING:
     from lenstap.probes.next_tokens import NextTokens as NextTokens
     from lenstap.probes.norms import Norms as Norms
     from lenstap.probes.probe import Probe as Probe
-    from lenstap.probes.separation import Separation as Separation
+    from lenstap.probes.senses import Separation as Separation
     from lenstap.probes.splitting import Grouped as Grouped
     from lenstap.probes.splitting import Windowed as Windowed
     from lenstap.probes.splitting import WithoutSinks as WithoutSinks

@@ -6,34 +6,38 @@ import torch
 
 from lenstap.core.errors import require_count
 from lenstap.probes.formulas import mean_pairwise_cosine, rogue_shares
-from lenstap.probes.probe import Probe, Row, Totals
+from lenstap.probes.probe import Probe, Row
+from lenstap.probes.stacking import Place
 from lenstap.probes.tokens import Tokens
+from lenstap.probes.totals import Totals
 
 
-class Anisotropy(Probe):
+class Anisotropy(Probe, stackable=True):
     """The mean cosine between distinct tokens: all, without position 0, and without any sink."""
 
     columns = ("anisotropy", "without_first", "without_sinks", "n", "n_sinks")
+    takes_sites = True
 
     def __init__(self) -> None:
         super().__init__()
 
     def measure(self, tokens: Tokens) -> Totals:
         n, unit_sums = tokens.counts_by_kind(), tokens.unit_sums_by_kind()
-        return {"n": _nested(n), "unit_sum": _nested(unit_sums)}
+        return {"n": _nested(n[..., None])[..., 0], "unit_sum": _nested(unit_sums)}
 
-    def summarise(self, state: int, totals: Totals) -> Iterator[Row]:
+    def summarise(self, state: Place, totals: Totals) -> Iterator[Row]:
         n = totals["n"]
         values = mean_pairwise_cosine(totals["unit_sum"], n)
         if n[0]:
             yield dict(zip(self.columns, (*values, int(n[0]), int(n[0] - n[2])), strict=True))
 
 
-class RogueDimensions(Probe):
+class RogueDimensions(Probe, stackable=True):
     """The `top` dimensions of each state by their share of the anisotropy."""
 
     columns = ("rank", "share", "dimension")
     key_columns = ("rank",)
+    takes_sites = True
 
     def __init__(self, *, top: int = 5) -> None:
         require_count("top", top)
@@ -41,13 +45,10 @@ class RogueDimensions(Probe):
         super().__init__()
 
     def measure(self, tokens: Tokens) -> Totals:
-        return {
-            "n": tokens.counts_by_kind().sum(),
-            "unit_sum": tokens.unit_sums_by_kind().sum(0),
-            "unit_square_sum": tokens.unit_square_sums_by_kind().sum(0),
-        }
+        squares = tokens.unit_square_sums_by_kind().sum(-2)
+        return tokens.direction_sums() | {"unit_square_sum": squares}
 
-    def summarise(self, state: int, totals: Totals) -> Iterator[Row]:
+    def summarise(self, state: Place, totals: Totals) -> Iterator[Row]:
         if totals["n"] > 1:
             shares = rogue_shares(totals["unit_sum"], totals["unit_square_sum"])
             for rank, dimension in enumerate(shares.argsort(descending=True)[: self._top], 1):
@@ -56,5 +57,5 @@ class RogueDimensions(Probe):
 
 def _nested(by_kind: torch.Tensor) -> torch.Tensor:
     """All tokens, those after position 0, and those that are no sink."""
-    ordinary, later, first = by_kind
-    return torch.stack([ordinary + later + first, ordinary + later, ordinary])
+    nested = by_kind.cumsum(-2).flip(-2)
+    return nested.expand(*nested.shape[:-2], 3, -1).contiguous()

@@ -7,12 +7,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from lenstap.core.devices import to_device
 from lenstap.core.errors import InputError
 from lenstap.instrument.observer import Source
-from lenstap.instrument.watch.selection import to_device
 from lenstap.probes.formulas import mean_pairwise_cosine, z_scored
-from lenstap.probes.probe import Probe, Row, Totals
+from lenstap.probes.probe import Probe, Row
+from lenstap.probes.stacking import Place, Places, places_of
 from lenstap.probes.tokens import Tokens
+from lenstap.probes.totals import Totals
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,14 +26,15 @@ class Baseline:
     mean: Tensor  # [states, d_model]
     std: Tensor  # [states, d_model]
 
-    def anisotropy_at(self, state: int) -> Tensor:
+    def anisotropy_at(self, state: Place) -> Tensor:
         return self.anisotropy[self.states.index(state)]
 
-    def z_scored(self, state: int, vectors: Tensor) -> Tensor:
-        """[..., d_model] vectors of one state, on any device."""
-        row = self.states.index(state)
-        mean, std = to_device(torch.stack([self.mean[row], self.std[row]]), vectors.device)
-        return z_scored(vectors, mean, std)
+    def z_scored(self, state: Places, vectors: Tensor) -> Tensor:
+        """[..., d_model] vectors of one state, or [states, n, d_model] of several. Any device."""
+        rows = [self.states.index(place) for place in places_of(state)]
+        both = torch.stack([torch.stack([self.mean[row], self.std[row]]) for row in rows], 1)
+        both = both[:, :, None] if isinstance(state, tuple) else both[:, 0]
+        return z_scored(vectors, *to_device(both, vectors.device))
 
     def require_covers(self, source: Source) -> None:
         if not set(source.states) <= set(self.states) or self.mean.shape[1] != source.d_model:
@@ -54,30 +57,32 @@ def fingerprint_of(baseline: Baseline | None) -> str | None:
     return None if baseline is None else baseline.fingerprint
 
 
-class Moments(Probe):
+class Moments(Probe, stackable=True):
     """The mean and spread of each dimension, without attention sinks. Yields a `Baseline`."""
 
     columns = ("mean_length", "spread", "anisotropy", "n")
+    takes_sites = True
 
     def __init__(self) -> None:
         super().__init__()
 
     def measure(self, tokens: Tokens) -> Totals:
-        weight = (tokens.directed & ~tokens.sink).double()
-        n = weight.sum()
-        mean = weight @ tokens.vectors / n.clamp(min=1)
+        weight = tokens.without_sinks().directed.double()[..., None, :]
+        sums = tokens.without_sinks().direction_sums()
+        mean = weight @ tokens.vectors / sums["n"].clamp(min=1)[..., None, None]
         # Squares of deviations, since raw squares cancel when the mean dwarfs the spread.
         squares = weight @ (tokens.vectors - mean).square_()
-        return {"n": n, "mean": mean, "squares": squares, "unit_sum": tokens.unit_sums_by_kind()[0]}
+        return sums | {"mean": mean[..., 0, :], "squares": squares[..., 0, :]}
 
     def combine(self, mine: Totals, theirs: Totals) -> Totals:
         both = super().combine(mine, theirs)
-        shift, part = theirs["mean"] - mine["mean"], theirs["n"] / both["n"].clamp(min=1)
+        shift = theirs["mean"] - mine["mean"]
+        part = (theirs["n"] / both["n"].clamp(min=1))[..., None]
         both["mean"] = mine["mean"] + shift * part
-        both["squares"] += shift.square() * mine["n"] * part
+        both["squares"] += shift.square() * mine["n"][..., None] * part
         return both
 
-    def summarise(self, state: int, totals: Totals) -> Iterator[Row]:
+    def summarise(self, state: Place, totals: Totals) -> Iterator[Row]:
         if n := totals["n"]:
             yield {
                 "mean_length": totals["mean"].norm(),
@@ -87,7 +92,7 @@ class Moments(Probe):
             }
 
     def baseline(self) -> Baseline:
-        totals = self.totals()
+        totals = {s: total for s, total in self.totals().items() if isinstance(s, int)}
         counts = {state: int(total["n"]) for state, total in totals.items()} or {0: 0}
         if counts[poorest := min(counts, key=counts.__getitem__)] < 2:
             raise InputError(

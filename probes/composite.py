@@ -1,18 +1,23 @@
 """A probe made of other probes."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
 import pandas as pd
 from numpy.typing import NDArray
 
-from lenstap.instrument.observer import Batch, Source, Tag
-from lenstap.probes.probe import Arrays, Probe, decode_json, encode_json
+from lenstap.instrument.forwarding import Forwarding
+from lenstap.instrument.observer import Source, Tag
+from lenstap.probes.probe import Piece, Probe, transient
+from lenstap.probes.stacking import Places
 from lenstap.probes.tokens import Tokens
+from lenstap.probes.totals import Arrays, decode_json, encode_json
 
 
-class Composite(Probe):
+class Composite(Probe, Forwarding):
     """Keeps a part for each key, and merges, saves and restores them key by key."""
+
+    _running: transient[Source | None] = transient(lambda _: None)
 
     def new_part(self, key: Tag) -> Probe:
         raise NotImplementedError
@@ -22,37 +27,29 @@ class Composite(Probe):
             self.parts[key] = self.new_part(key)
             if self._running is not None:
                 self.parts[key].start(self._running)
+            elif self._source is not None:
+                self.parts[key]._adopt(self._source)
         return self.parts[key]
+
+    def inner(self) -> Iterable[Probe]:
+        return self.parts.values()
 
     def reset(self) -> None:
         super().reset()
         self.parts: dict[Tag, Probe] = {}
 
-    def empty(self) -> Self:
-        twin = super().empty()
-        twin._running = None
-        return twin
-
-    _running: Source | None = None
-
     def start(self, source: Source) -> None:
         super().start(source)
         self._running = source
-        for part in self.parts.values():
-            part.start(source)
+
+    # These two are for observers of cost, and there may be thousands of parts to tell.
+    def before_forward(self, step: int, watched: bool) -> None: ...
+
+    def observing(self, active: bool) -> None: ...
 
     def close(self) -> None:
         self._running = None
-        for part in self.parts.values():
-            part.close()
         super().close()
-
-    def merge(self, other: Probe) -> Self:
-        super().merge(other)
-        if isinstance(other, Composite):
-            for key, part in other.parts.items():
-                self.part(key).merge(part)
-        return self
 
     def state_dict(self) -> Arrays:
         arrays = super().state_dict() | {"keys": encode_json(list(self.parts))}
@@ -62,16 +59,32 @@ class Composite(Probe):
 
     def load_state_dict(self, arrays: Mapping[str, NDArray[Any]]) -> Self:
         super().load_state_dict(arrays)
-        by_part: dict[str, Arrays] = {}
-        for name in arrays:
-            prefix, _, rest = name.partition(".")
-            by_part.setdefault(prefix, {})[rest] = arrays[name]
         for number, key in enumerate(decode_json(arrays["keys"])):
-            self.part(key).load_state_dict(by_part[f"part{number}"])
+            prefix = f"part{number}."
+            own = {name.removeprefix(prefix): name for name in arrays if name.startswith(prefix)}
+            self.part(key).load_state_dict({short: arrays[name] for short, name in own.items()})
         return self
 
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_running": None}
+    def leave_device(self) -> None:
+        for part in self.parts.values():
+            part.leave_device()
+
+    @property
+    def n_bytes(self) -> int:
+        return sum(part.n_bytes for part in self.parts.values())
+
+    def _adopt(self, source: Source) -> None:
+        super()._adopt(source)
+        for part in self.parts.values():
+            part._adopt(source)
+
+    def _pieces(self) -> Iterator[Piece]:
+        for key, part in self.parts.items():
+            yield from (((key, *path), place, totals) for path, place, totals in part._pieces())
+
+    def _add(self, pieces: Iterable[Piece]) -> None:
+        for (key, *path), place, totals in pieces:
+            self.part(key)._add([(tuple(path), place, totals)])
 
 
 class Together(Composite):
@@ -81,6 +94,10 @@ class Together(Composite):
         self._templates: dict[Tag, Probe] = {name: p.empty() for name, p in probes.items()}
         super().__init__(**probes)
 
+    @property
+    def takes_stacks(self) -> bool:
+        return all(template.takes_stacks for template in self._templates.values())
+
     def new_part(self, key: Tag) -> Probe:
         return self._templates[key].empty()
 
@@ -89,13 +106,9 @@ class Together(Composite):
             self.part(name)
         super().start(source)
 
-    def observe(self, state: int, tokens: Tokens) -> None:
+    def observe(self, state: Places, tokens: Tokens) -> None:
         for part in self.parts.values():
             part.observe(state, tokens)
-
-    def end_step(self, batch: Batch, complete: bool) -> None:
-        for part in self.parts.values():
-            part.end_step(batch, complete)
 
     @property
     def first_state_not_finite(self) -> int | None:

@@ -7,12 +7,15 @@ import torch
 from torch import Tensor
 
 from lenstap.core.errors import require_count
+from lenstap.instrument.model.running import cpu_by_default
 from lenstap.instrument.observer import Source
 from lenstap.probes import formulas
 from lenstap.probes.baseline import Baseline, fingerprint_of
-from lenstap.probes.probe import Row, Totals
+from lenstap.probes.probe import Row
 from lenstap.probes.sampling import token_id_of
-from lenstap.probes.tokens import Picker, Tokens
+from lenstap.probes.stacking import Place, Places
+from lenstap.probes.tokens import Picker, Tokens, sums_by
+from lenstap.probes.totals import Totals
 from lenstap.probes.words import Admission, WordProbe
 
 MAX_WORDS = 1024
@@ -31,27 +34,33 @@ class _AcrossTexts(WordProbe):
     def clear(self, totals: Totals, slots: Tensor) -> None:
         for name, table in totals.items():
             if name.startswith(_BY_WORD):
-                table.index_fill_(0, slots, 0)
+                table.index_fill_(totals["word_counts"].ndim - 2, slots, 0)
 
-    def directions(self, state: int, tokens: Tokens, pick: Picker) -> Totals:
-        return {"raw": formulas.unit(pick(tokens.vectors))}
+    def directions(
+        self, state: Places, tokens: Tokens, pick: Picker
+    ) -> Iterator[tuple[str, Tensor]]:
+        yield "raw", pick(tokens.unit)
 
-    def extras(self, tokens: Tokens, pick: Picker) -> Totals:
+    def extras(self, tokens: Tokens, by_cell: Picker) -> Totals:
         return {}
 
-    def add(self, state: int, totals: Totals, step: Admission, tokens: Tokens) -> None:
-        slot = torch.where(tokens.directed, step.slot, self._max_words)
-        pick = tokens.picker(slot < self._max_words)
-        slot = pick(slot)
-        word_in_text = pick(tokens.sequence) * (self._max_words + 1) + slot
-        ordered = word_in_text.sort().values
-        cell = torch.searchsorted(ordered, word_in_text)
-        repeats = (torch.searchsorted(ordered, word_in_text, right=True) - cell).double()
-        sums = {"word_counts": torch.stack([torch.ones_like(repeats), 1 / repeats, repeats], 1)}
-        for form, unit in self.directions(state, tokens, pick).items():
-            in_text = torch.zeros_like(unit).index_add_(0, cell, unit).index_select(0, cell)
-            sums |= {f"word_{form}": unit, f"word_{form}_same_text": (unit * in_text).sum(1)}
-        self._add_sums(totals, slot, sums | self.extras(tokens, pick))
+    def add(self, state: Places, totals: Totals, step: Admission, tokens: Tokens) -> None:
+        (cell, slot), directed = step.cells, step.pick(tokens.directed)
+        cell = torch.where(directed, cell, len(slot))
+
+        def in_text(values: Tensor) -> Tensor:
+            return sums_by(cell, values, len(slot) + 1)[..., :-1, :]
+
+        repeats = in_text(directed.double()[..., None])
+        counts = torch.cat([repeats, repeats.clamp(max=1), repeats.square()], -1)
+        extras = self.extras(tokens, lambda values: in_text(step.pick(values)[..., None])[..., 0])
+        self._add_sums(totals, slot, {"word_counts": counts} | extras)
+        for form, unit in self.directions(state, tokens, step.pick):
+            summed = in_text(unit)
+            same_text = formulas.length(summed).square()
+            sums = {f"word_{form}": summed, f"word_{form}_same_text": same_text}
+            self._add_sums(totals, slot, sums)
+            del summed, sums  # As large as the state, and the next form needs the room.
 
     def add_totals(self, totals: Totals, slot: Tensor, theirs: Totals) -> None:
         sums = {n: t[:-1] if n.startswith(_BY_WORD) else t for n, t in theirs.items()}
@@ -59,13 +68,16 @@ class _AcrossTexts(WordProbe):
         self._add_sums(totals, slot, sums)
 
     def _add_sums(self, totals: Totals, slot: Tensor, sums: Totals) -> None:
+        # A stack's tables have their states first.
+        axis = (totals | sums)["word_counts"].ndim - 2
         for name, new in sums.items():
             if not name.startswith(_BY_WORD):
                 totals[name] = totals.get(name, 0) + new
                 continue
             if name not in totals:
-                totals[name] = new.new_zeros(self._max_words + 1, *new.shape[1:])
-            totals[name].index_add_(0, slot, new)
+                shape = (*new.shape[:axis], self._max_words + 1, *new.shape[axis + 1 :])
+                totals[name] = new.new_zeros(shape)
+            totals[name].index_add_(axis, slot, new)
 
     def _common_words(self, totals: Totals) -> Tensor:
         """The slots of the words that were seen in enough texts, in order of token id."""
@@ -77,14 +89,15 @@ class _AcrossTexts(WordProbe):
         unit_sum, same_text = totals[f"word_{form}"], totals[f"word_{form}_same_text"]
         return formulas.self_similarity(unit_sum[slots], n, same_text[slots], same_text_pairs)
 
-    def _measures(self, state: int, totals: Totals, slots: Tensor) -> Totals:
+    def _measures(self, state: Place, totals: Totals, slots: Tensor) -> Totals:
         raise NotImplementedError
 
-    def summarise(self, state: int, totals: Totals) -> Iterator[Row]:
+    def summarise(self, state: Place, totals: Totals) -> Iterator[Row]:
         if len(slots := self._common_words(totals)):
             measures = self._measures(state, totals, slots)
             yield {name: each.mean() for name, each in measures.items()} | {"n_words": len(slots)}
 
+    @cpu_by_default()
     def by_token(self) -> pd.DataFrame:
         """The values that `compute` averages, for each token id, with its `n` occurrences."""
         rows = []
@@ -95,32 +108,32 @@ class _AcrossTexts(WordProbe):
                 "n": totals["word_counts"][slots, 0].long(),
             } | self._measures(state, totals, slots)
             values = zip(*(column.tolist() for column in columns.values()), strict=True)
-            place = {"state": state, "site": self.source.sites[state]}
-            rows += [place | dict(zip(columns, row, strict=True)) for row in values]
-        return pd.DataFrame(rows, columns=["state", "site", "token_id", "n", *self.columns[:-1]])
+            rows += [(state, dict(zip(columns, row, strict=True))) for row in values]
+        return self._table(rows, "token_id", "n", *self.columns[:-1])
 
 
-class SelfSimilarity(_AcrossTexts):
+class SelfSimilarity(_AcrossTexts, stackable=True):
     """Ethayarajh's self-similarity, averaged over the words seen in `min_texts` sequences.
 
     `minus_baseline` subtracts the anisotropy of the same stream.
     """
 
     columns = ("self_similarity", "minus_baseline", "n_words")
+    takes_sites = True
 
     def __init__(self, *, min_texts: int = 5, max_words: int = MAX_WORDS, seed: int = 0) -> None:
         super().__init__(min_texts=min_texts, max_words=max_words, seed=seed)
 
-    def extras(self, tokens: Tokens, pick: Picker) -> Totals:
-        return {"n": tokens.counts_by_kind().sum(), "unit_sum": tokens.unit_sums_by_kind().sum(0)}
+    def extras(self, tokens: Tokens, by_cell: Picker) -> Totals:
+        return tokens.direction_sums()
 
-    def _measures(self, state: int, totals: Totals, slots: Tensor) -> Totals:
+    def _measures(self, state: Place, totals: Totals, slots: Tensor) -> Totals:
         similarity = self._similarity(totals, slots, "raw")
         anisotropy = formulas.mean_pairwise_cosine(totals["unit_sum"], totals["n"])
         return {"self_similarity": similarity, "minus_baseline": similarity - anisotropy}
 
 
-class Context(_AcrossTexts):
+class Context(_AcrossTexts, stackable=True):
     """Context beside identity, averaged over words. `summary` gives dominance and the phases.
 
     With a `baseline` from `lt.Moments`, context also comes adjusted and z-scored.
@@ -145,16 +158,17 @@ class Context(_AcrossTexts):
             self._baseline.require_covers(source)
         super().start(source)
 
-    def directions(self, state: int, tokens: Tokens, pick: Picker) -> Totals:
-        forms = super().directions(state, tokens, pick)
+    def directions(
+        self, state: Places, tokens: Tokens, pick: Picker
+    ) -> Iterator[tuple[str, Tensor]]:
+        yield from super().directions(state, tokens, pick)
         if self._baseline:
-            forms["z"] = formulas.unit(self._baseline.z_scored(state, pick(tokens.vectors)))
-        return forms
+            yield "z", formulas.unit(self._baseline.z_scored(state, pick(tokens.vectors)))
 
-    def extras(self, tokens: Tokens, pick: Picker) -> Totals:
-        return {"word_identity": pick(tokens.identity)}
+    def extras(self, tokens: Tokens, by_cell: Picker) -> Totals:
+        return {"word_identity": by_cell(tokens.identity)}
 
-    def _measures(self, state: int, totals: Totals, slots: Tensor) -> Totals:
+    def _measures(self, state: Place, totals: Totals, slots: Tensor) -> Totals:
         measures = {
             "context": self._similarity(totals, slots, "raw"),
             "identity": totals["word_identity"][slots] / totals["word_counts"][slots, 0],
@@ -166,13 +180,14 @@ class Context(_AcrossTexts):
             measures |= {"context_adjusted": adjusted, "context_z_scored": z_scored}
         return measures
 
+    @cpu_by_default()
     def summary(self, *, threshold: float = formulas.HALF_LIFE_THRESHOLD) -> pd.DataFrame:
         """For each token id: half-life, context dominance layer and the three phases."""
         dominance = [f"context_dominance{form}" for form in self._forms]
         names = ["token_id", "half_life", *dominance, *formulas.Phases._fields]
         wide = self.by_token().pivot(index="token_id", columns="state").dropna()
         # A state with no finite token has no column, and the others alone would mislead.
-        if wide.empty or len(wide["identity"].columns) < len(self._totals):
+        if wide.empty or len(wide["identity"].columns) < len(self.totals()):
             return pd.DataFrame(columns=names)
         states = torch.tensor([*wide["identity"].columns, formulas.NEVER])
         identity, *contexts = (

@@ -7,16 +7,18 @@ from torch import Tensor
 
 from lenstap.core.errors import require_count
 from lenstap.probes.formulas import maximum_explainable_variance
-from lenstap.probes.probe import Row, Totals
-from lenstap.probes.sampling import NO_KEY, merge_sample, new_sample, offer, sampled
+from lenstap.probes.probe import Row
+from lenstap.probes.sampling import NO_KEY, merge_sample, new_sample, offer, sampled, token_keys
+from lenstap.probes.stacking import Place, Places
 from lenstap.probes.tokens import Tokens
+from lenstap.probes.totals import Totals
 from lenstap.probes.words import Admission, WordProbe
 
 # The baseline's pool holds this many samples of a word's size.
 _BASELINE_DRAWS = 16
 
 
-class ExplainableVariance(WordProbe):
+class ExplainableVariance(WordProbe, stackable=True):
     """Ethayarajh's maximum explainable variance, averaged over words.
 
     Each word keeps a seeded sample of `max_occurrences`. The measure falls as a sample grows, so
@@ -24,6 +26,7 @@ class ExplainableVariance(WordProbe):
     """
 
     columns = ("explainable_variance", "minus_baseline", "n_words")
+    takes_sites = True
 
     def __init__(
         self,
@@ -43,17 +46,18 @@ class ExplainableVariance(WordProbe):
         return occurrences | new_sample("pool", 1, _BASELINE_DRAWS * self._most, tokens.hidden)
 
     def clear(self, totals: Totals, slots: Tensor) -> None:
-        totals["occurrences_keys"].index_fill_(0, slots, NO_KEY)
+        totals["occurrences_keys"].index_fill_(-2, slots, NO_KEY)
 
-    def add(self, state: int, totals: Totals, step: Admission, tokens: Tokens) -> None:
-        offer(totals, "occurrences", step.slot, step.key, tokens)
-        offer(totals, "pool", torch.zeros_like(step.slot), step.key, tokens)
+    def add(self, state: Places, totals: Totals, step: Admission, tokens: Tokens) -> None:
+        key = token_keys(tokens, self._seed)
+        offer(totals, "occurrences", step.slot, key, tokens)
+        offer(totals, "pool", torch.zeros_like(step.slot), key, tokens)
 
     def add_totals(self, totals: Totals, slot: Tensor, theirs: Totals) -> None:
         merge_sample(totals, theirs, "occurrences", slot)
         merge_sample(totals, theirs, "pool", slot.new_zeros(1))
 
-    def summarise(self, state: int, totals: Totals) -> Iterator[Row]:
+    def summarise(self, state: Place, totals: Totals) -> Iterator[Row]:
         samples = (sampled(totals, "occurrences", slot) for slot in range(self._max_words))
         words = [sample for sample in samples if len(sample) >= self._least]
         if not words:

@@ -20,14 +20,42 @@ def unit(vectors: Tensor) -> Tensor:
     return torch.nn.functional.normalize(vectors.double(), dim=-1, eps=1e-300)
 
 
+def length(vectors: Tensor) -> Tensor:
+    """Along the last axis, in float32 at least."""
+    dtype = torch.promote_types(vectors.dtype, torch.float32)
+    lengths: Tensor = torch.linalg.vector_norm(vectors, dim=-1, dtype=dtype)
+    return lengths
+
+
+def cosine(a: Tensor, b: Tensor, lengths: Tensor | None = None) -> Tensor:
+    """Along the last axis, in float32 at least. Give the product of their `lengths` if known."""
+    dtype = torch.promote_types(torch.promote_types(a.dtype, b.dtype), torch.float32)
+    a, b = a.to(dtype), b.to(dtype)
+    lengths = length(a) * length(b) if lengths is None else lengths
+    # No matrix product, which a training loop may have switched to TF32.
+    return (a * b).sum(-1) / lengths.clamp(min=torch.finfo(dtype).tiny)
+
+
 def identity(hidden: Tensor, embedding: Tensor) -> Tensor:
     """cos(h, e), where e is the token's row of the embedding table. Broadcasts."""
-    return _cosine(hidden, embedding)
+    return cosine(hidden, embedding)
 
 
 def context(hidden_a: Tensor, hidden_b: Tensor) -> Tensor:
     """cos(h_a, h_b), for one word in two texts. Broadcasts."""
-    return _cosine(hidden_a, hidden_b)
+    return cosine(hidden_a, hidden_b)
+
+
+def context_with_others(vectors: Tensor, cell: Tensor | None = None) -> Tensor:
+    """For each of a word's [n, d] occurrences, its mean context with those of other cells.
+
+    Cells count from 0. By default each occurrence is its own. NaN where there is no other.
+    """
+    units = unit(vectors)
+    cell = torch.arange(len(units), device=units.device) if cell is None else cell
+    sizes = cell.bincount()
+    own = units.new_zeros(len(sizes), units.shape[1]).index_add_(0, cell, units)[cell]
+    return _mean_over((units * (units.sum(0) - own)).sum(1), len(cell) - sizes[cell])
 
 
 def half_life(identities: Tensor, threshold: float = HALF_LIFE_THRESHOLD) -> Tensor:
@@ -49,7 +77,9 @@ class Phases(NamedTuple):
 
 
 def three_phases(contexts: Tensor) -> Phases:
-    lowest, state = contexts.min(0)
+    lowest = contexts.amin(0)
+    # A word that has the same context in every text ties at all states; take the first.
+    state = (contexts <= lowest + 1e-12).byte().argmax(0)
     return Phases(state, lowest, contexts[-1] - lowest)
 
 
@@ -69,12 +99,12 @@ def adjusted_separation(separation: Tensor, anisotropy: Tensor) -> Tensor:
 
 def z_scored(vectors: Tensor, mean: Tensor, std: Tensor) -> Tensor:
     """Each dimension in corpus standard deviations. One that never varies becomes 0."""
-    return (vectors.double() - mean) * torch.where(std > 0, 1 / std, 0)
+    return (vectors.double() - mean).mul_(torch.where(std > 0, 1 / std, 0))
 
 
 def mean_pairwise_cosine(unit_sum: Tensor, n: Tensor) -> Tensor:
     """From the sum of n unit vectors. Over the tokens of a corpus, this is the anisotropy."""
-    return torch.where(n > 1, (unit_sum.square().sum(-1) - n) / (n * (n - 1)), torch.nan)
+    return self_similarity(unit_sum, n, n, n)
 
 
 def self_similarity(
@@ -84,13 +114,12 @@ def self_similarity(
 
     `same_text` sums the cosines of the ordered pairs from one text, self-pairs included.
     """
-    pairs = n * n - same_text_pairs
-    return torch.where(pairs > 0, (unit_sum.square().sum(-1) - same_text) / pairs, torch.nan)
+    return _mean_over(unit_sum.square().sum(-1) - same_text, n * n - same_text_pairs)
 
 
 def intra_sentence_similarity(vector_sum: Tensor, unit_sum: Tensor, n: Tensor) -> Tensor:
     """Mean cosine between a sentence's n tokens and their mean vector."""
-    return (unit(vector_sum) * unit_sum).sum(-1) / n
+    return cosine(vector_sum, unit_sum, length(vector_sum) * n)
 
 
 def maximum_explainable_variance(occurrences: Tensor) -> Tensor:
@@ -118,11 +147,8 @@ def state_column(states: Tensor) -> "pd.arrays.IntegerArray":
     return pd.arrays.IntegerArray(values, values == NEVER)
 
 
-def _cosine(a: Tensor, b: Tensor) -> Tensor:
-    dtype = torch.promote_types(torch.promote_types(a.dtype, b.dtype), torch.float32)
-    a, b = a.to(dtype), b.to(dtype)
-    lengths: Tensor = a.norm(dim=-1) * b.norm(dim=-1)
-    return (a * b).sum(-1) / lengths.clamp(min=torch.finfo(dtype).tiny)
+def _mean_over(total: Tensor, pairs: Tensor) -> Tensor:
+    return torch.where(pairs > 0, total / pairs, torch.nan)
 
 
 def _first(reached: Tensor) -> Tensor:

@@ -8,11 +8,13 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from lenstap.core.devices import to_device
 from lenstap.core.errors import InputError, require_choice, require_count
+from lenstap.instrument.model.running import cpu_by_default
 from lenstap.instrument.observer import Batch
-from lenstap.instrument.watch.selection import to_device
 from lenstap.probes.formulas import HALF_LIFE_THRESHOLD, NEVER, half_life, state_column
-from lenstap.probes.probe import Probe, Totals, moved
+from lenstap.probes.probe import Probe, transient
+from lenstap.probes.stacking import Places, places_of
 from lenstap.probes.tokens import Tokens
 from lenstap.probes.word_pieces import PIECES, letter_edges, piece_kinds
 
@@ -22,13 +24,19 @@ _OCTAVES = 32
 # A half-life belongs to no one state, so the histogram is filed under this one.
 _HOME = 0
 
+_Step = dict[Places, tuple[Tensor, Tensor]]
 
-class HalfLife(Probe):
+
+class HalfLife(Probe, stackable=True):
     """How many tokens have their half-life at each state. `state` is empty for never.
 
     `by` adds a column: "token_id"; "frequency" (in this stream, from 1, 10, 100, ...);
     "position" (from 0, 1, 2, 4, 8, ...); or "piece", which needs the `tokenizer`.
     """
+
+    working_bytes = 8
+    #: The identity of the step's tokens so far, and whether each counts.
+    _step: transient[_Step] = transient(lambda _: {})
 
     def __init__(
         self,
@@ -58,19 +66,17 @@ class HalfLife(Probe):
             **({"tokenizer": hashlib.sha256(edges).hexdigest()[:12]} if edges else {}),
         )
 
-    def reset(self) -> None:
-        super().reset()
-        self._step: dict[int, tuple[Tensor, Tensor]] = {}
-
-    def observe(self, state: int, tokens: Tokens) -> None:
+    def observe(self, state: Places, tokens: Tokens) -> None:
         self._step[state] = (tokens.identity, tokens.keep)
 
     def end_step(self, batch: Batch, complete: bool) -> None:
-        step, self._step = dict(sorted(self._step.items())), {}
+        super().end_step(batch, complete)
+        step, self._step = dict(sorted(self._step.items(), key=lambda s: places_of(s[0]))), {}
         if complete and step:
             with torch.inference_mode():
                 self._count(step, batch)
 
+    @cpu_by_default()
     def compute(self) -> pd.DataFrame:
         counts = self.totals().get(_HOME, {}).get("counts", torch.zeros(0, 1, dtype=torch.long))
         labels, counts = self._labelled(counts)
@@ -84,19 +90,17 @@ class HalfLife(Probe):
             table[self._by] = [labels[index] for index in row.tolist()]
         return table
 
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_step": {}}
-
-    def _count(self, step: dict[int, tuple[Tensor, Tensor]], batch: Batch) -> None:
+    def _count(self, step: _Step, batch: Batch) -> None:
         device, width = batch.position.device, self.source.n_layers + 3
         identity, keep = (
-            torch.stack([t.to(device) for t in c]) for c in zip(*step.values(), strict=True)
+            torch.cat([torch.atleast_2d(t).to(device) for t in each])
+            for each in zip(*step.values(), strict=True)
         )
-        column = to_device(torch.tensor([*step, width - 1]), device)[
-            half_life(identity, self._threshold)
-        ]
-        blank: Totals = self._totals.get(_HOME) or {"counts": column.new_zeros(self._n_rows, width)}
-        totals = self._totals[_HOME] = moved(blank, device)
+        states = [state for places in step for state in places_of(places)]
+        columns = to_device(torch.tensor([*states, width - 1], device="cpu"), device)
+        column = columns[half_life(identity, self._threshold)]
+        held = self._held(_HOME, device) or {"counts": column.new_zeros(self._n_rows, width)}
+        totals = self._totals[_HOME] = held
         cell = self._row(batch) * width + column
         totals["counts"].view(-1).index_add_(0, cell, keep.all(0).long())
 

@@ -1,15 +1,18 @@
 """What the model would say next."""
 
-from collections.abc import Iterator
-from typing import Any, Self
+from collections.abc import Callable, Iterator
 
 import torch
+from torch import Tensor
 
+from lenstap.core.devices import to_device
 from lenstap.core.errors import InputError, require_count
 from lenstap.instrument.model.unembedding import Unembedding
-from lenstap.instrument.observer import Source
-from lenstap.probes.probe import Probe, Row, Totals
+from lenstap.instrument.observer import Batch, Source
+from lenstap.probes.probe import Probe, Row, transient
+from lenstap.probes.stacking import Place, Places
 from lenstap.probes.tokens import Tokens
+from lenstap.probes.totals import Totals
 
 # Bounds the logits that exist at once.
 _TOKENS_AT_ONCE = 128
@@ -23,7 +26,8 @@ class NextTokens(Probe):
 
     columns = ("rank", "probability", "token_id")
     key_columns = ("rank",)
-    _running: Source | None = None
+    _running: transient[Source | None] = transient(lambda _: None)
+    _kept: transient[Callable[[], Tensor] | None] = transient(lambda _: None)
 
     def __init__(self, *, top: int = 5) -> None:
         require_count("top", top)
@@ -41,7 +45,11 @@ class NextTokens(Probe):
         self._running = None
         super().close()
 
-    def observe(self, state: int, tokens: Tokens) -> None:
+    def begin_step(self, batch: Batch) -> None:
+        super().begin_step(batch)
+        self._kept = None if batch.keep is None else _on_host_soon(batch.keep)
+
+    def observe(self, state: Places, tokens: Tokens) -> None:
         if state == self.source.n_layers + 1:
             super().observe(state, tokens)
 
@@ -49,24 +57,35 @@ class NextTokens(Probe):
         # Looked up afresh, since sharded training swaps the weight in for each forward.
         head = _head_of(self._running or self.source)
         total = torch.zeros(len(head.weight), dtype=torch.float64, device=head.weight.device)
-        finals, weights = tokens.vectors.split(_TOKENS_AT_ONCE), tokens.keep.split(_TOKENS_AT_ONCE)
-        for final, weight in zip(finals, weights, strict=True):
-            total += weight.to(total) @ head.logits(final).softmax(-1, dtype=torch.float64)
+        hidden, keep = tokens.hidden, tokens.keep
+        if self._kept is not None:
+            index, self._kept = to_device(self._kept().nonzero()[:, 0], tokens.device), None
+            hidden, keep = hidden[index], keep[index]
+        for start in range(0, len(keep), _TOKENS_AT_ONCE):
+            final, counts = (values[start : start + _TOKENS_AT_ONCE] for values in (hidden, keep))
+            logits = head.logits(torch.where(counts[:, None], final, 0.0))
+            total += counts.to(total) @ logits.softmax(-1, dtype=torch.float64)
         return {"probability": total, "n": tokens.keep.sum().to(total)}
 
-    def summarise(self, state: int, totals: Totals) -> Iterator[Row]:
+    def summarise(self, state: Place, totals: Totals) -> Iterator[Row]:
         if totals["n"]:
             mean = totals["probability"] / totals["n"]
             for rank, token_id in enumerate(mean.topk(min(self._top, len(mean))).indices, 1):
                 yield {"rank": rank, "token_id": token_id, "probability": mean[token_id]}
 
-    def empty(self) -> Self:
-        twin = super().empty()
-        twin._running = None
-        return twin
 
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_running": None}
+def _on_host_soon(keep: Tensor) -> Callable[[], Tensor]:
+    """Start a copy. To read it waits only for what came before it, while the forward is queued."""
+    if not keep.is_cuda:
+        return keep.cpu
+    copy = keep.to("cpu", non_blocking=True)
+    done = torch.cuda.current_stream(keep.device).record_event()
+
+    def read() -> Tensor:
+        done.synchronize()
+        return copy
+
+    return read
 
 
 def _head_of(source: Source) -> Unembedding:

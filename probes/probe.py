@@ -1,11 +1,10 @@
 """The life cycle that every probe shares: update, merge, compute."""
 
-import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any, Self
+from functools import cached_property
+from typing import Any, ClassVar, Self, TypeVar
 
-import numpy as np
 import pandas as pd
 import torch
 from numpy.typing import NDArray
@@ -13,15 +12,25 @@ from torch import Tensor
 
 from lenstap.core import ranks
 from lenstap.core.errors import InputError
-from lenstap.instrument.observer import Batch, Observer, Source
+from lenstap.instrument.model.running import cpu_by_default
+from lenstap.instrument.observer import Batch, Observer, Source, Tag
+from lenstap.instrument.watch.selection import can_compact
+from lenstap.probes import totals as ledger
 from lenstap.probes.not_finite import NotFinite
+from lenstap.probes.stacking import WORKING_BYTES, Place, Places, Stacker, in_order
 from lenstap.probes.tokens import Tokens
+from lenstap.probes.totals import Arrays, Totals
 
-Totals = dict[str, Tensor]
 Row = dict[str, Any]
-Arrays = dict[str, NDArray[Any]]
+#: The keys that lead to a part of a probe, then a place and its totals there.
+Piece = tuple[tuple[Tag, ...], Place, Totals]
+T = TypeVar("T")
 
 STATE_VERSION = 1
+
+
+class transient(cached_property[T]):
+    """An attribute that is made on first use, and left out of pickles and empty twins."""
 
 
 class Probe(Observer):
@@ -43,12 +52,29 @@ class Probe(Observer):
     columns: tuple[str, ...] = ()
     #: The columns that tell apart the rows of one state.
     key_columns: tuple[str, ...] = ()
+    #: Whether it also measures named sites, with a token's heads joined into one vector.
+    takes_sites = False
+    #: How many states a GPU reduces together. By default, as many as fit in WORKING_BYTES.
+    states_at_once: int | None = None
+    #: The working memory that each number of a stack needs.
+    working_bytes: ClassVar[int] = 48
+    #: Totals that the states of a stack have in common.
+    _shared: ClassVar[tuple[str, ...]] = ()
+    _stackable = False
+
+    _not_finite: transient[NotFinite] = transient(lambda _: NotFinite())
+    _stacker: transient[Stacker] = transient(lambda self: Stacker(self.source.states))
+    _in_step: transient[bool] = transient(lambda _: False)
+
+    def __init_subclass__(cls, stackable: bool = False) -> None:
+        """A `stackable` class takes tokens with a leading axis of states. Heirs must say so too."""
+        super().__init_subclass__()
+        cls._stackable = stackable
 
     def __init__(self, **settings: Any) -> None:
         """Probes merge only if their `settings`, which are plain JSON values, are equal."""
         self._settings = settings
         self._source: Source | None = None
-        self._not_finite = NotFinite()
         self.reset()
 
     def measure(self, tokens: Tokens) -> Totals:
@@ -59,64 +85,81 @@ class Probe(Observer):
         """The totals of two streams. May reuse `mine`, and leaves `theirs` alone."""
         return {name: total + theirs[name] for name, total in mine.items()}
 
-    def summarise(self, state: int, totals: Totals) -> Iterable[Row]:
+    def summarise(self, state: Place, totals: Totals) -> Iterable[Row]:
         """The rows of one state, from totals on the CPU."""
         raise NotImplementedError
 
     def start(self, source: Source) -> None:
+        if not source.states and not (self.takes_sites and any(s.width for s in source.named)):
+            measures = "no attention pattern" if self.takes_sites else "numbered states only"
+            raise InputError(f"{self.describe()} measures {measures}; add states= to the watch")
         self._adopt(source)
+        self._stacker = Stacker(source.states)
+        super().start(source)
+
+    def begin_step(self, batch: Batch) -> None:
+        self._in_step = True
+        super().begin_step(batch)
 
     def update(self, state: int, hidden: Tensor, batch: Batch) -> None:
-        # A loop may enter and leave inference mode, and only inside it can any total be changed.
-        with torch.inference_mode():
-            if len(hidden):
-                tokens = Tokens(hidden, batch)
-                self.observe(state, tokens)
-                if (count := tokens.n_not_finite) is not None:
-                    self._not_finite.add(state, count)
+        if can_compact(hidden.device) or not (self._in_step and self.takes_stacks):
+            self._reduce([(state, hidden, batch)])
+        elif len(hidden):
+            size = self.states_at_once or WORKING_BYTES // (self.working_bytes * hidden.numel())
+            self._reduce(self._stacker.add(state, hidden, batch, size))
+
+    def update_site(self, site: str, hidden: Tensor, batch: Batch) -> None:
+        if self.takes_sites and any(s.name == site and s.width for s in self.source.named):
+            self._reduce([(site, hidden.flatten(1), batch)])
+
+    def end_step(self, batch: Batch, complete: bool) -> None:
+        self._in_step = False
+        self._reduce(self._stacker.rest())
+        super().end_step(batch, complete)
 
     def close(self) -> None:
+        super().close()
         self._not_finite.report()
 
-    def observe(self, state: int, tokens: Tokens) -> None:
+    def observe(self, state: Places, tokens: Tokens) -> None:
         """`update`, on tokens that several probes may share."""
         self._absorb(state, self.measure(tokens))
 
+    @cpu_by_default()
     def compute(self) -> pd.DataFrame:
         """A table of the stream so far. The probe can go on afterwards."""
-        rows = [
-            {"state": state, "site": self.source.sites[state]}
-            | {name: v.item() if isinstance(v, Tensor) else v for name, v in row.items()}
-            for state, totals in self.totals().items()
-            for row in self.summarise(state, totals)
-        ]
-        return pd.DataFrame(rows, columns=["state", "site", *self.columns])
+        return self._table(
+            (place, row)
+            for place, totals in self.totals().items()
+            for row in self.summarise(place, totals)
+        )
 
     def merge(self, other: "Probe") -> Self:
         """Add another probe's stream to this one's. The other is left as it was."""
         self._require_same(other.describe(), "merge")
         if other._source is not None:
             self._adopt(other._source)
-        with torch.inference_mode():
-            for state, theirs in other._totals.items():
-                self._absorb(state, {name: total.clone() for name, total in theirs.items()})
+        self._add(other._pieces())
         return self
 
     def merged_across_ranks(self) -> Self:
         """A new probe that holds every rank's stream. Every rank must call this."""
-        whole = self.empty()
-        for arrays in ranks.gather(self.state_dict()):
-            whole.merge(self.empty().load_state_dict(arrays))
+        whole, pieces = self.empty(), list(self._pieces())
+        for description, source in ranks.gather((self.describe(), self._source)):
+            whole._require_same(description, "merge")
+            if source is not None:
+                whole._adopt(source)
+        whole._add(ranks.stream(pieces, sum(ledger.bytes_of(piece[2]) for piece in pieces)))
         return whole
 
     def reset(self) -> None:
         """Forget the stream."""
-        self._totals: dict[int, Totals] = {}
+        self._totals: dict[Places, Totals] = {}
 
     def empty(self) -> Self:
         """A probe with the same settings that has seen nothing."""
         twin = object.__new__(type(self))
-        twin.__dict__.update(self.__dict__, _source=None, _not_finite=NotFinite())
+        twin.__dict__.update(self._lasting(), _source=None)
         twin.reset()
         return twin
 
@@ -125,15 +168,11 @@ class Probe(Observer):
         source = self._source
         model = source and [source.name, source.n_layers, source.d_model, source.states]
         header = {"version": STATE_VERSION, "probe": self.describe(), "source": model}
-        return {"header": encode_json(header)} | {
-            f"{state}.{name}": total.numpy().copy()
-            for state, totals in self.totals().items()
-            for name, total in totals.items()
-        }
+        return {"header": ledger.encode_json(header)} | ledger.to_arrays(self.totals())
 
     def load_state_dict(self, arrays: Mapping[str, NDArray[Any]]) -> Self:
         """Replace the stream so far with a saved one."""
-        header = decode_json(arrays["header"]) if "header" in arrays else {}
+        header = ledger.decode_json(arrays["header"]) if "header" in arrays else {}
         if header.get("version") != STATE_VERSION:
             raise InputError(
                 f"expected a probe's state of version {STATE_VERSION}; got {header.get('version')}"
@@ -143,10 +182,7 @@ class Probe(Observer):
             name, n_layers, d_model, states = header["source"]
             self._adopt(Source(name, n_layers, d_model, tuple(states)))
         self.reset()
-        for key in arrays:
-            state, _, name = key.partition(".")
-            if state.isdigit():
-                self._totals.setdefault(int(state), {})[name] = torch.tensor(arrays[key])
+        self._totals.update(ledger.from_arrays(arrays).items())
         return self
 
     def describe(self) -> str:
@@ -154,9 +190,28 @@ class Probe(Observer):
         settings = ", ".join(f"{name}={value!r}" for name, value in self._settings.items())
         return f"{type(self).__name__}({settings})"
 
-    def totals(self) -> dict[int, Totals]:
-        """By state, on the CPU. For reading only."""
-        return {state: moved(self._totals[state], "cpu") for state in sorted(self._totals)}
+    def totals(self) -> dict[Place, Totals]:
+        """By state and then by named site, on the CPU. For reading only."""
+        self.leave_device()
+        order = in_order(place for place in self._totals if not isinstance(place, tuple))
+        return {place: self._totals[place] for place in order}
+
+    def leave_device(self) -> None:
+        """Move the totals to the CPU. The probe can go on afterwards."""
+        for places in list(self._totals):
+            if isinstance(places, tuple):
+                self._unstack(places, "cpu")
+            else:
+                self._totals[places] = ledger.moved(self._totals[places], "cpu")
+
+    @property
+    def n_bytes(self) -> int:
+        """The memory that the totals hold."""
+        return sum(map(ledger.bytes_of, self._totals.values()))
+
+    @property
+    def takes_stacks(self) -> bool:
+        return self._stackable
 
     @property
     def headline(self) -> str:
@@ -173,13 +228,64 @@ class Probe(Observer):
         return self.describe()
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_totals": self.totals(), "_not_finite": NotFinite()}
+        return self._lasting() | {"_totals": self.totals()}
 
-    def _absorb(self, state: int, new: Totals) -> None:
-        if state in self._totals:
-            device = next(iter(new.values())).device
-            new = self.combine(moved(self._totals[state], device), new)
-        self._totals[state] = new
+    def _lasting(self) -> dict[str, Any]:
+        declared = {name: getattr(type(self), name, None) for name in vars(self)}
+        return {n: v for n, v in vars(self).items() if not isinstance(declared[n], transient)}
+
+    def _reduce(self, ready: Iterable[tuple[Places, Tensor, Batch]]) -> None:
+        # A loop may enter and leave inference mode, and only inside it can any total be changed.
+        with torch.inference_mode():
+            for places, hidden, batch in ready:
+                if hidden.numel():
+                    tokens = Tokens(hidden, batch)
+                    self.observe(places, tokens)
+                    if (count := tokens.n_not_finite) is not None:
+                        self._not_finite.add(places, count)
+
+    def _table(self, rows: Iterable[tuple[Place, Row]], *columns: str) -> pd.DataFrame:
+        """A named site has no number, so its `state` is empty."""
+        records = [
+            (
+                {"site": place}
+                if isinstance(place, str)
+                else {"state": place, "site": self.source.sites[place]}
+            )
+            | {name: v.item() if isinstance(v, Tensor) else v for name, v in row.items()}
+            for place, row in rows
+        ]
+        table = pd.DataFrame(records, columns=["state", "site", *(columns or self.columns)])
+        return table.astype({"state": "Int64"}) if table["state"].isna().any() else table
+
+    def _held(self, places: Places, device: torch.device) -> Totals:
+        """The totals of these places so far, on that device; empty if there are none."""
+        if isinstance(places, tuple) and places not in self._totals:
+            for other in list(self._totals):
+                if isinstance(other, tuple) and set(other) & set(places):
+                    self._unstack(other, device)
+        return ledger.moved(self._totals.get(places, {}), device)
+
+    def _absorb(self, places: Places, new: Totals) -> None:
+        held = self._held(places, next(iter(new.values())).device)
+        self._totals[places] = self.combine(held, new) if held else new
+
+    def _unstack(self, states: tuple[int, ...], device: torch.device | str) -> None:
+        """Add a stack's totals to those of its single states."""
+        stacked = self._totals.pop(states)
+        with torch.inference_mode():
+            for row, state in enumerate(states):
+                own = {n: t if n in self._shared else t[row] for n, t in stacked.items()}
+                self._absorb(state, {n: t.to(device, copy=True) for n, t in own.items()})
+
+    def _pieces(self) -> Iterator[Piece]:
+        return (((), place, totals) for place, totals in self.totals().items())
+
+    def _add(self, pieces: Iterable[Piece]) -> None:
+        with torch.inference_mode():
+            for _, place, theirs in pieces:
+                is_new = place not in self._totals
+                self._absorb(place, {n: t.clone() for n, t in theirs.items()} if is_new else theirs)
 
     def _adopt(self, source: Source) -> None:
         known = self._source or source
@@ -195,17 +301,3 @@ class Probe(Observer):
     def _require_same(self, other: str, verb: str) -> None:
         if other != self.describe():
             raise InputError(f"cannot {verb} {other} into {self.describe()}")
-
-
-def moved(totals: Totals, device: torch.device | str) -> Totals:
-    """On another device. Only a move to the CPU waits."""
-    to_cpu = torch.device(device).type == "cpu"
-    return {name: total.to(device, non_blocking=not to_cpu) for name, total in totals.items()}
-
-
-def encode_json(value: object) -> NDArray[np.uint8]:
-    return np.frombuffer(json.dumps(value).encode(), dtype=np.uint8).copy()
-
-
-def decode_json(array: NDArray[Any]) -> Any:
-    return json.loads(np.asarray(array).tobytes())

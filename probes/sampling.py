@@ -7,8 +7,8 @@ fixed in advance, so nothing waits for the device: what is not wanted goes to a 
 import torch
 from torch import Tensor
 
-from lenstap.probes.probe import Totals
 from lenstap.probes.tokens import Tokens
+from lenstap.probes.totals import Totals
 
 #: The key of a free slot, and of an item that may not be sampled.
 NO_KEY = torch.iinfo(torch.int64).max
@@ -18,19 +18,26 @@ _ID_MASK = 2**_ID_BITS - 1
 
 def token_keys(tokens: Tokens, seed: int) -> Tensor:
     """A key for each occurrence, from its step, sequence, position and token id."""
-    key = _scrambled(_scrambled(tokens.sequence + (tokens.batch.step << 32)) + seed)
-    key = _scrambled(key + (tokens.position << 32) + tokens.token_id)
-    return key & (NO_KEY >> 1)
+
+    def keys() -> Tensor:
+        key = _scrambled(_scrambled(tokens.sequence + (tokens.batch.step << 32)) + seed)
+        return _scrambled(key + (tokens.position << 32) + tokens.token_id) & (NO_KEY >> 1)
+
+    return tokens.once(("token keys", seed), keys)
 
 
 def word_keys(tokens: Tokens, seed: int) -> Tensor:
     """A key for each token id, which `token_id_of` gives back."""
-    token_id = tokens.token_id
-    key = (_scrambled(token_id + (seed << _ID_BITS)) & _ID_MASK) << _ID_BITS | token_id
-    real = token_id >= 0
-    if tokens.batch.keep is not None:
-        real &= tokens.batch.keep.to(tokens.device)
-    return torch.where(real, key, NO_KEY)
+
+    def keys() -> Tensor:
+        token_id = tokens.token_id
+        key = (_scrambled(token_id + (seed << _ID_BITS)) & _ID_MASK) << _ID_BITS | token_id
+        real = token_id >= 0
+        if tokens.batch.keep is not None:
+            real &= tokens.batch.keep.to(tokens.device)
+        return torch.where(real, key, NO_KEY)
+
+    return tokens.once(("word keys", seed), keys)
 
 
 def token_id_of(word_key: Tensor) -> Tensor:
@@ -38,19 +45,20 @@ def token_id_of(word_key: Tensor) -> Tensor:
 
 
 def slots_won(held: Tensor, group: Tensor, key: Tensor) -> Tensor:
-    """Where newcomers go in the flattened [groups, size] keys, or one past the end if nowhere.
+    """Where newcomers go in the flattened [..., groups, size] keys; one past the end if nowhere.
 
     A group's j-th smallest newcomer takes the slot of its j-th largest key, if it is smaller.
     """
-    n_groups, size = held.shape
+    n_groups, size = held.shape[-2:]
     by_key = key.argsort()
-    grouped, order = group[by_key].sort(stable=True)
-    place = torch.arange(len(key), device=key.device) - torch.searchsorted(grouped, grouped)
-    place = torch.empty_like(place).scatter_(0, by_key[order], place)
-    rivals, columns = held.sort(dim=1, descending=True, stable=True)
-    match = group.clamp(max=n_groups - 1) * size + place.clamp(max=size - 1)
-    wins = (group < n_groups) & (place < size) & (key < rivals.flatten()[match])
-    return torch.where(wins, group * size + columns.flatten()[match], n_groups * size)
+    grouped, order = group.expand_as(key).gather(-1, by_key).sort(stable=True)
+    place = torch.arange(key.shape[-1], device=key.device) - torch.searchsorted(grouped, grouped)
+    place = torch.empty_like(place).scatter_(-1, by_key.gather(-1, order), place)
+    rivals, columns = (t.flatten(-2) for t in held.sort(descending=True, stable=True))
+    first = group * size
+    match = (first + place).clamp(max=n_groups * size - 1)
+    wins = (group < n_groups) & (place < size) & (key < rivals.gather(-1, match))
+    return torch.where(wins, first + columns.gather(-1, match), n_groups * size)
 
 
 def admit_words(held: Tensor, key: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -70,19 +78,22 @@ def admit_words(held: Tensor, key: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 def new_sample(name: str, n_groups: int, size: int, like: Tensor) -> Totals:
     """Room for `size` vectors of each group. States are kept losslessly, in float32 at least."""
-    dtype = torch.promote_types(like.dtype, torch.float32)
+    dtype, (*stack, _, width) = torch.promote_types(like.dtype, torch.float32), like.shape
     return {
-        f"{name}_keys": like.new_full((n_groups + 1, size), NO_KEY, dtype=torch.int64),
-        name: like.new_zeros(n_groups * size + 1, like.shape[1], dtype=dtype),
+        f"{name}_keys": like.new_full((*stack, n_groups + 1, size), NO_KEY, dtype=torch.int64),
+        name: like.new_zeros(*stack, n_groups * size + 1, width, dtype=dtype),
     }
 
 
 def offer(totals: Totals, name: str, group: Tensor, key: Tensor, tokens: Tokens) -> None:
     """Let a step's directed tokens into a sample."""
     held, key = totals[f"{name}_keys"], torch.where(tokens.directed, key, NO_KEY)
-    hopeful = tokens.picker((group < len(held) - 1) & (key < held.amax(1)[group]))
-    if len(key := hopeful(key)):
-        _write(totals, name, slots_won(held[:-1], hopeful(group), key), key, hopeful(tokens.hidden))
+    vectors = tokens.hidden
+    if tokens.can_count:
+        hopeful = tokens.picker((group < len(held) - 1) & (key < held.amax(1)[group]))
+        group, key, vectors = hopeful(group), hopeful(key), hopeful(vectors)
+    if key.numel():
+        _write(totals, name, slots_won(held[..., :-1, :], group, key), key, vectors)
 
 
 def merge_sample(mine: Totals, theirs: Totals, name: str, groups: Tensor) -> None:
@@ -100,8 +111,12 @@ def sampled(totals: Totals, name: str, group: int = 0) -> Tensor:
 
 
 def _write(totals: Totals, name: str, slot: Tensor, key: Tensor, vectors: Tensor) -> None:
-    totals[f"{name}_keys"].view(-1).index_copy_(0, slot, key)
-    totals[name].index_copy_(0, slot, vectors.to(totals[name].dtype))
+    totals[f"{name}_keys"].flatten(-2).scatter_(-1, slot, key)
+    vectors = vectors.to(totals[name].dtype)
+    if slot.ndim == 1:
+        totals[name].index_copy_(0, slot, vectors)
+    else:
+        totals[name].scatter_(-2, slot[..., None].expand_as(vectors), vectors)
 
 
 def _slot_of(held: Tensor, key: Tensor) -> Tensor:

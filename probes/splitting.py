@@ -1,5 +1,6 @@
 """Any probe, kept apart by window of steps or by tag, or blind to attention sinks."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -7,14 +8,21 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from lenstap.core.devices import to_device
 from lenstap.core.errors import InputError, require_choice, require_count, warn
 from lenstap.core.result import Result
 from lenstap.instrument.model.provenance import make_manifest
 from lenstap.instrument.observer import Batch, Source, Tag
-from lenstap.instrument.watch.selection import can_compact, to_device
+from lenstap.instrument.watch.selection import can_compact
 from lenstap.probes.composite import Composite
-from lenstap.probes.probe import Probe
+from lenstap.probes.probe import Probe, transient
+from lenstap.probes.stacking import Places
 from lenstap.probes.tokens import Tokens
+
+# A finished window that holds more than this is moved to the host, which waits for the device.
+_KEPT_ON_DEVICE = 2**16
+
+_Shares = dict[Tag, tuple[Batch, Tensor | None]]
 
 
 class _Split(Composite):
@@ -33,6 +41,14 @@ class _Split(Composite):
     @property
     def headline(self) -> str:
         return self._template.headline
+
+    @property
+    def takes_sites(self) -> bool:  # type: ignore[override]
+        return self._template.takes_sites
+
+    @property
+    def takes_stacks(self) -> bool:
+        return self._template.takes_stacks
 
     def new_part(self, key: Tag) -> Probe:
         return self._template.empty()
@@ -70,19 +86,22 @@ class Windowed(_Split):
 
         drift = lt.Windowed(lt.Identity(), steps=100)
 
-    `compute` adds `step`, the first step of the window. Memory grows by one probe per window.
+    `compute` adds `step`, the first step of the window. Memory grows by one probe per window,
+    on the host.
     """
+
+    _open: transient[Probe | None] = transient(lambda _: None)
 
     def __init__(self, probe: Probe, *, steps: int) -> None:
         require_count("steps", steps)
         self.steps = int(steps)
         super().__init__(probe, "step", steps=self.steps)
 
-    def observe(self, state: int, tokens: Tokens) -> None:
-        self._window(tokens.batch).observe(state, tokens)
+    def receivers(self, batch: Batch) -> Iterable[tuple[Probe, Batch]]:
+        return [(self._window(batch), batch)]
 
-    def end_step(self, batch: Batch, complete: bool) -> None:
-        self._window(batch).end_step(batch, complete)
+    def observe(self, state: Places, tokens: Tokens) -> None:
+        self._window(tokens.batch).observe(state, tokens)
 
     def result(self, *, value: str | None = None) -> WindowsResult:
         """For `lt.save`, which plots a column (by default the main one) by state and step."""
@@ -96,7 +115,10 @@ class Windowed(_Split):
         return WindowsResult(windows=table, manifest=manifest)
 
     def _window(self, batch: Batch) -> Probe:
-        return self.part(batch.step - batch.step % self.steps)
+        last, self._open = self._open, self.part(batch.step - batch.step % self.steps)
+        if last is not None and last is not self._open and last.n_bytes > _KEPT_ON_DEVICE:
+            last.leave_device()
+        return self._open
 
 
 class WithoutSinks(_Split):
@@ -109,11 +131,11 @@ class WithoutSinks(_Split):
     def probe(self) -> Probe:
         return self.part("")
 
-    def observe(self, state: int, tokens: Tokens) -> None:
-        self.probe.observe(state, tokens.without_sinks())
+    def receivers(self, batch: Batch) -> Iterable[tuple[Probe, Batch]]:
+        return [(self.probe, batch)]
 
-    def end_step(self, batch: Batch, complete: bool) -> None:
-        self.probe.end_step(batch, complete)
+    def observe(self, state: Places, tokens: Tokens) -> None:
+        self.probe.observe(state, tokens.without_sinks())
 
 
 class Grouped(_Split):
@@ -127,6 +149,9 @@ class Grouped(_Split):
     Steps without the tag are passed over, and so are rows whose value is NaN.
     """
 
+    #: The step's batch on each device that has had it, and its shares there.
+    _divided: transient[dict[Batch, _Shares]] = transient(lambda _: {})
+
     def __init__(self, probe: Probe, *, by: str) -> None:
         if not isinstance(by, str):
             raise InputError(f"by must be the name of a tag; got {by!r}")
@@ -135,21 +160,20 @@ class Grouped(_Split):
 
     def reset(self) -> None:
         super().reset()
-        self._batch: Batch | None = None
-        self._shares: dict[Tag, tuple[Batch, Tensor | None]] = {}
         self._other_tags: set[str] | None = None
 
-    def observe(self, state: int, tokens: Tokens) -> None:
-        if tokens.batch is not self._batch:
-            self._batch, self._shares = tokens.batch, self._divide(tokens.batch)
-        for value, (batch, index) in self._shares.items():
-            share = Tokens(tokens.hidden if index is None else tokens.hidden[index], batch)
+    def receivers(self, batch: Batch) -> Iterable[tuple[Probe, Batch]]:
+        return [(self.part(value), share) for value, (share, _) in self._shares_of(batch).items()]
+
+    def observe(self, state: Places, tokens: Tokens) -> None:
+        for value, (batch, index) in self._shares_of(tokens.batch).items():
+            hidden = tokens.hidden if index is None else tokens.hidden.index_select(-2, index)
+            share = Tokens(hidden, batch)
             self.part(value).observe(state, share if tokens.has_sinks else share.without_sinks())
 
     def end_step(self, batch: Batch, complete: bool) -> None:
-        for value, (share, _) in self._shares.items():
-            self.part(value).end_step(share, complete)
-        self._batch, self._shares = None, {}
+        super().end_step(batch, complete)
+        self._divided = {}
 
     def compute(self) -> pd.DataFrame:
         self._warn_if_untagged()
@@ -162,29 +186,41 @@ class Grouped(_Split):
                 f"call watch.tag({self.by}=...) before the forward"
             )
 
-    def _divide(self, batch: Batch) -> dict[Tag, tuple[Batch, Tensor | None]]:
+    def _shares_of(self, batch: Batch) -> _Shares:
+        if batch not in self._divided:
+            kept = self._divided if self._in_step else {}
+            self._divided = kept | {batch: self._divide(batch)}
+        return self._divided[batch]
+
+    def _divide(self, batch: Batch) -> _Shares:
         if self.by not in batch.tags:
             self._other_tags = {*(self._other_tags or ()), *batch.tags}
             return {}
-        tags = batch.tags[self.by]
-        numbers = {value: number for number, value in enumerate(dict.fromkeys(tags))}
-        by_row = to_device(torch.tensor([numbers[value] for value in tags]), batch.row.device)
-        shares = {
-            value.item() if hasattr(value, "item") else value: _share(
-                batch, by_row[batch.row] == number
-            )
-            for value, number in numbers.items()
-            if not pd.isna(value)
-        }
+        rows_of: dict[Tag, list[int]] = {}
+        for row, value in enumerate(batch.tags[self.by]):
+            if not pd.isna(value):
+                rows_of.setdefault(value.item() if hasattr(value, "item") else value, []).append(
+                    row
+                )
+        shares = {value: _share(batch, rows) for value, rows in rows_of.items()}
         return {value: share for value, share in shares.items() if len(share[0].row)}
 
 
-def _share(batch: Batch, wanted: Tensor) -> tuple[Batch, Tensor | None]:
-    """The batch narrowed to the wanted tokens, and their index if the others were dropped."""
-    if batch.keep is not None or not can_compact(wanted.device):
-        return replace(batch, keep=wanted if batch.keep is None else wanted & batch.keep), None
-    index = wanted.nonzero()[:, 0]
+def _share(batch: Batch, rows: list[int]) -> tuple[Batch, Tensor | None]:
+    """The batch narrowed to some rows, and their tokens' index if the others were dropped."""
+    if len(rows) == batch.n_rows:
+        return batch, None
+    device, chosen = batch.row.device, torch.tensor(rows, device="cpu")
+    if batch.slots is not None:
+        grid = chosen[:, None] * batch.slots + torch.arange(batch.slots, device="cpu")
+        index = to_device(grid.flatten(), device)
+    else:
+        by_row = torch.zeros(batch.n_rows, dtype=torch.bool, device="cpu").index_fill(0, chosen, 1)
+        wanted = to_device(by_row, device)[batch.row]
+        if batch.keep is not None or not can_compact(device):
+            return replace(batch, keep=wanted if batch.keep is None else wanted & batch.keep), None
+        index = wanted.nonzero()[:, 0]
     per_token: dict[str, Any] = {
         name: value[index] for name, value in vars(batch).items() if isinstance(value, Tensor)
     }
-    return replace(batch, **per_token), index
+    return replace(batch, slots=None, **per_token), index

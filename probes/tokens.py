@@ -1,9 +1,10 @@
 """One state of one step, in the forms that probes sum. Nothing here waits for the device."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import cached_property
-from typing import Self
+from typing import Any, Self, TypeVar, cast
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -11,28 +12,39 @@ from torch import Tensor
 from lenstap.core.errors import InputError
 from lenstap.instrument.observer import Batch
 from lenstap.instrument.watch.selection import can_compact
-from lenstap.probes.formulas import identity
+from lenstap.probes import formulas
 
 #: A sink's norm is over this many times the median norm of its own sequence.
 SINK_RATIO = 5.0
 
+Picker = Callable[[Tensor], Tensor]
+T = TypeVar("T")
+
+_by_batch = WeakKeyDictionary[Batch, dict[Hashable, Any]]()
+
 
 def attention_sinks(norm: Tensor, position: Tensor, sequence: Tensor, keep: Tensor) -> Tensor:
-    """[n] flags. The yardstick is the sequence, so batching and ranks do not change them."""
+    """[..., n] flags. The yardstick is the sequence, so batching and ranks do not change them."""
     return keep & ((position == 0) | (norm > SINK_RATIO * _median_by(sequence, norm, keep)))
 
 
 def _median_by(sequence: Tensor, norm: Tensor, keep: Tensor) -> Tensor:
     """For each token, the lower median over the kept tokens of its sequence."""
-    by_norm = norm.argsort()
-    kept, order = torch.where(keep, sequence, -1)[by_norm].sort(stable=True)
-    sequence = sequence.contiguous()
+    ordered, by_norm = norm.sort()
+    kept, order = torch.where(keep, sequence, -1).gather(-1, by_norm).sort(stable=True)
+    sequence = sequence.expand_as(kept).contiguous()
     first = torch.searchsorted(kept, sequence)
     last = torch.searchsorted(kept, sequence, right=True) - 1
-    return norm[by_norm[order]][((first + last) // 2).clamp(0, len(norm) - 1)]
+    middle = ((first + last) // 2).clamp(0, norm.shape[-1] - 1)
+    return ordered.gather(-1, order.gather(-1, middle))
 
 
-Picker = Callable[[Tensor], Tensor]
+def sums_by(cell: Tensor, values: Tensor, n_cells: int) -> Tensor:
+    """[..., n] cells and [..., n, d] values to each cell's sum, [..., n_cells, d]."""
+    sums = values.new_zeros(*values.shape[:-2], n_cells, values.shape[-1])
+    if cell.ndim == 1:
+        return sums.index_add_(-2, cell, values)
+    return sums.scatter_add_(-2, cell[..., None].expand_as(values), values)
 
 
 class _Forms:
@@ -44,16 +56,19 @@ class _Forms:
         self._mask = None if batch.keep is None else batch.keep.to(hidden.device)
         self.n_not_finite: Tensor | None = None
         # One overflow, which a gradient scaler survives, must not spoil the sums of a whole run.
-        finite = hidden.sum(-1, dtype=torch.promote_types(hidden.dtype, torch.float32)).isfinite()
+        self.length = formulas.length(hidden)
+        finite = self.length < torch.inf
         if not (self.can_count and finite.all()):
-            real = torch.ones_like(finite) if self._mask is None else self._mask
-            self._mask, self.n_not_finite = real & finite, (real & ~finite).sum()
+            spoiled = ~finite if self._mask is None else self._mask > finite
+            self._mask = finite if self._mask is None else self._mask & finite
+            self.n_not_finite = spoiled.sum(-1)
 
     def blanked(self, values: Tensor) -> Tensor:
         """Masked slots may hold NaN, which a weight of zero would not remove."""
         if self._mask is None:
             return values
-        return torch.where(self._mask if values.ndim == 1 else self._mask[:, None], values, 0)
+        mask = self._mask if values.ndim == self._mask.ndim else self._mask[..., None]
+        return torch.where(mask, values, 0.0)
 
     @cached_property
     def vectors(self) -> Tensor:
@@ -61,34 +76,23 @@ class _Forms:
 
     @cached_property
     def norm(self) -> Tensor:
-        norm: Tensor = self.vectors.norm(dim=-1)
-        return norm
+        return formulas.length(self.vectors)
 
     @cached_property
-    def unit(self) -> Tensor:
-        return self.vectors * self.inverse_norm[:, None]
+    def has_direction(self) -> Tensor:
+        return self.norm != 0
 
     @cached_property
     def inverse_norm(self) -> Tensor:
-        return torch.where(self.norm != 0, self.norm.reciprocal(), 0)
+        return torch.where(self.has_direction, self.norm.reciprocal(), 0.0)
 
     @cached_property
-    def identity(self) -> Tensor:
-        embedding = self.batch.embedding
-        if embedding is None:
-            raise InputError("identity needs each token's embedding, and this stream has none")
-        if embedding.shape != self.hidden.shape:
-            raise InputError(
-                f"identity is undefined here: embeddings have {embedding.shape[-1]} dimensions "
-                f"and this state has {self.hidden.shape[-1]}"
-            )
-        return self.blanked(identity(self.hidden, embedding.to(self.hidden.device))).double()
+    def unit(self) -> Tensor:
+        return self.vectors * self.inverse_norm[..., None]
 
     @cached_property
     def keep(self) -> Tensor:
-        if self._mask is None:
-            return torch.ones(len(self.hidden), dtype=torch.bool, device=self.hidden.device)
-        return self._mask
+        return torch.ones_like(self.length, dtype=torch.bool) if self._mask is None else self._mask
 
     @cached_property
     def sink(self) -> Tensor:
@@ -97,11 +101,19 @@ class _Forms:
         return attention_sinks(self.norm, position, sequence, self.keep)
 
     @cached_property
+    def ordinary(self) -> Tensor:
+        return self.keep > self.sink
+
+    @cached_property
     def kinds(self) -> Tensor:
-        """[3, n]: ordinary tokens, sinks after position 0, and position 0. No zero vectors."""
+        """[..., 3, n]: ordinary tokens, sinks after position 0, and position 0. No zero vectors."""
         first = self.batch.position.to(self.hidden.device) == 0
-        kinds = torch.stack([self.keep & ~self.sink, self.sink & ~first, self.sink & first])
-        return (kinds & (self.norm != 0)).double()
+        kinds = torch.stack([self.ordinary, self.sink > first, self.sink & first], -2)
+        return (kinds & self.has_direction[..., None, :]).double()
+
+    @cached_property
+    def counts(self) -> Tensor:
+        return self.kinds.sum(-1)
 
     @cached_property
     def unit_sums(self) -> Tensor:
@@ -109,26 +121,22 @@ class _Forms:
 
     @cached_property
     def unit_square_sums(self) -> Tensor:
-        squares = torch.mul(self.vectors, self.vectors, out=self._scratch)
-        return self._by_kind(squares, self.inverse_norm.square())
+        return self._by_kind(self.vectors.square(), self.inverse_norm.square())
 
     @cached_property
-    def sequence_sums(self) -> tuple[Tensor, ...]:
-        """Count, vector sum and unit sum, each [sequences, 2, ...] with the sinks second."""
-        sequence = self.batch.sequence.to(self.hidden.device)
-        row = (sequence.diff(prepend=sequence[:1]) != 0).cumsum(0)
-        rows = int(row[-1]) + 1 if self.can_count else len(row)
-        cell = 2 * row + self.sink
-        unit = torch.mul(self.vectors, self.inverse_norm[:, None], out=self._scratch)
-        return tuple(
-            v.new_zeros(2 * rows, *v.shape[1:]).index_add_(0, cell, v).unflatten(0, (rows, 2))
-            for v in (self.kinds.sum(0), self.vectors, unit)
-        )
-
-    @cached_property
-    def _scratch(self) -> Tensor:
-        """Fresh memory of this size costs more than the arithmetic that fills it."""
-        return torch.empty_like(self.vectors)
+    def identity(self) -> Tensor:
+        embedding = self.batch.embedding
+        if embedding is None:
+            raise InputError("identity needs each token's embedding, and this stream has none")
+        if embedding.shape != self.hidden.shape[-2:]:
+            raise InputError(
+                f"identity is undefined here: embeddings have {embedding.shape[-1]} dimensions "
+                f"and this state has {self.hidden.shape[-1]}"
+            )
+        embedding = embedding.to(self.hidden.device)
+        its_length = _once(self.batch, ("length", embedding.device), formulas.length, embedding)
+        cosine = formulas.cosine(self.hidden, embedding, self.length * its_length)
+        return self.blanked(cosine).double()
 
     def picker(self, wanted: Tensor) -> Picker:
         if not self.can_count:
@@ -137,49 +145,68 @@ class _Forms:
         return lambda values: values.index_select(0, index)
 
     def _by_kind(self, values: Tensor, scale: Tensor) -> Tensor:
-        weights, sinks = self.kinds * scale, self.picker(self.sink)
+        weights = self.kinds * scale[..., None, :]
+        if not self.can_count:
+            return weights @ values
+        sinks = self.picker(self.sink)
         return torch.cat([(weights[0] @ values)[None], sinks(weights[1:].T).T @ sinks(values)])
+
+
+def _once(batch: Batch, key: Hashable, make: Callable[..., T], *arguments: Any) -> T:
+    known = _by_batch.setdefault(batch, {})
+    if key not in known:
+        known[key] = make(*arguments)
+    return cast(T, known[key])
 
 
 class Tokens:
     """The n tokens of a step at one state. Only those where `keep` is true may be counted.
 
     Everything is on the device of the state, and floats are float64 and free of NaN:
-    `keep` is false for padding, and for a state that is not finite.
+    `keep` is false for padding, and for a state that is not finite. For a stackable probe, what
+    depends on the state may have a leading axis of states.
     """
 
     def __init__(self, hidden: Tensor, batch: Batch) -> None:
         self.batch, self.device = batch, hidden.device
         self._forms = _Forms(hidden, batch)
+        #: Whether tokens can be counted, and so dropped, without waiting.
+        self.can_count = self._forms.can_count
         self.keep, self.has_sinks = self._forms.keep, True
 
     def without_sinks(self) -> Self:
         narrowed = copy.copy(self)
-        narrowed.keep, narrowed.has_sinks = self.keep & ~self._forms.sink, False
+        narrowed.keep, narrowed.has_sinks = self._forms.ordinary, False
         return narrowed
+
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        """What depends on the step alone, for all its states and probes. It must not hold it."""
+        return _once(self.batch, (key, self.device), make)
 
     def picker(self, wanted: Tensor) -> Picker:
         """Takes the wanted rows of a tensor, and the rest too where dropping them would wait."""
         return self._forms.picker(wanted)
 
     def counts_by_kind(self) -> Tensor:
-        """[3]: the directed tokens that are ordinary, later sinks, and at position 0."""
-        return self._shown(self._forms.kinds.sum(1))
+        """[kinds]: the directed tokens that are ordinary, later sinks, and at position 0.
+
+        Without sinks there is only the first kind.
+        """
+        return self._forms.counts[..., : self._n_kinds]
 
     def unit_sums_by_kind(self) -> Tensor:
-        return self._shown(self._forms.unit_sums)
+        return self._forms.unit_sums[..., : self._n_kinds, :]
 
     def unit_square_sums_by_kind(self) -> Tensor:
-        return self._shown(self._forms.unit_square_sums)
+        return self._forms.unit_square_sums[..., : self._n_kinds, :]
 
-    def sums_by_sequence(self) -> list[Tensor]:
-        """Each sequence's count, sum of vectors and sum of unit vectors. Zeros may follow."""
-        return [s.sum(1) if self.has_sinks else s[:, 0] for s in self._forms.sequence_sums]
+    def direction_sums(self) -> dict[str, Tensor]:
+        """What the anisotropy of these tokens needs: `n` and `unit_sum`."""
+        return {"n": self.counts_by_kind().sum(-1), "unit_sum": self.unit_sums_by_kind().sum(-2)}
 
-    def _shown(self, by_kind: Tensor) -> Tensor:
-        if self.has_sinks:
-            return by_kind
-        return torch.cat([by_kind[:1], torch.zeros_like(by_kind[1:])])
+    @property
+    def _n_kinds(self) -> int:
+        return 3 if self.has_sinks else 1
 
     @property
     def n_not_finite(self) -> Tensor | None:
@@ -209,12 +236,12 @@ class Tokens:
 
     @property
     def sink(self) -> Tensor:
-        return self._forms.sink & self.keep
+        return self._forms.sink if self.has_sinks else torch.zeros_like(self.keep)
 
     @property
     def directed(self) -> Tensor:
         """Kept, and not the zero vector, which has no cosine with anything."""
-        return self.keep & (self.norm != 0)
+        return self.keep & self._forms.has_direction
 
     @property
     def position(self) -> Tensor:

@@ -5,20 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lenstap.instrument.text.encoding import decode_each
+
 PIECES = ("whole word", "first piece", "later piece", "other")
 
 
 def letter_edges(tokenizer: Any) -> Tensor:
     """[vocabulary + 1, 2]: whether each token's text starts, and ends, with a letter."""
-    # Decoded after another token, since SentencePiece drops the space that opens a text.
-    anchor = tokenizer("a", add_special_tokens=False)["input_ids"][-1]
-    options = {"clean_up_tokenization_spaces": False}
-    skip = len(tokenizer.decode([anchor], **options))
-    edges = [[False, False]] * (len(tokenizer) + 1)
-    for token_id in range(len(tokenizer)):
-        if text := tokenizer.decode([anchor, token_id], **options)[skip:]:
-            edges[token_id] = [_is_letter(text[0]), _is_letter(text[-1])]
-    return torch.tensor(edges)
+    texts = [*decode_each(tokenizer, range(len(tokenizer))), ""]
+    return torch.tensor([[_is_letter(t[:1]), _is_letter(t[-1:])] for t in texts], device="cpu")
 
 
 def piece_kinds(

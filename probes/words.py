@@ -1,29 +1,39 @@
 """What probes that keep something for each word have in common."""
 
-from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from lenstap.core.errors import require_count
-from lenstap.instrument.observer import Batch
-from lenstap.probes.probe import Probe, Totals, moved
-from lenstap.probes.sampling import NO_KEY, admit_words, token_keys, word_keys
+from lenstap.probes.probe import Probe
+from lenstap.probes.sampling import NO_KEY, admit_words, word_keys
+from lenstap.probes.stacking import Places
 from lenstap.probes.tokens import Tokens
+from lenstap.probes.totals import Totals
 
 
-@dataclass(frozen=True, eq=False)
 class Admission:
-    """How one step changes the words that are held. Every state of the step can share it."""
+    """How one step changes the words that are held. Those that hold the same words share it."""
 
-    batch: Batch
-    before: Tensor | None
-    after: Tensor
-    #: The slots that change hands, and then each token's slot and sampling key.
-    taken: Tensor
-    slot: Tensor
-    key: Tensor
+    def __init__(self, before: Tensor | None, tokens: Tokens, spare: int, seed: int) -> None:
+        # Kept so that its id, by which this is looked up, stays taken.
+        self._before = before
+        held = torch.full((spare + 1,), NO_KEY, device=tokens.device) if before is None else before
+        #: The words now held, the slots that change hands, and each token's slot.
+        self.after, taken, self.slot = admit_words(held, word_keys(tokens, seed))
+        self.taken = tokens.picker(taken < spare)(taken)
+        #: Takes the tokens whose word is held.
+        self.pick = tokens.picker(self.slot < spare)
+        self._sequence, self._spare = tokens.sequence, spare
+
+    @cached_property
+    def cells(self) -> tuple[Tensor, Tensor]:
+        """A cell for each picked token, shared by one word in one text, and each cell's slot."""
+        slot = self.pick(self.slot)
+        word_in_text = self.pick(self._sequence) * (self._spare + 1) + slot
+        ordered, order = word_in_text.sort()
+        return torch.searchsorted(ordered, word_in_text), slot[order]
 
 
 class WordProbe(Probe):
@@ -31,6 +41,8 @@ class WordProbe(Probe):
 
     Tables have a row for each word's slot and a spare row, which takes the other tokens.
     """
+
+    _shared = ("words",)
 
     def __init__(self, *, max_words: int, seed: int, **settings: object) -> None:
         require_count("max_words", max_words)
@@ -46,41 +58,23 @@ class WordProbe(Probe):
         """Forget the words that have lost these slots."""
         raise NotImplementedError
 
-    def add(self, state: int, totals: Totals, step: Admission, tokens: Tokens) -> None:
+    def add(self, state: Places, totals: Totals, step: Admission, tokens: Tokens) -> None:
         raise NotImplementedError
 
     def add_totals(self, totals: Totals, slot: Tensor, theirs: Totals) -> None:
         """`slot` gives, for each of their slots, the one here."""
         raise NotImplementedError
 
-    def reset(self) -> None:
-        super().reset()
-        self._admission: Admission | None = None
-
-    def observe(self, state: int, tokens: Tokens) -> None:
-        totals = moved(self._totals.get(state) or self.new_tables(tokens), tokens.device)
-        step = self._admission
-        if step is None or step.batch is not tokens.batch or step.before is not totals.get("words"):
-            step = self._admission = self._admit(totals.get("words"), tokens)
+    def observe(self, state: Places, tokens: Tokens) -> None:
+        totals = self._held(state, tokens.device) or self.new_tables(tokens)
+        before, settings = totals.get("words"), (self._max_words, self._seed)
+        step = tokens.once((id(before), settings), lambda: Admission(before, tokens, *settings))
         self._totals[state] = totals = totals | {"words": step.after}
         self.clear(totals, step.taken)
         self.add(state, totals, step, tokens)
-
-    def end_step(self, batch: Batch, complete: bool) -> None:
-        self._admission = None
 
     def combine(self, mine: Totals, theirs: Totals) -> Totals:
         mine["words"], taken, slot = admit_words(mine["words"], theirs["words"][:-1])
         self.clear(mine, taken)
         self.add_totals(mine, slot, theirs)
         return mine
-
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_admission": None}
-
-    def _admit(self, before: Tensor | None, tokens: Tokens) -> Admission:
-        spare = self._max_words
-        held = torch.full((spare + 1,), NO_KEY, device=tokens.device) if before is None else before
-        after, taken, slot = admit_words(held, word_keys(tokens, self._seed))
-        taken = tokens.picker(taken < spare)(taken)
-        return Admission(tokens.batch, before, after, taken, slot, token_keys(tokens, self._seed))

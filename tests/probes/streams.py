@@ -95,6 +95,20 @@ def steps_of(data, *, masked=False, device="cpu"):
         yield batch, tensor(data.hidden[:, index])
 
 
+def grid_steps_of(data, device):
+    """As a watch on a GPU shows them: every row is padded, with NaN, to the same length."""
+    for batch, states in steps_of(data):
+        lengths = batch.row.bincount()
+        slot = torch.arange(int(lengths.max()) + 1)
+        keep = (slot < lengths[:, None]).flatten()
+        starts = lengths.cumsum(0) - lengths
+        index = (starts[:, None] + slot.minimum(lengths[:, None] - 1)).flatten()
+        names = ("row", "position", "token_id", "sequence", "embedding")
+        padded = {name: getattr(batch, name)[index].to(device) for name in names}
+        states = torch.where(keep[:, None], states[:, index], torch.nan).to(device)
+        yield replace(batch, **padded, keep=keep.to(device), slots=len(slot)), states
+
+
 def source_of(data, device="cpu"):
     head = Unembedding(torch.tensor(data.unembedding).to(device))
     return Source("synthetic", N_LAYERS, WIDTH, STATES, head=head)

@@ -12,7 +12,7 @@ import torch
 
 import lenstap as lt
 from tests.probes import oracles
-from tests.probes.streams import fed, leave_open, show, source_of, steps_of, stream
+from tests.probes.streams import fed, grid_steps_of, leave_open, show, source_of, steps_of, stream
 
 
 @cache
@@ -130,7 +130,19 @@ def resumed(probe, data):
     return fed(probe, data.subset(data.tokens.step >= 3))
 
 
-ROUTES = (streamed, masked, overflowed, backwards, merged, pickled, resumed)
+def stacked(probe, data):
+    """As on a GPU, with stacks that shrink on the way and a look at the table in between."""
+    source, steps = source_of(data), list(grid_steps_of(data, "cpu"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("lenstap.probes.probe.can_compact", lambda device: False)
+        leave_open(probe, source, steps[:1]).compute()
+        for size, step in zip((4, 3, 2, 4), steps[1:], strict=True):
+            probe.states_at_once = size
+            leave_open(probe, source, [step])
+    return probe
+
+
+ROUTES = (streamed, masked, overflowed, backwards, merged, pickled, resumed, stacked)
 
 
 @cache
@@ -210,9 +222,12 @@ def test_a_probe_that_saw_nothing_has_its_columns_and_no_rows(name):
 
 
 @pytest.mark.parametrize("padded", (True, False))
-@pytest.mark.parametrize("name", PROBES)
+@pytest.mark.parametrize("name", [name for name in PROBES if "next" not in name])
 def test_update_reads_no_value_on_the_host(name, padded):
-    """Meta tensors have no values, so whatever would wait for a GPU raises here."""
+    """Meta tensors have no values, so whatever would wait for a GPU raises here.
+
+    NextTokens does read its mask, from a copy that it asked for earlier.
+    """
     data = stream()
     steps = steps_of(data.subset(data.tokens.step < 2), masked=padded, device="meta")
     leave_open(PROBES[name](data), source_of(data, "meta"), steps)
@@ -223,14 +238,16 @@ def test_update_reads_no_value_on_the_host(name, padded):
 def test_cuda_never_waits_and_equals_the_cpu(name):
     data = stream()
     probe, source = PROBES[name](data), source_of(data, "cuda")
-    steps = list(steps_of(data, masked=True, device="cuda"))
+    steps = list(grid_steps_of(data, "cuda"))
     torch.cuda.set_sync_debug_mode("error")
     try:
         leave_open(probe, source, steps)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     restored = pickle.loads(pickle.dumps(probe))
-    assert_agrees(restored.compute(), fed(probe.empty(), data).compute(), tolerance=1e-5)
+    wanted = fed(probe.empty(), data).compute()
+    with torch.device("cuda"):
+        assert_agrees(restored.compute(), wanted, tolerance=1e-5)
 
 
 def test_words_have_no_summary_when_a_state_is_never_finite():

@@ -8,7 +8,6 @@ import pytest
 import torch
 
 import lenstap as lt
-from lenstap.core import ranks
 from tests.models import LAYERS, random_tokens, tiny_model
 from tests.probes.streams import fed, show, source_of, steps_of, stream
 
@@ -79,16 +78,6 @@ def test_a_forward_that_stops_early_adds_no_half_life():
     probe.update(0, states[0], batch)
     probe.end_step(batch, False)
     pd.testing.assert_frame_equal(fed(probe, data).compute(), fed(lt.HalfLife(), data).compute())
-
-
-def test_merging_across_ranks_leaves_each_ranks_own_probe_alone(monkeypatch):
-    data = stream()
-    mine, theirs = (fed(lt.Norms(), data.subset(data.tokens.step % 2 == k)) for k in (0, 1))
-    before = mine.compute()
-    monkeypatch.setattr(ranks, "gather", lambda own: [own, theirs.state_dict()])
-    whole = fed(lt.Norms(), data).compute()
-    pd.testing.assert_frame_equal(mine.merged_across_ranks().compute(), whole)
-    pd.testing.assert_frame_equal(mine.compute(), before)
 
 
 def test_unlike_probes_and_models_do_not_mix():

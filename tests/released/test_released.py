@@ -38,6 +38,8 @@ def assert_as_released(name, table, released):
     """Columns may have been added since."""
     then = pd.read_parquet(released / "tables" / f"{name}.parquet")
     assert set(then) <= set(table), name
+    if name == "corpus.words":  # Rounding used to break the tie where context is 1 throughout.
+        then["lowest_state"] = then["lowest_state"].where(then["lowest"] < 1 - 1e-9, 0)
     if not name.startswith(ONLY_THE_COLUMNS):
         now, then = (t[list(then)].reset_index(drop=True) for t in (table, then))
         now, then = (t.astype(object).where(t.notna(), np.nan).infer_objects() for t in (now, then))

@@ -19,6 +19,7 @@ from lenstap.probes.intra_sentence import IntraSentence
 from lenstap.probes.norms import Norms
 from lenstap.probes.probe import Probe
 from lenstap.probes.splitting import WithoutSinks
+from lenstap.probes.stacking import Places
 from lenstap.probes.tokens import Tokens
 
 _CONTEXTUALITY = ("self_similarity", "intra_sentence", "explainable_variance")
@@ -75,14 +76,16 @@ class CorpusResult(Result):
         return cls(**tables, manifest=manifest, caveats=tuple(caveats))
 
 
-class Survey(Moments):
+class Survey(Moments, stackable=True):
     """The first pass: corpus statistics, and whether identity can be measured."""
 
     has_embeddings = True
 
-    def observe(self, state: int, tokens: Tokens) -> None:
+    def observe(self, state: Places, tokens: Tokens) -> None:
         embedding = tokens.batch.embedding
-        self.has_embeddings &= embedding is not None and embedding.shape == tokens.hidden.shape
+        self.has_embeddings &= (
+            embedding is not None and embedding.shape[-1] == tokens.hidden.shape[-1]
+        )
         super().observe(state, tokens)
 
 
