@@ -6,17 +6,27 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForMaskedLM,
+    AutoModelForSequenceClassification,
+    AutoModelForTokenClassification,
+)
 from transformers.utils import find_adapter_config_file
 
 from lenstap.core.errors import InputError, first_line, require_choice
 from lenstap.core.units import DTYPES
-from lenstap.instrument.model.architectures import architecture_of, is_causal
+from lenstap.instrument.model.architectures import ENCODERS, architecture_of, is_causal
 from lenstap.instrument.model.provenance import note_revision
 from lenstap.instrument.model.running import NO_MPS
 
-#: The ends of transformers' class names, by PEFT's name for the task.
-_CLASSIFIERS = {"SEQ_CLS": "ForSequenceClassification", "TOKEN_CLS": "ForTokenClassification"}
+#: By PEFT's name for the task: how transformers' class names end, and the class that loads them.
+_CLASSIFIERS = {
+    "SEQ_CLS": ("ForSequenceClassification", AutoModelForSequenceClassification),
+    "TOKEN_CLS": ("ForTokenClassification", AutoModelForTokenClassification),
+}
 
 
 def load_model(
@@ -44,7 +54,7 @@ def load_model(
     if place != torch.device("cpu") or getattr(config, "quantization_config", None):
         options["device_map"] = place
     if (adapter := adapter_settings(name, revision)) is None:
-        model = inner = _weights(name, config, _head(config), revision=revision, **options)
+        model = inner = _weights(name, config, auto_class(config), revision=revision, **options)
     else:
         model = _with_adapter(name, revision, adapter, config, options)
         inner = model.get_base_model()
@@ -64,7 +74,7 @@ def load_config(name: str, *, revision: str | None = None, trust_remote_code: bo
         name, revision = str(adapter.get("base_model_name_or_path")), adapter.get("revision")
         what = f"{name!r}, the base of the adapter {what},"
     try:
-        config = transformers.AutoConfig.from_pretrained(
+        config = AutoConfig.from_pretrained(
             name, revision=revision, trust_remote_code=trust_remote_code
         )
     except Exception as error:
@@ -100,24 +110,25 @@ def resolve_device(device: str | None) -> torch.device:
         raise InputError(f"cannot use device {device!r}: {first_line(error)}") from error
 
 
-def _head(config: Any) -> str:
-    """The end of the name of the Auto class that loads all that was saved, and nothing more."""
+def auto_class(config: Any) -> Any:
+    """The transformers class that loads all that was saved with this config, and nothing more."""
     saved = (getattr(config, "architectures", None) or [""])[0]
-    for head in _CLASSIFIERS.values():
-        if saved.endswith(head):
-            return head
-    if not is_causal(config) and config.model_type == architecture_of(config):
-        return (
-            "ForMaskedLM" if saved.endswith(("ForMaskedLM", "ForPreTraining")) or not saved else ""
-        )
+    for ending, auto in _CLASSIFIERS.values():
+        if saved.endswith(ending):
+            return auto
+    if config.model_type in ENCODERS and not is_causal(config):
+        masked = not saved or saved.endswith(("ForMaskedLM", "ForPreTraining"))
+        return AutoModelForMaskedLM if masked else AutoModel
     headless = saved.endswith(("Model", "ForQuestionAnswering")) and "LMHead" not in saved
-    return "" if headless and not getattr(config, "tie_word_embeddings", False) else "ForCausalLM"
+    # A tied head is the embedding, which was saved.
+    tied = getattr(config, "tie_word_embeddings", False)
+    return AutoModel if headless and not tied else AutoModelForCausalLM
 
 
-def _weights(name: str, config: Any, head: str, later: tuple[str, ...] = (), **options: Any) -> Any:
+def _weights(name: str, config: Any, auto: Any, later: tuple[str, ...] = (), **options: Any) -> Any:
     """`later` names the modules whose weights will come from an adapter."""
     try:
-        model, report = getattr(transformers, f"AutoModel{head}").from_pretrained(
+        model, report = auto.from_pretrained(
             name, output_loading_info=True, config=config, **options
         )
     except torch.OutOfMemoryError:
@@ -125,7 +136,7 @@ def _weights(name: str, config: Any, head: str, later: tuple[str, ...] = (), **o
     except Exception as error:
         raise InputError(f"cannot load the weights of {name!r}: {first_line(error)}") from error
     # Without a head, nothing reads an encoder's pooler.
-    excused = {*later, *(() if head else ("pooler",))}
+    excused = {*later, *(("pooler",) if auto is AutoModel else ())}
     if missing := sorted(k for k in report["missing_keys"] if excused.isdisjoint(k.split("."))):
         raise InputError(
             f"{name} lacks {len(missing)} of its weights, such as {missing[0]}, so the model would "
@@ -141,9 +152,10 @@ def _with_adapter(
         import peft
     except ImportError:
         raise InputError(f"{name} is an adapter, which needs peft: pip install peft") from None
-    head, later = _CLASSIFIERS.get(adapter.get("task_type") or ""), ()
+    classifier = _CLASSIFIERS.get(adapter.get("task_type") or "")
+    later: tuple[str, ...] = ()
     try:
-        if head is not None:
+        if classifier is not None:
             # The adapter holds the classifier, and only its shape says how many classes there are.
             saved = peft.load_peft_weights(name, device="cpu", revision=revision)
             ends = ("score.weight", "classifier.weight", "classifier.out_proj.weight")
@@ -153,7 +165,7 @@ def _with_adapter(
         base = _weights(
             adapter["base_model_name_or_path"],
             config,
-            head or _head(config),
+            classifier[1] if classifier else auto_class(config),
             later,
             revision=adapter.get("revision"),
             **options,

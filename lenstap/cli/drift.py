@@ -44,6 +44,7 @@ def _count(flag: str, default: int, least: int, help: str) -> Callable[[Command]
 )
 @_count("--max-pairs", settings.MAX_PAIRS, 1, "Pairs in context.csv; more are sampled.")
 @_count("--permutations", settings.PERMUTATIONS, 1, "Shuffles of the senses behind each p.")
+@options.columns
 @options.bos
 @options.seed
 @options.skip_bad_rows
@@ -53,6 +54,7 @@ def command(
     models: tuple[ModelChoice, ...],
     format: str | None,
     baseline: Path | None,
+    columns: dict[str, str] | None,
     skip_bad_rows: bool,
     out: Output,
     **choices: Any,
@@ -60,9 +62,10 @@ def command(
     """Follow marked words through every state of a model.
 
     FILE is a table with the columns text and word, and optionally sense, id, occurrence, start
-    and group; or RAW-C, WiC or CoarseWSD-20; or builtin:light or builtin:lead-bank.
+    and group; or RAW-C, WiC or CoarseWSD-20; or builtin:light or builtin:lead-bank. Rows of text
+    and label, with no word, are read at their last token.
     """
-    contexts = load_contexts(file, format=format, skip_bad_rows=skip_bad_rows)
+    contexts = load_contexts(file, format=format, columns=columns, skip_bad_rows=skip_bad_rows)
     settings.require_within_limit(contexts)
     corpus = baseline and read_corpus(baseline, skip_bad_rows=skip_bad_rows)
     out.check()

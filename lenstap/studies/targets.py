@@ -21,7 +21,13 @@ def locate_all(
     length, vocabulary = anatomy.context_length, anatomy.vocab_size
 
     def find(index: int) -> tuple[int, Target]:
-        target = locate(tokenizer, contexts[index], bos=bos, context_length=length)
+        target = locate(
+            tokenizer,
+            contexts[index],
+            bos=bos,
+            context_length=length,
+            bidirectional=not anatomy.causal,
+        )
         if max(target.token_ids) >= vocabulary:
             raise contexts[index].error(
                 f"token {max(target.token_ids)} is outside the model's vocabulary of {vocabulary}; "

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 import lenstap as lt
+from benchmarks.encoders import BERT, distance_errors
 from tests.models import shared_data
 
 pytestmark = pytest.mark.pretrained
@@ -41,3 +42,12 @@ def test_the_last_step_of_light(name, separations, culprit):
     steps = lt.drift(lt.load_model(name), "builtin:light", detail=0).last_step
     np.testing.assert_allclose(steps["separation"], separations, atol=1e-4)
     assert list(steps.query("culprit")["step"]) == [culprit]
+
+
+def test_berts_distances_on_raw_c(tmp_path):
+    """Of the first two words. `python -m benchmarks.encoders` takes them all."""
+    rows = pd.read_csv(shared_data("raw-c") / "raw-c.csv")
+    rows[:12].to_csv(tmp_path / "raw-c.csv", index=False)
+    published = shared_data("raw-c-by-layer") / "bert-base-uncased.csv"
+    errors = distance_errors(lt.load_model(BERT), tmp_path / "raw-c.csv", published)[0]
+    assert len(errors) == 12 * 13 and errors.max() < 1e-4

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Iterable, Sequence
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -12,8 +13,8 @@ from tqdm.auto import tqdm
 from lenstap.core.errors import InputError
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.running import run_trunk
-from lenstap.instrument.text.batching import by_length, pad_right
-from lenstap.instrument.text.encoding import encode
+from lenstap.instrument.text.batching import by_length, pad_for
+from lenstap.instrument.text.encoding import encode_with_offsets
 from lenstap.instrument.text.words import Target
 from lenstap.instrument.watch.watch import watch
 from lenstap.probes.baseline import Baseline, Moments
@@ -25,7 +26,7 @@ _LONGEST = 128
 # Far above the usual 4, so that a book on one line is not tokenised whole.
 _CHARACTERS_A_TOKEN = 16
 #: A text's tokens, and the positions that are left out.
-Sample = tuple[Sequence[int], range]
+Sample = tuple[Sequence[int], set[int]]
 
 
 def ordinary_tokens(
@@ -33,7 +34,7 @@ def ordinary_tokens(
     tokenizer: Any,
     corpus: Corpus | None,
     targets: Sequence[Target],
-    bos: bool,
+    bos: bool | None,
     chosen: Settings,
 ) -> tuple[str, list[Sample]]:
     """Where they come from, and the openings of random texts: a corpus's, or the study's own."""
@@ -41,7 +42,9 @@ def ordinary_tokens(
     if corpus is None:
         distinct = list(dict.fromkeys(targets))
         generator.shuffle(distinct)
-        own = ((t.token_ids[:_LONGEST], range(t.first, t.last + 1)) for t in distinct)
+        own = (
+            _opening(t.token_ids, _LONGEST, t.closing, range(t.first, t.last + 1)) for t in distinct
+        )
         return "the other tokens of the texts", _enough(own, tokens)
     order = generator.sample(range(len(corpus)), min(len(corpus), tokens))
     texts: dict[int, Any] = dict.fromkeys(order, "")
@@ -49,8 +52,19 @@ def ordinary_tokens(
         if index in texts:
             texts[index] = text[: _LONGEST * _CHARACTERS_A_TOKEN] if isinstance(text, str) else text
     longest = min(_LONGEST, anatomy.context_length or _LONGEST)
-    encoded = ((encode(tokenizer, text, bos=bos)[:longest], range(0)) for text in texts.values())
-    return f"the texts of {corpus.name}", _enough(encoded, tokens)
+    encode = partial(encode_with_offsets, tokenizer, bos=bos, bidirectional=not anatomy.causal)
+    openings = (_opening(e.token_ids, longest, e.closing) for e in map(encode, texts.values()))
+    return f"the texts of {corpus.name}", _enough(openings, tokens)
+
+
+def _opening(
+    token_ids: Sequence[int], longest: int, closing: int, word: Iterable[int] = ()
+) -> Sample:
+    """An encoder's text keeps its closing tokens, which are no ordinary ones."""
+    end = len(token_ids) - closing
+    kept = min(end, longest - closing)
+    left_out = {*(position for position in word if position < kept), *range(kept, kept + closing)}
+    return [*token_ids[:kept], *token_ids[end:]], left_out
 
 
 def measure_baseline(
@@ -62,10 +76,10 @@ def measure_baseline(
     if batches:
         with watch(anatomy, moments) as watching:
             for indices in tqdm(batches, desc="Baseline", unit="batch", disable=not progress):
-                token_ids, mask = pad_right([samples[i][0] for i in indices], anatomy.device)
+                token_ids, mask = pad_for(anatomy, [samples[i][0] for i in indices])
                 wanted = torch.ones(token_ids.shape, dtype=torch.bool)
                 for row, index in enumerate(indices):
-                    wanted[row, samples[index][1].start : samples[index][1].stop] = False
+                    wanted[row, list(samples[index][1])] = False
                 watching.select(wanted)
                 run_trunk(anatomy, token_ids, mask)
     table = moments.compute()[["state", "site", "anisotropy", "n"]]

@@ -14,44 +14,60 @@ FEW_CONTEXTS = 10
 FEW_BASELINE_TOKENS = 1000
 
 
-def input_caveats(contexts: Contexts, targets: Sequence[Target], bos: bool) -> Iterator[str]:
+def input_caveats(contexts: Contexts, targets: Sequence[Target], causal: bool) -> Iterator[str]:
+    """`targets` hold the tokens that the model reads."""
     yield from contexts.notes
     if contexts.skipped:
         yield f"{len(contexts.skipped)} bad row(s) were skipped. The first: {contexts.skipped[0]}."
+    sense = "sense" if contexts.marked else "label"
     sizes = {word: min(Counter(senses).values()) for word, _, senses in labelled_words(contexts)}
     if not sizes and not contexts.pairs:
-        yield "No word has contexts of two senses, so there is no separation to measure."
+        lacking = "No word has contexts of" if contexts.marked else "The texts do not have"
+        yield f"{lacking} two {sense}s, so there is no separation to measure."
     if few := [word for word, size in sizes.items() if size < FEW_CONTEXTS]:
+        which = f" for {_some(few)}" if contexts.marked else ""
         yield (
-            f"Few contexts: a sense has fewer than {FEW_CONTEXTS} for {_some(few)}. Separation "
-            "then describes these sentences, wording and all, and not the senses in general. "
-            "It is undefined with one context a sense, and six contexts cannot reach significance."
+            f"Few contexts: a {sense} has fewer than {FEW_CONTEXTS}{which}. Separation then "
+            f"describes these sentences, wording and all, and not the {sense}s in general. It is "
+            f"undefined with one context a {sense}, and six contexts cannot reach significance."
         )
-    if first := [c.id for c, t in zip(contexts, targets, strict=True) if t.first <= bos]:
-        sink = "" if bos else " Position 0 is also an attention sink, with a huge norm."
-        yield (
-            f"No left context: the word opens the text in {_some(first)}. A causal model has "
-            f"read nothing there that could tell its senses apart.{sink}"
-        )
-    twins: dict[tuple[int, ...], list[int]] = {}
-    for index, target in enumerate(targets):
-        twins.setdefault(target.through_word, []).append(index)
-    if alike := [contexts[i].id for group in twins.values() if len(group) > 1 for i in group]:
-        equal = sum(targets[p.a].through_word == targets[p.b].through_word for p in contexts.pairs)
-        pairs = f" This holds for {equal} of the {len(contexts.pairs)} pairs." if equal else ""
-        yield (
-            f"Some texts agree up to the word: {_some(alike)}. A causal model cannot see what "
-            f"follows a word, so their states are equal.{pairs}"
-        )
+    if causal and contexts.marked:
+        yield from _unseen_clues(contexts, targets)
     spelled = {
         word: {targets[i].through_word[targets[i].first :] for i in indices}
         for word, indices in contexts.by_word().items()
     }
-    if mixed := [word for word, spellings in spelled.items() if len(spellings) > 1]:
+    mixed = [word for word, spellings in spelled.items() if len(spellings) > 1]
+    if mixed and contexts.marked:
         yield (
             f"The same word has different tokens (by case, inflection or a leading space) for "
             f"{_some(mixed)}. Such contexts may differ before any context is read, which shows as "
             "context dominance at state 0."
+        )
+    elif mixed:
+        yield (
+            "Texts without a word are read at their last token, and these end in different ones. "
+            "Separation at state 0 comes from that token alone; ending all alike removes it."
+        )
+
+
+def _unseen_clues(contexts: Contexts, targets: Sequence[Target]) -> Iterator[str]:
+    if first := [i for i, target in enumerate(targets) if target.first <= target.opening]:
+        at_0 = any(targets[i].first == 0 for i in first)
+        sink = " Position 0 is also an attention sink, with a huge norm." if at_0 else ""
+        yield (
+            f"No left context: the word opens the text in {_some([contexts[i].id for i in first])}"
+            f". A causal model has read nothing there that could tell its senses apart.{sink}"
+        )
+    twins: dict[tuple[int, ...], list[int]] = {}
+    for index, target in enumerate(targets):
+        twins.setdefault(target.token_ids, []).append(index)
+    if alike := [contexts[i].id for group in twins.values() if len(group) > 1 for i in group]:
+        equal = sum(targets[p.a].token_ids == targets[p.b].token_ids for p in contexts.pairs)
+        pairs = f" This holds for {equal} of the {len(contexts.pairs)} pairs." if equal else ""
+        yield (
+            f"Some texts agree up to the word: {_some(alike)}. A causal model cannot see what "
+            f"follows a word, so their states are equal.{pairs} An encoder such as BERT can."
         )
 
 
@@ -80,11 +96,16 @@ def baseline_caveats(table: pd.DataFrame, source: str) -> Iterator[str]:
         )
 
 
-def attribution_caveats(tables: Mapping[str, pd.DataFrame]) -> Iterator[str]:
+def attribution_caveats(tables: Mapping[str, pd.DataFrame], post_norm: bool) -> Iterator[str]:
     if (attribution := tables.get("attribution")) is None:
         return
     size = attribution["identity"].abs()
-    if size[attribution["component"] == "other"].sum() > 0.02 * size.sum():
+    if post_norm:
+        yield (
+            "This model's blocks normalise the stream after each addition. Heads and MLPs are "
+            'followed through those norms; what the norms do to the earlier stream is "other".'
+        )
+    elif size[attribution["component"] == "other"].sum() > 0.02 * size.sum():
         yield (
             "This model's blocks do more than add attention and MLP outputs to the stream. "
             'What those do not explain is the component "other" of the attribution.'

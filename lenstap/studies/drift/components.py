@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
@@ -114,11 +115,10 @@ def _sources_table(
                         )
                     ]
     table = pd.DataFrame(rows, columns=_SOURCES)
-    first = table["id"].map({paths.contexts[i].id: paths.targets[i].first for i in indices})
-    return table.assign(
-        token=spell(tokenizer, table["token"]),
-        in_word=table["position"] >= first,
-    )
+    spans = {paths.contexts[i].id: paths.targets[i] for i in indices}
+    places = zip(table["id"], table["position"], strict=True)
+    in_word = [spans[name].first <= position <= spans[name].last for name, position in places]
+    return table.assign(token=spell(tokenizer, table["token"]), in_word=np.array(in_word, bool))
 
 
 def _readers(contexts: Contexts, before: Tensor, after: Tensor, embedding: Tensor) -> Tensor:
@@ -161,8 +161,27 @@ def _written(
             written["attention_bias", None] = attention - heads.sum(1)
     if ("mlp_out", layer) in writes.values:
         written["mlp", None] = writes.values["mlp_out", layer][tokens].double()
+    if anatomy.post_norm:
+        return _through_norms(anatomy, layer, writes, tokens, written)
     scale = getattr(anatomy.config, "residual_multiplier", None) or 1.0
     return {name: scale * v for name, v in written.items() if v.shape[-1] == anatomy.d_model}
+
+
+def _through_norms(
+    anatomy: Anatomy, layer: int, writes: Writes, tokens: Tensor, written: dict[Component, Tensor]
+) -> dict[Component, Tensor]:
+    """In a post-norm block, attention's output passes both norms and the MLP's the second."""
+    for name, stream, added in (("ln1", "resid_pre", "attn_out"), ("ln2", "resid_mid", "mlp_out")):
+        if not {(stream, layer), (added, layer)} <= set(writes.values):
+            return {}
+        whole = writes.values[stream, layer][tokens] + writes.values[added, layer][tokens]
+        like = whole.to(writes.devices[added, layer])
+        if (norm := AffineNorm.of(anatomy.blocks[layer].parts.get(name), like)) is None:
+            return {}
+        for part, vectors in written.items():
+            if name == "ln2" or part[0] != "mlp":
+                written[part] = norm.normalise(vectors, whole) * norm.gain
+    return written
 
 
 def _heads(anatomy: Anatomy, layer: int, writes: Writes, tokens: Tensor) -> Tensor | None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from lenstap.core.errors import InputError
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.unembedding import Unembedding
 from lenstap.instrument.model.weights import device_of
@@ -22,14 +23,18 @@ _ROWS_AT_ONCE = 128
 
 def prediction_tables(
     anatomy: Anatomy, tokenizer: Any, paths: Trajectories, detailed: Sequence[int], progress: bool
-) -> dict[str, pd.DataFrame]:
-    if anatomy.unembedding is None:
-        return {}
-    head = Unembedding.of(anatomy)
+) -> tuple[dict[str, pd.DataFrame], list[str]]:
+    """The tables, or else the reason for their absence."""
+    try:
+        if anatomy.predicts not in ("next", None):
+            raise InputError(f"{anatomy.name} does not predict the next token")
+        head = Unembedding.of(anatomy)
+    except InputError as error:
+        return {}, [f"Next tokens and the logit lens are left out, since {error}."]
     tables = {"next_tokens": _next_tokens_table(head, tokenizer, paths)}
     if detailed:
         tables["lens"] = _lens_table(anatomy, head, tokenizer, paths, detailed, progress)
-    return tables
+    return tables, []
 
 
 def _next_tokens_table(head: Unembedding, tokenizer: Any, paths: Trajectories) -> pd.DataFrame:

@@ -88,14 +88,20 @@ def neighbour_accuracy_table(
             vectors = every[indices].double()
             right = _nearest(vectors[test], vectors[train], known) == truth
             balanced = torch.stack([right[truth == s].double().mean() for s in truth.unique()])
-            sums = torch.stack([vectors[train][known == s].sum(0) for s in known.unique()])
-            by_mean = _nearest(vectors[test], sums, known.unique()) == truth
+            summed = paths.states[_four_up_to(state, paths.n_states)[:, None], indices].sum(0)
+            by_mean, by_sum = (
+                _nearest_mean(v[test], v[train], known) == truth for v in (vectors, summed.double())
+            )
             z = baseline.z_scored(state, vectors)
             by_z = (_nearest(z[test], z[train], known) == truth) + 0 * z.sum()  # NaN stays NaN.
-            accuracies = [float(v.double().mean()) for v in (right, balanced, by_mean, by_z)]
+            accuracies = [
+                float(v.double().mean()) for v in (right, balanced, by_mean, by_sum, by_z)
+            ]
             rows.append((word, split, state, *accuracies, majority, len(truth)))
     columns = ["word", "split", "state", "accuracy", "balanced_accuracy", "nearest_mean_accuracy"]
-    table = pd.DataFrame(rows, columns=[*columns, "accuracy_z_scored", "majority", "n"])
+    table = pd.DataFrame(
+        rows, columns=[*columns, "four_state_accuracy", "accuracy_z_scored", "majority", "n"]
+    )
     return paths.name_sites(table) if rows else None
 
 
@@ -138,6 +144,17 @@ def _context_split(contexts: Contexts, indices: list[int], seed: int) -> tuple[s
     order = torch.randperm(len(indices), generator=torch.Generator().manual_seed(seed))
     test = (order % FOLDS == 0) & (train | held_out)
     return "random fifth", ~test, test
+
+
+def _four_up_to(state: int, n_states: int) -> Tensor:
+    """As in transformers' hidden_states, the final state stands in for the one before it."""
+    below = min(state, n_states - 2)
+    return torch.tensor([*range(max(below - 3, 0), below), state])
+
+
+def _nearest_mean(queries: Tensor, keys: Tensor, labels: Tensor) -> Tensor:
+    sums = torch.stack([keys[labels == label].sum(0) for label in labels.unique()])
+    return _nearest(queries, sums, labels.unique())
 
 
 def _nearest(queries: Tensor, keys: Tensor, labels: Tensor) -> Tensor:

@@ -11,13 +11,14 @@ import pandas as pd
 from lenstap.core.result import Result
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.provenance import make_manifest
-from lenstap.instrument.model.running import evaluating
+from lenstap.instrument.model.running import cpu_by_default, evaluating
 from lenstap.instrument.text.encoding import uses_bos
 from lenstap.instrument.text.loading import tokenizer_for
 from lenstap.probes.baseline import Baseline
 from lenstap.probes.formulas import HALF_LIFE_THRESHOLD
 from lenstap.readers.contexts import Contexts, Pair
 from lenstap.readers.corpus import as_corpus
+from lenstap.readers.table import Columns
 from lenstap.studies.builtin import load_contexts
 from lenstap.studies.drift import caveats, curves, scores, settings
 from lenstap.studies.drift.baseline import measure_baseline, ordinary_tokens
@@ -53,6 +54,7 @@ class DriftResult(Result):
     neighbour_accuracy: pd.DataFrame | None = None
 
 
+@cpu_by_default()
 def drift(
     model: Any,
     contexts: Any,
@@ -67,6 +69,7 @@ def drift(
     max_pairs: int = settings.MAX_PAIRS,
     permutations: int = settings.PERMUTATIONS,
     seed: int = 0,
+    columns: Columns | None = None,
     skip_bad_rows: bool = False,
     progress: bool = False,
 ) -> DriftResult:
@@ -76,29 +79,30 @@ def drift(
         result.separation
 
     Args:
-        contexts: A path, "builtin:NAME", a DataFrame, dicts or `WordInContext`s.
+        contexts: A path, "builtin:NAME", a DataFrame, dicts or `WordInContext`s. A row
+            without a word is read at its last token.
         pooling: Read a word of several tokens at the "last", the "first" or as their "mean".
         threshold: The identity that defines the half-life.
         baseline: A corpus (a path or texts) for the adjusted and z-scored forms. By default
             they use the other tokens of the contexts. About `baseline_tokens` are sampled.
         detail: The lens, attribution and projection use at most this many contexts; 0 skips them.
         max_pairs: Beyond this many pairs, the context table holds a sample of each word's.
+        columns: A table's own names for the columns, as in `{"text": "statement"}`.
     """
     chosen = Settings(pooling, threshold, baseline_tokens, detail, max_pairs, permutations, seed)
-    read = load_contexts(contexts, skip_bad_rows=skip_bad_rows)
+    read = load_contexts(contexts, columns=columns, skip_bad_rows=skip_bad_rows)
     settings.require_within_limit(read)
     corpus = None if baseline is None else as_corpus(baseline, skip_bad_rows=skip_bad_rows)
     anatomy, tokenizer = Anatomy.of(model), tokenizer_for(model, tokenizer)
-    bos = uses_bos(tokenizer, bos)
     read, targets = locate_all(anatomy, tokenizer, read, bos=bos, skip_bad_rows=skip_bad_rows)
     source, sample = ordinary_tokens(anatomy, tokenizer, corpus, targets, bos, chosen)
-    # A causal model's state at the word depends on nothing later.
-    targets = [replace(target, token_ids=target.through_word) for target in targets]
+    if anatomy.causal:  # Its state at the word depends on nothing later.
+        targets = [replace(target, token_ids=target.through_word) for target in targets]
     detailed = _detailed(read, chosen.detail, chosen.seed)
     with evaluating(anatomy):
         paths = trace(anatomy, read, targets, pooling, progress)
         yardstick, anisotropy = measure_baseline(anatomy, sample, progress)
-        tables = prediction_tables(anatomy, tokenizer, paths, detailed, progress)
+        tables, no_predictions = prediction_tables(anatomy, tokenizer, paths, detailed, progress)
         tables |= component_tables(anatomy, tokenizer, paths, detailed, pooling, progress)
     pairs, n_pairs = curves.choose_pairs(read, chosen.max_pairs, chosen.seed)
     return DriftResult(
@@ -107,18 +111,20 @@ def drift(
         baseline=anisotropy,
         projection=curves.projection_table(paths, detailed),
         caveats=(
-            *caveats.input_caveats(read, targets, bos),
+            *caveats.input_caveats(read, targets, anatomy.causal),
             *caveats.pooling_caveats(targets, pooling),
             *caveats.precision_caveats(anatomy.dtype),
             *caveats.baseline_caveats(anisotropy, source),
-            *caveats.attribution_caveats(tables),
+            *no_predictions,
+            *caveats.attribution_caveats(tables, anatomy.post_norm),
             *caveats.sampling_caveats(len(detailed), len(read), len(pairs), n_pairs),
         ),
         manifest=make_manifest(
             anatomy,
             read.records(),
             **vars(chosen),
-            bos=bos,
+            bos=uses_bos(tokenizer, bos, not anatomy.causal),
+            marked=read.marked,
             format=read.format,
             n_contexts=len(read),
             baseline=source,

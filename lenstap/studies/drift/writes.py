@@ -33,7 +33,8 @@ class Writes:
 def read_writes(
     anatomy: Anatomy, targets: Sequence[Target], pooling: str, progress: bool
 ) -> Writes:
-    sites = {site.name: site for kind in _KINDS for site in sites_of_kind(anatomy, kind)}
+    kinds = (*_KINDS, "resid_pre", "resid_mid") if anatomy.post_norm else _KINDS
+    sites = {site.name: site for kind in kinds for site in sites_of_kind(anatomy, kind)}
     batches = list(word_batches(anatomy, targets, pooling))
     parts: dict[tuple[str, int], list[Tensor]] = {}
     devices, patterns = {}, {}
