@@ -78,7 +78,7 @@ class Shelf:
     def _small_before(self, end: int) -> range:
         """The small shards that could make one, up to this place."""
         start, total = end, 0
-        while start > self._settled and total < SHARD_BYTES:
+        while start > self._settled and total < 1.5 * SHARD_BYTES:
             shard = self._shards[start - 1]
             size = shard.nbytes
             if size >= SHARD_BYTES / 2 or (

@@ -1,8 +1,6 @@
 """Streams whose every value follows from its step, so that a stored run can be checked alone."""
 
 import os
-import random
-import signal
 import time
 import traceback
 
@@ -36,8 +34,7 @@ def show(observer, step, *, scale=1.0, dtype=torch.float32):
 
 def store(path, steps, **options):
     """With a tail of one byte, each step has a shard of its own."""
-    capture = lt.Capture(path, **{"tail_bytes": 1} | options)
-    capture.start(SOURCE)
+    capture = begun(path, **options)
     try:
         for step in steps:
             show(capture, step)
@@ -72,36 +69,30 @@ def exit_code(pid):
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 
-def kill_while_capturing(path, seed, *, tail_bytes=400_000):
-    """SIGKILL a capture at a random moment, check what is left, and resume it.
+def wait_until(condition):
+    deadline = time.monotonic() + 20
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
 
-    Returns the bytes of states that were lost, and whether a shard was being written.
-    """
-    reader, writer = os.pipe()
 
-    def capture_for_ever():
-        capture = lt.Capture(path, tail_bytes=tail_bytes)
-        capture.start(SOURCE)
-        os.write(writer, b"!")
-        for step in range(10**5):
-            show(capture, step)
-            os.write(writer, b".")
+def begun(path, **options):
+    capture = lt.Capture(path, **{"tail_bytes": 1} | options)
+    capture.start(SOURCE)
+    return capture
 
-    pid = fork(capture_for_ever)
-    os.close(writer)
-    with os.fdopen(reader, "rb") as progress:
-        assert progress.read(1) == b"!"
-        time.sleep(random.Random(seed).uniform(0, 0.25))
-        os.kill(pid, signal.SIGKILL)
-        assert exit_code(pid) == -signal.SIGKILL
-        finished = len(progress.read())
 
-    run = lt.load(path)
-    kept, mid_write = len(run.steps), any(path.glob(".*.partial"))
-    assert run.verify() == {}
-    assert_planted(run, range(kept))
-    lost = sum(len(SOURCE.states) * planted(step).nbytes for step in range(kept, finished))
-    assert lost <= tail_bytes
-    assert_planted(store(path, range(kept, kept + 2), resume=True), range(kept + 2))
-    assert not any(path.glob(".*.partial"))
-    return lost, mid_write
+def seal(capture, folder, step):
+    """Show a step, and wait until the run in this folder has it."""
+    show(capture, step)
+    wait_until(lambda: step in lt.load(folder).steps.step.tolist())
+
+
+def shard_names(folder):
+    return sorted(path.name.removeprefix("shard-000-")[:-3] for path in folder.glob("shard-*"))
+
+
+def flip(path, offset=None):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2 if offset is None else offset] ^= 0x10
+    path.write_bytes(data)

@@ -13,7 +13,7 @@ import torch
 import lenstap as lt
 from lenstap.core import ranks
 from lenstap.instrument.store.array_file import ArrayFile
-from tests.instrument.store.runs import SOURCE, assert_planted, planted, show, store
+from tests.instrument.store.runs import SOURCE, assert_planted, flip, planted, show, store
 from tests.instrument.store.test_capture import Transcript
 
 FORMAT_1 = Path(__file__).parent / "format-1"
@@ -26,12 +26,6 @@ def run(tmp_path):
 
 def shard(run, number):
     return run.path / f"shard-000-{number:06d}.h5"
-
-
-def flip(path, offset):
-    data = bytearray(path.read_bytes())
-    data[offset] ^= 0x10
-    path.write_bytes(data)
 
 
 def test_selections_are_rows_of_the_whole(run):

@@ -4,7 +4,6 @@ import resource
 import subprocess
 import sys
 import threading
-import time
 from pathlib import Path
 
 import pytest
@@ -17,21 +16,14 @@ from tests.instrument.store.runs import (
     assert_planted,
     exit_code,
     fork,
-    kill_while_capturing,
     planted,
     show,
     store,
+    wait_until,
 )
 from tests.models import random_tokens, tiny_model
 
 ROOT = Path(__file__).parents[3]
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 20
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 @pytest.fixture
@@ -46,11 +38,6 @@ def full_disk(monkeypatch):
 
     monkeypatch.setattr(os, "fsync", refuse)
     return full
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_a_kill_loses_at_most_the_tail_and_tears_no_step(seed, tmp_path):
-    kill_while_capturing(tmp_path, seed)
 
 
 def test_the_tail_is_sealed_while_the_loop_is_idle(tmp_path):

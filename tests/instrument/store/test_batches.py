@@ -1,0 +1,146 @@
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+import lenstap as lt
+from lenstap.core import ranks
+from lenstap.instrument.store.catalog import Catalog
+from tests.instrument.store.runs import SOURCE, begun, flip, planted, store
+
+SMALL = {"batch_size": 32, "buffer_bytes": 100_000}  # 240 rows of one state.
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    return store(tmp_path_factory.mktemp("run"), range(30), tail_bytes=400_000)
+
+
+def indices(batches):
+    return [columns["index"].tolist() for _, columns in batches]
+
+
+def flat(batches):
+    return [index for batch in indices(batches) for index in batch]
+
+
+def test_an_epoch_has_each_row_once_with_its_own_states_and_columns(run):
+    batches = run.batches([0, "ln_final.hook_out"], columns=["at", "position", "training"], **SMALL)
+    whole = {key: torch.cat([planted(step, state) for step in range(30)])
+             for key, state in ((0, 0), ("ln_final.hook_out", 2))}  # fmt: skip
+    taken = list(batches)
+    for states, columns in taken:
+        rows = columns["index"]
+        assert states.keys() == whole.keys()
+        assert all(torch.equal(states[key], whole[key][rows]) for key in whole)
+        for name in ("at", "position", "training"):
+            assert columns[name].tolist() == run.tokens[name][rows.numpy()].tolist()
+    assert isinstance(batches, IterableDataset) and len(taken) == len(batches)
+    assert sorted(flat(taken)) == list(range(len(run)))
+    assert set(map(len, indices(taken)[:-1])) == {32}
+
+
+def test_batches_are_mixed_from_all_over_the_run_through_a_bounded_buffer(run, monkeypatch):
+    read, take = [], Catalog.take
+    monkeypatch.setattr(Catalog, "take", lambda *a: read.append(len(a[3])) or take(*a))
+    order = flat(run.batches(1, **SMALL))
+    assert max(read) * 4 * SOURCE.d_model <= 100_000
+    assert abs(np.corrcoef(order, range(len(run)))[0, 1]) < 0.1
+    assert np.mean(np.abs(np.diff(order)) == 1) < 0.02
+    assert flat(run.batches(1, shuffle=False, **SMALL)) == list(range(len(run)))
+
+
+def test_the_order_follows_from_the_seed_and_the_epoch(run):
+    batches = run.batches(1, **SMALL)
+    first = indices(batches)
+    assert first == indices(pickle.loads(pickle.dumps(batches))) == indices(run.batches(1, **SMALL))
+    assert first != indices(run.batches(1, seed=1, **SMALL))
+    assert first != indices(batches.set_epoch(1))
+
+
+@pytest.mark.parametrize(("n_rows", "world", "size"), [(1115, 4, 32), (65, 2, 32), (97, 3, 2)])
+def test_ranks_share_the_rows_and_take_equally_many_batches(n_rows, world, size, run, monkeypatch):
+    monkeypatch.setattr(ranks, "world_size", lambda: world)
+    shares, options = [], SMALL | {"batch_size": size}
+    for rank in range(world):
+        monkeypatch.setattr(ranks, "rank", lambda rank=rank: rank)
+        shares.append(indices(run.batches(0, slice(n_rows), **options)))
+        full = indices(run.batches(0, slice(n_rows), drop_last=True, **options))
+        assert list(map(len, full)) == [size] * (n_rows // world // size)
+    assert sorted(i for share in shares for batch in share for i in batch) == list(range(n_rows))
+    assert len(set(map(len, shares))) == 1
+    assert all(0 < len(batch) <= size for share in shares for batch in share)
+    assert indices(run.batches(0, slice(n_rows), share=(0, world), **options)) == shares[0]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_workers_give_each_row_once_and_an_epoch_resumes_where_it_stopped(workers, run):
+    batches = run.batches(0, columns="at", **SMALL)
+    loader = DataLoader(
+        batches, batch_size=None, num_workers=workers, persistent_workers=workers > 0
+    )
+    first = indices(loader)
+    batches.set_epoch(3)
+    whole = indices(loader)
+    assert whole != first and sorted(sum(whole, [])) == list(range(len(run)))  # noqa: RUF017
+    for start in (1, 16, 23, len(batches)):
+        batches.set_epoch(3, start=start)
+        assert indices(loader) == whole[start:]
+
+
+def test_rows_are_chosen_as_for_states(run):
+    table = run.tokens
+    chosen = table[(table.position % 3 == 0) & table.step.isin([4, 20, 21])]
+    batches = run.batches(2, table.position % 3 == 0, step=[4, 20, 21], batch_size=7)
+    assert sorted(flat(batches)) == chosen.index.tolist()
+    assert all(torch.equal(states, run.states(2, c["index"])) for states, c in batches)
+
+
+def test_a_tag_has_one_type_in_every_batch_and_states_keep_theirs(tmp_path):
+    capture, zero = begun(tmp_path), torch.zeros(2, dtype=torch.long)
+    for step, weight in enumerate([1, 0.5]):
+        tags = {"word": ("a", "b"), "weight": (weight,) * 2} | ({"late": (7, 8)} if step else {})
+        batch = lt.Batch(step, False, 2, torch.arange(2), zero, zero, zero, tags=tags)
+        capture.begin_step(batch)
+        for state in SOURCE.states:
+            capture.update(state, planted(step)[:2].bfloat16(), batch)
+        capture.end_step(batch, True)
+    capture.close()
+    options = {"batch_size": 2, "shuffle": False, "columns": ["word", "weight", "late"]}
+    (states, first), (_, second) = lt.load(tmp_path).batches(0, **options)
+    assert torch.equal(states, planted(0)[:2].bfloat16()) and first["word"] == ["a", "b"]
+    assert first["weight"].dtype == second["weight"].dtype == torch.float64
+    assert (first["late"], second["late"]) == ([None, None], [7, 8])
+
+
+def test_a_damaged_row_is_never_handed_out(tmp_path):
+    run = store(tmp_path, range(4))
+    flip(tmp_path / "shard-000-000003.h5")
+    with pytest.raises(lt.DamagedRunError, match="000003"):
+        list(run.batches(SOURCE.states))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"batch_size": 0}, "batch_size"),
+        ({"seed": -1}, "seed"),
+        ({"buffer_bytes": "1GB"}, "buffer_bytes"),
+        ({"share": (2, 2)}, "share"),
+        ({"columns": ["label"]}, "no column 'label'"),
+        ({"batchsize": 8}, "no column 'batchsize'"),
+        ({"step": 99}, "no token"),
+    ],
+)
+def test_bad_options_are_named_at_once(run, options, message):
+    with pytest.raises(lt.InputError, match=message):
+        run.batches(0, **options)
+
+
+@pytest.mark.cuda
+def test_batches_stay_on_the_cpu_whatever_the_default_device(run):
+    with torch.device("cuda"):
+        states, columns = next(iter(run.batches(0, columns=["at"])))
+    assert {states.device.type, columns["at"].device.type, columns["index"].device.type} == {"cpu"}
