@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -34,10 +35,13 @@ def integrated_gradients(wiring: Wiring, chunk: Chunk, steps: int) -> Tensor:
     changed = by_run(torch.stack([change.to(clean.device) for _, change in changes]))
     for step in range(steps):
         embedding = torch.lerp(corrupt, clean, (step + 0.5) / steps)
-        for port, gradient in _input_gradients(wiring, chunk, embedding):
-            part = changed[:, : port.reach] @ by_run(gradient).mT
-            scores[:, : port.reach, port.receivers.start : port.receivers.stop] += part
-    return scores / steps
+        # One product for each block, since narrow ones are slow.
+        for _, block in groupby(_input_gradients(wiring, chunk, embedding), lambda x: x[0].layer):
+            ports, gradients = zip(*block, strict=True)
+            reach = ports[-1].reach
+            receivers = slice(ports[0].receivers.start, ports[-1].receivers.stop)
+            scores[:, :reach, receivers] += changed[:, :reach] @ by_run(torch.cat(gradients)).mT
+    return scores * to_device(torch.from_numpy(graph.edges), scores.device) / steps
 
 
 def _input_gradients(
@@ -46,6 +50,7 @@ def _input_gradients(
     """The gradient [receivers, live tokens, d_model] at each receiver's copy of the stream."""
     received: dict[Port, Tensor] = {}
     kept: dict[str, Tensor] = {}
+    ports = wiring.graph.ports
 
     def fork(port: Port, tensor: Tensor) -> Tensor:
         received[port] = tensor.clone()
@@ -59,9 +64,11 @@ def _input_gradients(
         hooks = [(EMBEDDING, lambda tensor, hook: root.clone())]
         hooks += [(site, partial(keep, site)) for site in wiring.sites]
         outputs = wiring.intercepted(chunk.clean.prompts, fork, hooks)
-        slopes = torch.autograd.grad(chunk.metric(outputs).sum(), list(received.values()))
+        slopes = torch.autograd.grad(
+            chunk.metric(outputs).sum(), [received[port] for port in ports]
+        )
     run = Recording(chunk.clean.prompts, kept, chunk.clean.outputs)
-    for port, slope in zip(received, slopes, strict=True):
+    for port, slope in zip(ports, slopes, strict=True):
         live = chunk.live_on(slope.device)
         with torch.inference_mode(False), torch.enable_grad():
             stream = wiring.stream(run, port, live)
