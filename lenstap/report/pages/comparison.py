@@ -7,12 +7,8 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from lenstap.report.page import Chart, Page, Table
-from lenstap.report.pages.drift_geometry import (
-    draw_identity,
-    featured_words,
-    sense_colors,
-    which_words,
-)
+from lenstap.report.pages.drift_geometry import draw_identity
+from lenstap.report.pages.drift_view import featured_words, sense_colors, which_words
 from lenstap.report.style import color, label, new_figure
 
 #: Where the state after the final norm is drawn, since it has the depth of the one before it.
@@ -34,25 +30,28 @@ def page(tables: Mapping[str, pd.DataFrame], manifest: Mapping[str, Any]) -> Pag
     models = tables["models"]
     return Page(
         f"{len(models)} models by relative depth",
-        list(_findings(models)),
+        list(_findings(models, manifest.get("marked", True))),
         [_overlay(_placed(tables["by_depth"])), _by_word(_placed(tables["senses_by_depth"]))],
         [Table("Models", models.dropna(axis=1, how="all"), "Depth is the share of blocks passed.")],
     )
 
 
-def _findings(models: pd.DataFrame) -> Iterator[str]:
-    for column, sentence in (
-        ("half_life", "The median half-life is at {} (states {})."),
-        ("lowest_context", "Context similarity is lowest at {} (cosines {})."),
-        ("peak_separation", "Senses lie furthest apart at {} (separations {})."),
+def _findings(models: pd.DataFrame, marked: bool) -> Iterator[str]:
+    word, senses = ("A word", "Senses") if marked else ("The last token", "Labels")
+    for column, opening, measure in (
+        ("peak_separation", f"{senses} lie furthest apart", "separation {:.3g}"),
+        ("half_life", f"{word} stops resembling its own embedding", "after {:.3g} blocks"),
+        ("lowest_context", f"{word} differs most from text to text", "cosine {:.3g}"),
     ):
-        known = models.dropna(subset=column)
-        if not known.empty:
-            depths = zip(known["model"], known[f"{column}_depth"], strict=True)
-            yield sentence.format(
-                ", ".join(f"{depth:.0%} of the depth in {name}" for name, depth in depths),
-                ", ".join(f"{value:.3g}" for value in known[column]),
-            )
+        known = models.dropna(subset=column)[["model", f"{column}_depth", column]]
+        if column == "half_life":  # The final norm is no block.
+            known[column] = known[column].clip(upper=models["n_layers"])
+        places = [
+            f"{depth:.0%} of the way through {name} ({measure.format(value)})"
+            for name, depth, value in known.to_numpy()
+        ]
+        if places:
+            yield f"{opening} {', '.join(places[:-1])}{' and ' * (len(places) > 1)}{places[-1]}."
 
 
 def _overlay(table: pd.DataFrame) -> Chart:

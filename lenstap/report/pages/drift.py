@@ -9,64 +9,85 @@ from lenstap.report.page import Page, Table
 from lenstap.report.pages import drift_geometry as geometry
 from lenstap.report.pages import drift_mechanism as mechanism
 from lenstap.report.pages.drift_findings import findings
+from lenstap.report.pages.drift_view import View
 
-_SUMMARY = ["id", "sense", "half_life", "context_dominance", "final_identity", "lowest_context"]
 _MOST_CONTEXTS = 20
+_CHARTS = (
+    mechanism.scores_chart,
+    geometry.separation_chart,
+    geometry.trajectory_chart,
+    geometry.identity_chart,
+    geometry.adjusted_chart,
+    mechanism.last_step_chart,
+    mechanism.attribution_chart,
+    mechanism.sources_chart,
+    mechanism.lens_chart,
+)
 
 
 def page(tables: Mapping[str, pd.DataFrame], manifest: Mapping[str, Any]) -> Page:
-    n_layers, threshold = manifest["n_layers"], manifest["threshold"]
-    words = tables["summary"]["word"].unique()
+    view, words = View(tables, manifest), tables["summary"]["word"].unique()
     subject = " and ".join(f"“{w}”" for w in words) if len(words) < 3 else f"{len(words)} words"
-    charts = [
-        geometry.trajectory_chart(tables, n_layers),
-        mechanism.scores_chart(tables, n_layers),
-        geometry.separation_chart(tables, n_layers),
-        geometry.identity_chart(tables, n_layers, threshold),
-        geometry.adjusted_chart(tables, manifest, n_layers),
-        mechanism.last_step_chart(tables, n_layers),
-        mechanism.attribution_chart(tables),
-        mechanism.sources_chart(tables),
-        mechanism.lens_chart(tables, n_layers),
-    ]
+    charts = (draw(view) for draw in _CHARTS)
     return Page(
-        f"Drift of {subject} in {manifest['model']}",
-        findings(tables, n_layers, threshold),
+        f"Drift of {subject if view.marked else 'labelled texts'} in {manifest['model']}",
+        findings(view),
         [chart for chart in charts if chart is not None],
-        list(_tables(tables)),
+        list(_tables(view)),
     )
 
 
-def _tables(tables: Mapping[str, pd.DataFrame]) -> Iterator[Table]:
-    summary = tables["summary"]
-    by_state = tables["identity"].groupby("state")[["identity", "context", "norm"]].mean()
-    cosine = tables["separation"].query("metric == 'cosine'")
-    columns = (
-        ["separation", "low", "high", "p"] if cosine["word"].nunique() == 1 else ["separation"]
+def _tables(view: View) -> Iterator[Table]:
+    both = [_each_context(view), _by_depth(view)]
+    yield from both if len(view.tables["summary"]) <= _MOST_CONTEXTS else both[::-1]
+    if "next_tokens" in view.tables:
+        yield _next_tokens(view)
+    if not view.tables["last_step"].empty:
+        yield Table("The last step", view.tables["last_step"])
+
+
+def _each_context(view: View) -> Table:
+    summary = view.tables["summary"]
+
+    def after(column: str) -> list[str]:
+        return ["never" if pd.isna(state) else view.after(state) for state in summary[column]]
+
+    table = pd.DataFrame(
+        {
+            view.sense: summary["sense"],
+            "id": summary["id"],
+            "identity lost after": after("half_life"),
+            "context takes over after": after("context_dominance"),
+            "final identity": summary["final_identity"],
+            "lowest context": summary["lowest_context"],
+        }
     )
-    by_state = by_state.join(cosine.groupby("state")[columns].mean())
-    for name, column, table in mechanism.score_curves(tables):
-        by_state[name if column in by_state else column] = table[column]
-    both = [
-        Table("Each context", summary[_SUMMARY], "An empty cell is a state that is never reached."),
-        Table("Means by state", by_state.dropna(axis=1, how="all").reset_index()),
-    ]
-    yield from both if len(summary) <= _MOST_CONTEXTS else both[::-1]
-    if "next_tokens" in tables:
-        yield _next_tokens(tables["next_tokens"], summary)
-    if not tables["last_step"].empty:
-        yield Table("The last step", tables["last_step"])
+    note = "The CSV files count states: 0 is the embedding, and block b makes state b + 1."
+    return Table("Each text", table, note)
 
 
-def _next_tokens(top: pd.DataFrame, summary: pd.DataFrame) -> Table:
+def _by_depth(view: View) -> Table:
+    means = view.tables["identity"].groupby("state")[["identity", "context", "norm"]].mean()
+    one_word = view.cosine["word"].nunique() == 1
+    columns = ["separation", "low", "high", "p"] if one_word else ["separation"]
+    means = means.join(view.cosine.groupby("state")[columns].mean())
+    for name, column, table in mechanism.score_curves(view):
+        means[name if column in means else column] = table[column]
+    means = means.dropna(axis=1, how="all").rename(index=view.after).rename_axis("after")
+    return Table("Means by depth", means.reset_index())
+
+
+def _next_tokens(view: View) -> Table:
+    top, summary = view.tables["next_tokens"], view.tables["summary"]
     shown = mechanism.few_contexts(top, _MOST_CONTEXTS)
     top = top[top["id"].isin(shown)]
     cells = [
         f"“{t}” {p:.1%}" for t, p in zip(top["token"].fillna(""), top["probability"], strict=True)
     ]
     grid = top.assign(cell=cells).pivot(index="id", columns="rank", values="cell").loc[shown]
-    table = summary.set_index("id").loc[shown, ["text", "sense"]].join(grid.rename(columns=str))
-    note = "The tokens that the model expects right after the word, out of its whole vocabulary."
+    texts = summary.set_index("id").loc[shown, ["text", "sense"]]
+    table = texts.rename(columns={"sense": view.sense}).join(grid.rename(columns=str))
+    note = f"The tokens that the model expects right after {view.word}, out of all that it knows."
     if len(shown) < len(summary):
-        note += f" {len(shown)} of the {len(summary)} contexts are shown."
+        note += f" {len(shown)} of the {len(summary)} texts are shown."
     return Table("Top five next tokens", table.reset_index(drop=True), note)

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from lenstap.report.pages.drift_geometry import Tables
 from lenstap.report.pages.drift_mechanism import (
     STEP_NAMES,
     last_step_means,
@@ -12,183 +11,194 @@ from lenstap.report.pages.drift_mechanism import (
     mean_shares,
     score_curves,
 )
+from lenstap.report.pages.drift_view import LEVEL, View
 
-LEVEL = 0.05
 _SAME = 1e-9
-_NEVER = "in no context"
 #: Three contexts of each of two senses can be shuffled in only ten ways.
 _TOO_FEW = 6
 
 
-def findings(tables: Tables, n_layers: int, threshold: float) -> list[str]:
-    return [
-        *_scores(tables),
-        *_separation(tables),
-        *_identity(tables["summary"], threshold),
-        *_context(tables),
-        *_last_step(tables, n_layers),
-        *_components(tables),
-        *_sources(tables),
-        *_lens(tables, n_layers),
-    ]
+def findings(view: View) -> list[str]:
+    parts = (_scores, _separation, _identity, _context, _last_step, _components, _sources, _lens)
+    return [sentence for part in parts for sentence in part(view)]
 
 
-def _scores(tables: Tables) -> Iterator[str]:
-    for name, column, table in score_curves(tables):
+def _scores(view: View) -> Iterator[str]:
+    for name, column, table in score_curves(view):
         if (values := table[column]).notna().any():
-            aside = ""
+            best, aside = values.idxmax(), ""
             if "spearman_noun" in table and "spearman_verb" in table:
-                aside = f" On nouns alone it reaches {table['spearman_noun'].max():.3f}."
+                aside = f"; on nouns alone it reaches {table['spearman_noun'].max():.3f}"
             if "majority" in table:
                 aside = (
-                    f" Always giving the commonest answer scores {table['majority'].mean():.3f}."
+                    f"; always giving the commonest answer scores {table['majority'].mean():.3f}"
                 )
-            yield (
-                f"{name} is highest at state {values.idxmax()} ({values.max():.3f}), and "
-                f"{values.iloc[-1]:.3f} at the final state.{aside}"
-            )
+            end = "" if values.iloc[-1] == values.max() else f", and ends at {values.iloc[-1]:.3f}"
+            yield f"{name} is best {view.when(best)}, at {values.max():.3f}{end}{aside}."
 
 
-def _separation(tables: Tables) -> Iterator[str]:
-    cosine = tables["separation"].query("metric == 'cosine'").dropna(subset="separation")
-    if cosine.empty:
+def _separation(view: View) -> Iterator[str]:
+    if (cosine := view.cosine).empty:
         return
     mean, words = cosine.groupby("state")["separation"].mean(), cosine["word"].unique()
-    subject = f"The senses of “{words[0]}”" if len(words) == 1 else f"Senses of {len(words)} words"
+    owner = f"“{words[0]}”" if len(words) == 1 else f"{len(words)} words"
+    subject = f"The senses of {owner}" if view.marked else "The labels"
     if mean.max() <= _SAME:
-        yield f"{subject} are no further apart than contexts of one sense, at any state."
+        yield f"{subject} never lie further apart than texts of one {view.sense} do."
         return
+    yield (
+        f"{subject} lie furthest apart {view.when(mean.idxmax())}: their separation, which is how "
+        f"much higher the cosine is within a {view.sense} than between two, reaches "
+        f"{mean.max():#.3g} there and ends at {mean.iloc[-1]:#.2g}."
+    )
     clear = cosine[(cosine["p"] < LEVEL) & (cosine["separation"] > 0)]
+    shuffled = f"shuffling the {view.sense}s"
     if clear.empty and cosine["n"].max() <= _TOO_FEW:
-        test = "So few contexts cannot tell that from chance."
-    elif len(words) > 1:
-        test = f"It beats shuffled senses (p < {LEVEL}) for {clear['word'].nunique()} of the words."
+        yield f"That could be chance, which {cosine['n'].max()} texts are too few to rule out."
     elif clear.empty:
-        test = f"Shuffled senses could give as much (p = {cosine['p'].min():.2f} at best)."
+        yield f"That could be chance: {shuffled} can give as much (p = {cosine['p'].min():.2f})."
+    elif len(words) > 1:
+        count = clear["word"].nunique()
+        yield f"For {count} of the words, that is more than {shuffled} gives (p < {LEVEL})."
     else:
-        test = (
-            f"It beats shuffled senses (p < {LEVEL}) at {len(clear)} of the {len(mean)} states, "
-            f"first at state {clear['state'].min()}."
+        yield (
+            f"That is more than chance: it beats {shuffled} (p < {LEVEL}) at {len(clear)} of the "
+            f"{len(mean)} depths, first {view.when(clear['state'].min())}."
         )
-    yield (
-        f"{subject} lie furthest apart at state {mean.idxmax()}, with a "
-        f"{'mean ' * (len(words) > 1)}cosine separation of {mean.max():#.3g}; at the final state "
-        f"it is {mean.iloc[-1]:#.2g}. {test}"
-    )
 
 
-def _identity(summary: pd.DataFrame, threshold: float) -> Iterator[str]:
-    yield (
-        f"Identity falls below {threshold:g} {_when(summary['half_life'])}, and ends at "
-        f"{summary['final_identity'].mean():.3f} on average."
-    )
+def _identity(view: View) -> Iterator[str]:
+    summary, threshold = view.tables["summary"], view.manifest["threshold"]
+    subject, end = view.word.capitalize(), summary["final_identity"].mean()
+    identity = "its identity, the cosine with that embedding,"
+    if (lost := _typically(view, summary["half_life"])) is None:
+        yield (
+            f"{subject} never loses its likeness to its own embedding: {identity} stays above "
+            f"{threshold:g} and ends at {end:.3f}."
+        )
+    else:
+        yield (
+            f"{subject} stops resembling its own embedding {lost}: {identity} falls below "
+            f"{threshold:g} there and ends at {end:.3f} on average."
+        )
 
 
-def _context(tables: Tables) -> Iterator[str]:
-    summary = tables["summary"].dropna(subset="lowest_context")
+def _context(view: View) -> Iterator[str]:
+    summary = view.tables["summary"].dropna(subset="lowest_context")
     if summary.empty:
         return
-    mean = tables["identity"].groupby("state")["context"].mean()
-    if mean.idxmin() == mean.index[-1]:
-        phases = (
-            f"falls from {mean.iloc[0]:.3f} to its lowest, {mean.min():.3f}, at the final state"
+    mean = view.tables["identity"].groupby("state")["context"].mean()
+    end = "" if mean.iloc[-1] == mean.min() else f", and is back at {mean.iloc[-1]:.3f} in the end"
+    yield (
+        f"{view.word.capitalize()} differs most from text to text {view.when(mean.idxmin())}: the "
+        f"cosine between texts goes from {mean.iloc[0]:.3f} to {mean.min():.3f}{end}."
+    )
+    raw, adjusted = (_typically(view, summary[f"context_dominance{s}"]) for s in ("", "_adjusted"))
+    if raw is not None:
+        yield (
+            f"Context takes over {raw}: there {view.word} is less like itself in other texts than "
+            "like its own embedding."
+        )
+    elif adjusted is not None:
+        yield (
+            "Context takes over only once the likeness that all tokens share is discounted: then "
+            f"{view.word} is less like itself in other texts than like its embedding {adjusted}."
         )
     else:
-        phases = (
-            f"starts at {mean.iloc[0]:.3f}, is lowest at state {mean.idxmin()} "
-            f"({mean.min():.3f}) and ends at {mean.iloc[-1]:.3f}"
+        yield (
+            f"Context never takes over: {view.word} stays more like itself in other texts than "
+            "like its own embedding."
         )
-    forms = {"raw": "", "adjusted for anisotropy": "_adjusted", "z-scored": "_z_scored"}
-    if tables["baseline"].empty:
-        forms = {"raw": ""}
-    when = {name: _when(summary[f"context_dominance{suffix}"]) for name, suffix in forms.items()}
-    dominance = "; ".join(f"{name}, {states}" for name, states in when.items())
-    if set(when.values()) == {_NEVER}:
-        yield f"Context similarity {phases}. It never falls below identity ({', '.join(when)})."
-    else:
-        yield f"Context similarity {phases}. It falls below identity: {dominance}."
 
 
-def _last_step(tables: Tables, n_layers: int) -> Iterator[str]:
-    if tables["last_step"].empty:
+def _last_step(view: View) -> Iterator[str]:
+    if view.tables["last_step"].empty:
         return
-    values, column = last_step_means(tables)
+    values, column = last_step_means(view)
     first, last = values.iloc[0], values.iloc[-1]
-    span = f"From state {n_layers - 1} to the final state"
     closer = values.diff() * (-1 if column == "separation" else 1)
     step = str(closer.fillna(0).idxmax())
-    owner = "the" if step in ("block", "final_norm") else "the final norm's"
-    blame = f"{owner} {STEP_NAMES.get(step)} does the most ({values.diff()[step]:+#.2g})"
+    owner = "The" if step in ("block", "final_norm") else "The final norm's"
+    blame = f"{owner} {STEP_NAMES.get(step)} does most to bring the {view.sense}s back together"
+    span = "from the start of the last block to the end"
     if column == "between":
         if last > first + _SAME:
-            yield f"{span}, context between senses rises from {first:.3f} to {last:.3f}: {blame}."
+            yield f"{blame}: {span}, the cosine between them rises from {first:.3f} to {last:.3f}."
     elif first > max(last, 0) + _SAME:
-        cosine = tables["separation"].query("metric == 'cosine'").groupby("state")["adjusted"]
-        before, after = cosine.mean().iloc[[-3, -1]]
-        adjusted = ""
+        yield f"{blame}: {span}, separation falls from {first:#.2g} to {last:#.2g}."
+        before, after = view.cosine.groupby("state")["adjusted"].mean().iloc[[-3, -1]]
         if pd.notna(after):
-            adjusted = f" Adjusted for anisotropy, it goes from {before:#.2g} to {after:#.2g}."
-        yield f"{span}, separation falls from {first:#.2g} to {last:#.2g}: {blame}.{adjusted}"
+            verdict = "remains" if after < before else "vanishes"
+            yield (
+                f"That fall {verdict} once the likeness that all tokens share is discounted: "
+                f"separation then goes from {before:#.2g} to {after:#.2g}."
+            )
     elif last > _SAME:
-        yield f"{span}, no separation is lost: it goes from {first:#.2g} to {last:#.2g}."
+        yield f"No separation is lost at the end: {span}, it goes from {first:#.2g} to {last:#.2g}."
 
 
-def _components(tables: Tables) -> Iterator[str]:
-    if "attribution" not in tables:
+def _components(view: View) -> Iterator[str]:
+    if "attribution" not in view.tables:
         return
-    shares = mean_shares(tables)
+    shares = mean_shares(view)
     is_attention = shares["component"].isin(["head", "attention", "attention_bias"])
-    for measure in ("identity", "separation"):
+    for measure, does, sign in (("separation", "adds", 1), ("identity", "removes", -1)):
         values = shares[measure]
-        if values.abs().max() > _SAME:
-            top = shares.loc[values.idxmin() if measure == "identity" else values.idxmax()]
+        if (sign * values).max() > _SAME:
+            top = shares.loc[(sign * values).idxmax()]
             attention, mlp = values[is_attention].sum(), values[shares["component"] == "mlp"].sum()
             yield (
-                f"Over all blocks, attention changes {measure} by {attention:+#.2g} and MLPs by "
-                f"{mlp:+#.2g}. The largest single {'loss' if measure == 'identity' else 'gain'} "
-                f"comes from {_name(top)} ({top[measure]:+#.2g})."
+                f"{_name(top)} {does} the most {measure} ({top[measure]:+#.2g}); all attention "
+                f"together changes it by {attention:+#.2g}, and all MLPs by {mlp:+#.2g}."
             )
 
 
-def _sources(tables: Tables) -> Iterator[str]:
-    if (sources := main_head(tables)) is None:
+def _sources(view: View) -> Iterator[str]:
+    if (sources := main_head(view)) is None:
         return
     top, inner = sources.iloc[0], sources[~sources["in_word"] & (sources["position"] > 0)]
     weights = inner.groupby("token")["attention"].sum() / sources["id"].nunique()
     shown = ((str(t).strip() or "␣", w) for t, w in weights.nlargest(3).items())
     if listed := ", ".join(f"“{t}” ({w:.0%})" for t, w in shown):
+        does = "adds most separation" if top["measure"] == "separation" else "removes most identity"
+        whose = f" for “{top['word']}”" if view.marked else ""
         yield (
-            f"For “{top['word']}”, the main head for {top['measure']} is "
-            f"{top['layer']}.{top['head']}. Apart from the word and each text's first token, it "
-            f"attends most to {listed}."
+            f"Head {top['head']} of block {top['layer']}, the head that {does}{whose}, looks most "
+            f"at {listed}, leaving aside {view.word} itself and each text's first token."
         )
 
 
-def _lens(tables: Tables, n_layers: int) -> Iterator[str]:
-    if "lens" in tables:
-        agreeing = (tables["lens"]["output_rank"] == 1).groupby(tables["lens"]["state"]).mean()
+def _lens(view: View) -> Iterator[str]:
+    if (lens := view.tables.get("lens")) is not None:
+        agreeing = (lens["output_rank"] == 1).groupby(lens["state"]).mean()
         settled = max(agreeing.index[agreeing < 0.5], default=-1) + 1
-        when = "only after the last block" if settled >= n_layers else f"from state {settled} on"
-        yield f"The logit lens gives the model's own top token for half the contexts {when}."
+        when = "only in the last block" if settled >= view.n_layers else view.when(settled)
+        yield (
+            f"The model settles on its next token {when}: from there on, reading the state as if "
+            "it were the last gives that token in at least half of the texts."
+        )
 
 
-def _when(states: "pd.Series[int]") -> str:
+def _typically(view: View, states: "pd.Series[int]") -> str | None:
+    """Where contexts reach something, by the median of those that do. None if none does."""
     reached = states.dropna()
     if reached.empty:
-        return _NEVER
-    low, high = int(reached.min()), int(reached.max())
-    where = f"at state {low}"
-    if high > low:
-        where = f"at states {low} to {high} (median {reached.median():g})"
+        return None
+    where = view.when(reached.quantile(0.5, interpolation="lower"))
+    where = where if reached.nunique() == 1 else f"typically {where}"
     if len(reached) < len(states):
-        where += f" in {len(reached)} of {len(states)} contexts"
+        return f"in {len(reached)} of the {len(states)} texts, {where}"
     return where
 
 
 def _name(row: "pd.Series[object]") -> str:
-    if row["component"] == "head":
-        return f"head {row['layer']}.{row['head']}"
-    part = {"mlp": "MLP", "attention_bias": "attention's output bias", "other": "remainder"}
     if row["component"] == "final_norm":
-        return "the final norm"
-    return f"the {part.get(row['component'], 'attention')} in layer {row['layer']}"
+        return "The final norm"
+    parts = {
+        "head": f"Head {row['head']} of",
+        "mlp": "The MLP of",
+        "attention": "The attention of",
+        "attention_bias": "The attention's output bias of",
+        "other": "What is neither attention nor MLP in",
+    }
+    return f"{parts[row['component']]} block {row['layer']}"

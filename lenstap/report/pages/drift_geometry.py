@@ -8,48 +8,36 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from lenstap.report.page import Chart
-from lenstap.report.style import COLORS, GREY, color, label, new_figure, state_axis
+from lenstap.report.pages.drift_view import (
+    LEVEL,
+    MOST_WORDS,
+    UNLABELLED,
+    View,
+    featured_words,
+    sense_colors,
+    senses_of,
+    which_words,
+)
+from lenstap.report.style import COLORS, GREY, color, label, new_figure
 
-Tables = Mapping[str, pd.DataFrame]
-
-#: Beyond this many words, a figure shows their mean, or only the first of them.
-MOST_WORDS = 4
 _MOST_PATHS = 60
 _MOST_NAMED = 4
-_UNLABELLED = "no sense given"
 _METRICS = {
-    (0, 0): ("cosine", "Cosine separation", "within − between"),
-    (0, 1): ("euclidean", "Euclidean separation", "between − within"),
-    (1, 1): ("unit_euclidean", "Euclidean separation at unit length", "between − within"),
+    (0, 0): ("cosine", "Cosine separation", "cosine within − between"),
+    (0, 1): ("euclidean", "Euclidean separation", "distance between − within"),
+    (1, 1): ("unit_euclidean", "Euclidean separation at unit length", "distance between − within"),
 }
 
 
-def sense_colors(summary: pd.DataFrame, word: str) -> dict[str, str]:
-    """The same in every figure."""
-    senses = senses_of(summary[summary["word"] == word]).unique()
-    return {sense: color(index) for index, sense in enumerate(senses)}
-
-
-def senses_of(table: pd.DataFrame) -> "pd.Series[str]":
-    return table["sense"].astype(object).fillna(_UNLABELLED)
-
-
-def featured_words(table: pd.DataFrame) -> list[str]:
-    """Those with the most rows, and among equals the first."""
-    sizes = table.groupby("word", sort=False).size()
-    return list(sizes.sort_values(ascending=False, kind="stable").index[:MOST_WORDS])
-
-
-def which_words(table: pd.DataFrame) -> str:
-    count = table["word"].nunique()
-    return f" {MOST_WORDS} of the {count} words are shown." if count > MOST_WORDS else ""
-
-
-def separation_chart(tables: Tables, n_layers: int) -> Chart | None:
-    separation = tables["separation"].dropna(subset="separation")
+def separation_chart(view: View) -> Chart | None:
+    separation = view.tables["separation"].dropna(subset="separation")
     if separation.empty:
         return None
-    words = list(separation["word"].unique())
+    words, sense = list(separation["word"].unique()), view.sense
+    # With a handful of texts the interval dwarfs the curve, and would flatten it.
+    banded = (view.cosine["high"] - view.cosine["low"]).max() <= 1.5 * view.cosine[
+        "separation"
+    ].abs().max()
     figure, axes = new_figure(2, 2)
     for place, (metric, title, meaning) in _METRICS.items():
         ax, rows = axes[place], separation[separation["metric"] == metric]
@@ -59,40 +47,58 @@ def separation_chart(tables: Tables, n_layers: int) -> Chart | None:
         else:
             for index, word in enumerate(words):
                 own = rows[rows["word"] == word]
-                ax.plot(own["state"], own["separation"], "o-", c=color(index), label=label(word))
-                # With a handful of contexts the interval dwarfs the curve, and must not flatten it.
-                ax.autoscale_view()
-            low, high = ax.get_ylim()
-            for index, word in enumerate(words):
-                own = rows[rows["word"] == word]
-                ax.fill_between(own["state"], own["low"], own["high"], fc=color(index), alpha=0.12)
-            reach = (high - low) / 3
-            ax.set_ylim(max(ax.get_ylim()[0], low - reach), min(ax.get_ylim()[1], high + reach))
+                shade = color(index) if words[1:] else "black"
+                _draw_separation(ax, own, shade, _compared(view, word), banded)
         ax.set(title=title, ylabel=meaning)
-    axes[0, 0].legend()
-    norms, ax = tables["norms"], axes[1, 0]
+    figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=4)
+    _draw_norms(axes[1, 0], view, words)
+    for ax in axes.flat:
+        view.depth_axis(ax)
+    reading = f"A dot is filled where it beats shuffled {sense}s (p < {LEVEL})."
+    if len(words) > MOST_WORDS:
+        reading = "Bands hold the middle half of the words."
+    elif banded:
+        reading += " Bands are 95% intervals over texts."
+    else:
+        reading += (
+            " The 95% intervals are wider than the curves are high, or undefined, and are not "
+            "drawn; separation.csv has them."
+        )
+    caption = f"Above zero, texts of one {sense} are closer than texts of two. {reading}"
+    return Chart("drift_separation", figure, caption)
+
+
+def _compared(view: View, word: str) -> str:
+    senses = [label(s, 16) for s in sense_colors(view.tables["summary"], word) if s != UNLABELLED]
+    which = " against ".join(senses) if len(senses) == 2 else f"{len(senses)} {view.sense}s"
+    return f"{label(word, 16)}: {which}" if view.marked else which
+
+
+def _draw_separation(ax: Axes, rows: pd.DataFrame, shade: str, name: str, banded: bool) -> None:
+    ax.plot(rows["state"], rows["separation"], color=shade, label=name)
+    fill = np.where((rows["p"] < LEVEL) & (rows["separation"] > 0), shade, "white")
+    ax.scatter(rows["state"], rows["separation"], 22, facecolors=fill, edgecolors=shade, zorder=3)
+    if banded:
+        ax.fill_between(rows["state"], rows["low"], rows["high"], facecolor=shade, alpha=0.12)
+
+
+def _draw_norms(ax: Axes, view: View, words: list[str]) -> None:
+    norms = view.tables["norms"]
     if len(words) == 1:
         own = norms[norms["word"] == words[0]]
-        for index, (sense, shade) in enumerate(sense_colors(tables["summary"], words[0]).items()):
+        colors = sense_colors(view.tables["summary"], words[0])
+        for index, (sense, shade) in enumerate(colors.items()):
             rows = own[senses_of(own) == sense]
             style = "s--" if index % 2 else "o-"
             ax.plot(rows["state"], rows["norm"], style, color=shade, label=label(sense))
     else:
-        _spread(ax, norms, "norm", COLORS[0], "mean of the senses")
-    ax.set(title="Norm", ylabel="mean length")
+        _spread(ax, norms, "norm", COLORS[0], f"mean of the {view.sense}s")
+    ax.set(title="Length of the state", ylabel="mean norm")
     ax.legend()
-    for ax in axes.flat:
-        state_axis(ax, n_layers)
-    band = (
-        "Bands hold the middle half of the words."
-        if len(words) > MOST_WORDS
-        else "Bands are 95% intervals over contexts, and may run past the frame."
-    )
-    caption = f"Above zero, contexts of one sense are closer than contexts of two. {band}"
-    return Chart("drift_separation", figure, caption)
 
 
-def identity_chart(tables: Tables, n_layers: int, threshold: float) -> Chart:
+def identity_chart(view: View) -> Chart:
+    tables, threshold = view.tables, view.manifest["threshold"]
     identity = tables["identity"]
     words = list(identity["word"].unique())
     figure, axes = new_figure(*_grid(1 if len(words) > MOST_WORDS else len(words)), sharey=True)
@@ -104,15 +110,15 @@ def identity_chart(tables: Tables, n_layers: int, threshold: float) -> Chart:
         for ax, word in zip(axes.flat, words, strict=False):
             own = identity[identity["word"] == word]
             draw_identity(ax, own, "state", sense_colors(tables["summary"], word))
-            ax.set_title(label(word))
+            ax.set_title(label(word) if view.marked else "The last token")
     for ax in axes.flat:
         ax.axhline(threshold, color=GREY, linestyle=":", linewidth=1, label="half-life threshold")
         ax.set_ylabel("cosine")
         ax.legend(loc="center right")
-        state_axis(ax, n_layers)
+        view.depth_axis(ax)
     caption = (
-        "Identity is the cosine between a state and the word's own embedding. Context is the "
-        "cosine between the word's states in different texts (of different senses, where given)."
+        f"Identity is the cosine between the state of {view.word} and its own embedding. Context "
+        f"is the cosine between its states in different texts (of different {view.sense}s, if any)."
     )
     return Chart("drift_identity", figure, caption)
 
@@ -124,15 +130,15 @@ def draw_identity(ax: Axes, rows: pd.DataFrame, x: str, colors: Mapping[str, str
         ax.plot(context, "s-", color="black", label="context")
     for index, (sense, shade) in enumerate(colors.items()):
         curve = rows[senses_of(rows) == sense].groupby(x)["identity"].mean()
-        name = "identity" if sense == _UNLABELLED else f"identity: {label(sense, 24)}"
+        name = "identity" if sense == UNLABELLED else f"identity: {label(sense, 24)}"
         ax.plot(curve, "o--" if index % 2 else "o-", color=shade, label=name)
 
 
-def adjusted_chart(tables: Tables, manifest: Mapping[str, object], n_layers: int) -> Chart | None:
+def adjusted_chart(view: View) -> Chart | None:
+    tables, cosine = view.tables, view.cosine
     means = tables["identity"].groupby("state").mean(numeric_only=True)
     if means["context_adjusted"].isna().all():
         return None
-    cosine = tables["separation"].query("metric == 'cosine'").dropna(subset="separation")
     figure, axes = new_figure(1, 1 if cosine.empty else 2)
     forms = {"raw": "o-", "adjusted": "s-", "z-scored": "^-"}
     panels = [(means, ("context", "context_adjusted", "context_z_scored"), "Context")]
@@ -143,7 +149,7 @@ def adjusted_chart(tables: Tables, manifest: Mapping[str, object], n_layers: int
         for (form, style), column in zip(forms.items(), columns, strict=True):
             ax.plot(table[column], style, label=form)
         ax.set(title=title, ylabel="mean")
-        state_axis(ax, n_layers)
+        view.depth_axis(ax)
     baseline = tables["baseline"]
     axes[0, 0].plot(baseline["state"], baseline["anisotropy"], ":", c=GREY, label="anisotropy")
     axes[0, 0].plot(means["identity"], "--", color=GREY, label="identity")
@@ -151,12 +157,13 @@ def adjusted_chart(tables: Tables, manifest: Mapping[str, object], n_layers: int
     caption = (
         "Anisotropy is the cosine between unrelated tokens. Adjusted cosines are rescaled so that "
         "it counts as 0, and z-scored ones standardise each dimension first. The baseline is "
-        f"{manifest['baseline']}."
+        f"{view.manifest['baseline']}."
     )
     return Chart("drift_adjusted", figure, caption)
 
 
-def trajectory_chart(tables: Tables, n_layers: int) -> Chart | None:
+def trajectory_chart(view: View) -> Chart | None:
+    tables = view.tables
     if "projection" not in tables:
         return None
     projection = tables["projection"]
@@ -164,26 +171,28 @@ def trajectory_chart(tables: Tables, n_layers: int) -> Chart | None:
     figure, axes = new_figure(len(words), 2, width=10.5, height=0.3 + 3.9 * len(words))
     for (whole, apart), word in zip(axes, words, strict=True):
         own, colors = projection[projection["word"] == word], sense_colors(tables["summary"], word)
+        name = label(word, 20) if view.marked else "The last token"
         for ax, prefix, title in ((whole, "", "path through depth"), (apart, "apart_", "apart")):
-            _draw_paths(ax, own, prefix, colors, n_layers + 1)
-            title = "the same, less each state's mean" if prefix else f"{label(word, 20)}: {title}"
+            _draw_paths(ax, own, prefix, colors, view)
+            title = "less each depth's mean" if prefix else f"{name}: {title}"
             ax.set_title(f"{title} ({own[f'{prefix}variance_shown'].iloc[0]:.0%} of variance)")
             ax.set(xlabel="first principal component", ylabel="second principal component")
             ax.grid(False)
             ax.margins(0.1)
         whole.legend()
     caption = (
-        "Each line is one context, from its embedding (ring) to the final state (arrowhead), with "
-        "numbers on the states. Left: the direction of the state, which moves alike in all "
-        "contexts. Right: how each context departs from the others, with each sense's mean in "
-        f"bold. The axes were found without the senses.{which_words(projection)}"
+        "Each line is one text, from its embedding (ring) to the final state (arrowhead), numbered "
+        "by block. Left: the direction of the state, which moves alike in all texts. Right: how "
+        f"each text departs from the others, with each {view.sense}'s mean in bold. The axes were "
+        f"found without the {view.sense}s.{which_words(projection)}"
     )
     return Chart("drift_trajectories", figure, caption)
 
 
 def _draw_paths(
-    ax: Axes, rows: pd.DataFrame, prefix: str, colors: Mapping[str, str], last: int
+    ax: Axes, rows: pd.DataFrame, prefix: str, colors: Mapping[str, str], view: View
 ) -> None:
+    last = view.n_layers + 1
     columns = [f"{prefix}x", f"{prefix}y"]
     labelled = range(0, last + 1, math.ceil(last / 14))
     for sense, shade in colors.items():
@@ -206,18 +215,18 @@ def _draw_paths(
         ax.plot(*mean[0], "o", mfc="white", mec=shade, mew=1.5, markersize=9, zorder=4)
         if prefix:
             far = int(np.argmax(np.hypot(*mean.T)))
-            _number(ax, far, mean[far])
+            _number(ax, view.tick(far), mean[far])
     if not prefix:
         centre = rows.groupby("state")[columns].mean().to_numpy()
         room, placed = np.ptp(centre, axis=0).max() / 25, centre[:0]
         for state in dict.fromkeys([0, last, *labelled]):
             if (np.hypot(*(placed - centre[state]).T) > room).all():
                 placed = np.vstack([placed, centre[state]])
-                _number(ax, state, centre[state])
+                _number(ax, view.tick(state), centre[state])
 
 
-def _number(ax: Axes, state: int, point: "np.ndarray") -> None:
-    ax.annotate(str(state), tuple(point), (7, 5), textcoords="offset points", size=8.5, zorder=5)
+def _number(ax: Axes, name: str, point: "np.ndarray") -> None:
+    ax.annotate(name, tuple(point), (7, 5), textcoords="offset points", size=8.5, zorder=5)
 
 
 def _spread(ax: Axes, rows: pd.DataFrame, column: str, shade: str, name: str) -> None:

@@ -68,7 +68,8 @@ def compare_models(results: Iterable[DriftResult] | Mapping[str, DriftResult]) -
         by_depth=pd.concat(depths, ignore_index=True),
         senses_by_depth=pd.concat(senses, ignore_index=True),
         caveats=tuple(caveats),
-        manifest=manifest | {"models": names},
+        manifest=manifest
+        | {"models": names, "marked": all(r.manifest.get("marked", True) for r in listed)},
     )
 
 

@@ -118,7 +118,11 @@ def _sources_table(
     spans = {paths.contexts[i].id: paths.targets[i] for i in indices}
     places = zip(table["id"], table["position"], strict=True)
     in_word = [spans[name].first <= position <= spans[name].last for name, position in places]
-    return table.assign(token=spell(tokenizer, table["token"]), in_word=np.array(in_word, bool))
+    return table.assign(
+        token=spell(tokenizer, table["token"]),
+        in_word=np.array(in_word, bool),
+        n_positions=np.array([len(spans[name].token_ids) for name in table["id"]], int),
+    )
 
 
 def _readers(contexts: Contexts, before: Tensor, after: Tensor, embedding: Tensor) -> Tensor:

@@ -35,8 +35,8 @@ def context_curves(paths: Trajectories, baseline: Baseline) -> dict[str, Tensor]
     for indices, cells in rounds:
         cell = number_labels("senses", cells, len(cells))
         for state, vectors in enumerate(paths.states):
-            raw[state, indices] = _with_other_cells(vectors[indices], cell)
-            z_scored[state, indices] = _with_other_cells(
+            raw[state, indices] = formulas.context_with_others(vectors[indices], cell)
+            z_scored[state, indices] = formulas.context_with_others(
                 baseline.z_scored(state, vectors[indices]), cell
             )
     return {
@@ -117,13 +117,6 @@ def _context_columns(raw: Tensor, z_scored: Tensor, baseline: Baseline) -> dict[
     raw, z_scored = raw.round(decimals=12), z_scored.round(decimals=12)
     adjusted = formulas.anisotropy_adjusted(raw, baseline.anisotropy[:, None])
     return {"context": raw, "context_adjusted": adjusted, "context_z_scored": z_scored}
-
-
-def _with_other_cells(vectors: Tensor, cell: Tensor) -> Tensor:
-    units, sizes = formulas.unit(vectors), cell.bincount()
-    own = units.new_zeros(len(sizes), units.shape[1]).index_add_(0, cell, units)[cell]
-    others = len(cell) - sizes[cell]
-    return torch.where(others > 0, (units * (units.sum(0) - own)).sum(1) / others, torch.nan)
 
 
 def _nth_pair(number: int) -> tuple[int, int]:
