@@ -42,16 +42,15 @@ def special_tokens(
     tokenizer: Any, bos: bool | None = None, bidirectional: bool = False
 ) -> tuple[list[int], list[int]]:
     """The tokens that go before a text, and after it."""
-    if bos is False and not bidirectional:
-        return [], []
+    if bos is not None and not bidirectional:
+        if bos and tokenizer.bos_token_id is None:
+            raise InputError("a BOS token was asked for, but this tokenizer has none")
+        return [tokenizer.bos_token_id] * bos, []
     plain, framed = _plain(tokenizer, "a"), tokenizer("a")["input_ids"]
     start = framed.index(plain[0]) if plain else len(framed)
     if bidirectional:
         return ([] if bos is False else framed[:start]), framed[start + len(plain) :]
-    if bos and tokenizer.bos_token_id is None:
-        raise InputError("a BOS token was asked for, but this tokenizer has none")
-    wanted = bos or (start > 0 and framed[0] == tokenizer.bos_token_id)
-    return ([tokenizer.bos_token_id] if wanted else []), []
+    return (framed[:1] if start and framed[0] == tokenizer.bos_token_id else []), []
 
 
 def encode_with_offsets(

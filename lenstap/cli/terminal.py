@@ -75,7 +75,7 @@ def say_page(page: "Page") -> None:
         _say_wrapped(finding, "- ")
     for table in page.tables[:1]:
         say(f"\n{printable(table.title)}")
-        say_table(table.frame, named=getattr(table, "named", ()))
+        say_table(table.frame, named=table.named)
     if page.caveats:
         say("\nCaveats")
     for caveat in page.caveats:

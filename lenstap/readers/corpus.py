@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lenstap.core.errors import InputError, warn
-from lenstap.instrument.text.chat import CHAT_COLUMNS, Chat, as_chat
+from lenstap.instrument.text.chat import CHAT_COLUMNS, Chat
 from lenstap.readers import records
 from lenstap.readers.delimited import find_header
 from lenstap.readers.rows import BadRows, Row, column_name
@@ -142,7 +142,7 @@ def as_corpus(
 def _row(item: object, column: str, origin: str) -> Row:
     if isinstance(item, Mapping):
         return records.record_row(item, origin)
-    if isinstance(item, str) or as_chat(item):
+    if isinstance(item, str | list | tuple | Chat):
         return Row({column: item}, origin)
     return Row({}, origin, f"is a {type(item).__name__}, not a text")
 

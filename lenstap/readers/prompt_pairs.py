@@ -66,6 +66,8 @@ def read_prompt_pairs(
     table = as_any_table(path, layouts, [name for own in names.values() for name in own])
     require_columns(table.name, table.columns, [list(chosen.values())])
     source = _sources(table, names, taken=chosen)
+    if "corrupt" not in source and "wrong" in source and "subject" not in source:
+        require_columns(table.name, table.columns, [["corrupt"]])
     if not with_answers:
         source = {ours: theirs for ours, theirs in source.items() if ours not in ("right", "wrong")}
     elif "right" not in source or ("corrupt" in source and not _has_wrong(table, source)):

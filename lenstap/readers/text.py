@@ -23,8 +23,6 @@ _BLOCK = 2**18
 _ENCODINGS = ["utf_8", "cp1252", "utf_16", "utf_32"]  # The last two go by their mark.
 _UNMARKED_WIDE = ["utf_16_le", "utf_16_be"]
 _UNUSUAL = re.compile(r"[^\t\n\r -~]")
-# Any bytes pass for Windows-1252. These are UTF-8's accents and quotes, or another script's word.
-_NOT_WESTERN = re.compile("[ÂÃ][\xa0-\xbf]|â€|ï»¿|[À-ÖØ-öø-ÿ]{5}|[ƒ‚„†‡ˆ‰].?[ƒ‚†‡ˆ‰]")  # noqa: RUF001
 _NOT_TEXT = {
     b"PK\x03\x04": "a spreadsheet or a zip archive; save the table as CSV",
     b"\xd0\xcf\x11\xe0": "an Excel or Word file; save the table as CSV",
@@ -102,8 +100,8 @@ def _decoded(path: Path) -> Iterator[str]:
                 text = line_ends.decode(decoder.decode(block, final=len(block) < _BLOCK))
             except UnicodeDecodeError as error:
                 raise _unreadable(path, row + block.count(b"\n", 0, error.start)) from error
-            if encoding == "cp1252" and (odd := _NOT_WESTERN.search(text)):
-                raise _unreadable(path, row + text.count("\n", 0, odd.start()))
+            if encoding == "cp1252" and not _is_western(block):
+                raise _unreadable(path, row + re.split(rb"[\x80-\xff]", block)[0].count(b"\n"))
             if (at := text.find("\0")) >= 0:
                 row += text.count("\n", 0, at)
                 raise InputError(f"{path}, row {row}: holds NUL bytes, so it is not text")
@@ -119,6 +117,13 @@ def _encoding_of(block: bytes) -> str:
     readings = from_bytes(block, cp_isolation=allowed, threshold=inf, preemptive_behaviour=False)
     best = min(readings, key=lambda reading: len(_UNUSUAL.findall(str(reading))), default=None)
     return best.encoding if best else "utf_8"
+
+
+def _is_western(block: bytes) -> bool:
+    """Nearly any bytes pass for Windows-1252, but real accents come singly, and are no UTF-8."""
+    runs = list(map(len, re.findall(rb"[\x80-\xff]+", block)))
+    as_utf8 = len(block.decode(errors="ignore")) - (len(block) - sum(runs))
+    return max(4 * sum(run for run in runs if run > 3), 100 * as_utf8) <= sum(runs)
 
 
 def _whole_characters(file: BinaryIO) -> bytes:

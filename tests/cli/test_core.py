@@ -1,19 +1,22 @@
 """The shared options and --out, through a small command of this file's own."""
 
 import json
+import os
 import subprocess
 import sys
 import types
 import warnings
 
 import click
+import pandas as pd
 import pytest
 import torch
 from click.testing import CliRunner
 
-from lenstap.cli import options
+from lenstap.cli import options, request
 from lenstap.cli.main import COMMANDS, main
 from lenstap.cli.ranks import join_ranks
+from lenstap.cli.terminal import say_table
 from lenstap.core.errors import LenstapError, warn
 from tests.report.samples import contents, numbers
 
@@ -197,3 +200,71 @@ def test_help_imports_no_heavy_library():
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("Usage:") == len(COMMANDS) + 1
+
+
+@pytest.mark.parametrize(
+    ("before", "promise"),
+    [
+        (lambda out: None, "Interrupted.\n"),
+        (lambda out: out.work_folder(), "repeat the command to go on.\n"),
+        (lambda out: out.keep(numbers()), "The tables so far are saved in out/toy.\n"),
+    ],
+)
+def test_ctrl_c_promises_only_what_the_command_has_kept(toy, before, promise):
+    toy.work = lambda out: (before(out), failing(KeyboardInterrupt)(out))
+    assert toy.run().stderr.endswith(promise)
+
+
+def test_large_files_count_by_content_and_older_records_still_match(toy, tmp_path, monkeypatch):
+    monkeypatch.setattr(request, "_SMALL_BYTES", 0)
+    file, manifest = tmp_path / "in.txt", toy.out / "manifest.json"
+    toy.run()
+    os.utime(file, (0, 1))
+    assert toy.run().exit_code == 0
+    older = json.loads(manifest.read_text())
+    older["request"]["settings"]["file"] = "1 bytes, modified at 1000000000"
+    del older["request"]["settings"]["seed"]
+    manifest.write_text(json.dumps(older))
+    assert "different seed" in toy.run("--seed", "1").stderr
+    assert toy.run().exit_code == 0
+    file.write_text("2")
+    os.utime(file, (0, 1))
+    assert "different file" in toy.run().stderr
+
+
+@pytest.mark.parametrize("value", ["nan", "9" * 40])
+def test_no_option_of_any_command_takes_an_absurd_number(value, tmp_path):
+    def commands(group, words):
+        for name in group.list_commands(None):
+            found = group.get_command(None, name)
+            is_group = isinstance(found, click.Group)
+            yield from commands(found, [*words, name]) if is_group else [([*words, name], found)]
+
+    numeric, tried = click.types.IntParamType | click.types.FloatParamType, 0
+    for words, command in commands(main, []):
+        files = ["absent" for p in command.params if isinstance(p, click.Argument)]
+        for flag in (p.opts[0] for p in command.params if isinstance(p.type, numeric)):
+            args = [*words, *files, flag, value, "--out", str(tmp_path)]
+            refused = CliRunner().invoke(main, args)
+            assert (refused.exit_code, flag in refused.stderr) == (2, True), args
+            tried += 1
+    assert tried > 20
+
+
+def test_pairs_of_names_may_be_joined_or_repeated():
+    @click.command()
+    @options.columns
+    def command(columns):
+        click.echo(json.dumps(columns))
+
+    given = ["--columns", "text=City, state,word = w", "--columns", "id=n"]
+    printed = CliRunner().invoke(command, given).output
+    assert json.loads(printed) == {"text": "City, state", "word": "w", "id": "n"}
+    for slip in ("statement", "text=a,text=b"):
+        assert "NAME=VALUE" in CliRunner().invoke(command, ["--columns", slip]).stderr
+
+
+def test_a_long_table_keeps_the_rows_that_findings_name(capsys):
+    say_table(pd.DataFrame({"n": range(100)}), named=(3, 77))
+    lines = [line.strip() for line in capsys.readouterr().out.splitlines()]
+    assert lines == ["n", *map(str, range(20)), "...", "77", "... and 79 more rows"]

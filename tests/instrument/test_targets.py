@@ -65,6 +65,7 @@ def test_the_located_tokens_are_those_that_the_word_adds_to_its_prefix(
         ("the bank's door", "bank", {}, (4, 8)),
         ("in New York", "New York", {}, (3, 11)),
         ("use c++ (a lot)", "c++", {}, (4, 7)),
+        ("은행나무 옆 은행에서도 봤다", "은행", {}, (7, 9)),
         ("我去银行了", "银行", {}, (2, 4)),
     ],
 )
@@ -75,7 +76,7 @@ def test_spans(text, word, which, span):
 @pytest.mark.parametrize(
     ("text", "which", "cause"),
     [
-        ("slightly", {}, "not a word of"),
+        ("slightly", {}, r"not a word of.*give start \(1\)"),
         ("a light bulb is light", {}, "occurs 2 times"),
         ("so light", {"occurrence": 0}, "counted from 1"),
         ("so light", {"occurrence": 2}, "occurs 1 time"),

@@ -2,6 +2,7 @@ import pandas as pd
 import pytest
 
 import lenstap as lt
+from lenstap.instrument.text.words import locate
 from lenstap.readers.contexts import Pair, as_contexts
 from lenstap.studies.builtin import builtin_names, load_contexts
 from tests.models import shared_data
@@ -125,3 +126,33 @@ def test_built_in_contexts_say_where_they_come_from():
     assert "reconstruction" in load_contexts("builtin:light").notes[0]
     with pytest.raises(lt.InputError, match=r"choose from .*builtin:lead-bank"):
         load_contexts("builtin:dark")
+
+
+def test_labelled_texts_need_no_word_and_may_use_other_names(tmp_path, tokenizer):
+    content = "Statement,label,next,country\nThe bank is wet.,1, so,A\nThe lead is dry.,0,,B\n"
+    path = write(tmp_path, {"c.csv": content})
+    found = lt.read_contexts(path, columns={"text": "statement", "answer": "next"})
+    assert [(c.sense, c.answer, c.id) for c in found] == [
+        ("1", " so", "concept-1"),
+        ("0", None, "concept-2"),
+    ]
+    assert not found.marked and "last token" in found.notes[0]
+    assert locate(tokenizer, found[0]).through_word == tuple(tokenizer.encode(found[0].text))
+    assert as_contexts(list(found)).records() == found.records()
+    other = as_contexts(pd.read_csv(path), columns={"text": "statement", "sense": "country"})
+    assert [context.sense for context in other] == ["A", "B"]
+
+
+@pytest.mark.parametrize(
+    ("content", "columns", "cause"),
+    [
+        ("text,word\nso light,\n", None, "word is empty"),
+        ("text,wrd,start\nso light,light,3\n", None, "need a word"),
+        ("text,word,start\nso light,light,1e30\n", None, "where the text has ''"),
+        ("text,word\nso light,light\n", {"sense": "kind"}, "no column named kind"),
+        ("statement\nso light\n", {"statement": "text"}, "name comes first"),
+    ],
+)
+def test_a_slip_is_not_taken_for_a_table_without_words(tmp_path, content, columns, cause):
+    with pytest.raises(lt.InputError, match=cause):
+        lt.read_contexts(write(tmp_path, {"c.csv": content}), columns=columns)

@@ -92,3 +92,66 @@ def test_a_tsv_of_one_column_keeps_its_commas(tmp_path):
 def test_the_keys_of_a_dict_are_no_corpus():
     with pytest.raises(InputError, match="got dict"):
         as_corpus({"text": TEXTS})
+
+
+@pytest.mark.parametrize("name", ["train.jsonl.00", "train.jsonl.txt", "train"])
+def test_json_lines_are_known_under_any_name(tmp_path, name):
+    (tmp_path / name).write_text('{"body": "It was light", "url": "x"}\n' * 2)
+    assert list(read_corpus(tmp_path / name, columns={"text": "body"})) == ["It was light"] * 2
+    with pytest.raises(InputError, match="no column named bdy"):
+        read_corpus(tmp_path / name, "bdy")
+    with pytest.warns(LenstapWarning, match="looks like JSON Lines"):
+        read_corpus(tmp_path / name)
+
+
+def test_a_column_is_never_ignored_in_silence(tmp_path):
+    (tmp_path / "c.txt").write_text("id\tbody\n1\tHello\n")
+    assert list(read_corpus(tmp_path / "c.txt", "body")) == ["Hello"]
+    with pytest.warns(LenstapWarning, match="no column 'passage'"):
+        read_corpus(tmp_path / "c.txt", "passage")
+
+
+def test_a_wrong_column_is_named_before_the_rest_is_read(tmp_path):
+    (tmp_path / "c.jsonl").write_text('{"body": "a"}\n' * 30_000 + "\0")
+    with pytest.raises(InputError, match="no column named text; its columns are 'body'"):
+        read_corpus(tmp_path / "c.jsonl")
+
+
+@pytest.mark.parametrize("edit", [lambda t: t[:-1], lambda t: [*t, "x"], lambda t: [*t[:-1], "x"]])
+def test_nothing_of_a_file_that_changed_after_its_check_is_used(tmp_path, edit):
+    texts, path, seen = [f"text {n}" for n in range(9000)], tmp_path / "c.txt", []
+    path.write_text("\n".join(texts))
+    found = read_corpus(path)
+    path.write_text("\n".join(edit(texts)))
+    with pytest.raises(InputError, match="has changed"):
+        seen.extend(text for text in found)
+    assert seen and seen == texts[: len(seen)]
+    path.write_text("\r\n".join(texts))
+    assert list(found) == texts
+
+
+def test_other_columns_are_tags_of_one_type_in_every_format(tmp_path):
+    columns = {"n": [1, 2, 3], "zip": ["007", "1", "2"], "x": [0.5, 1, None], "s": ["a", "b", None]}
+    frame = pd.DataFrame({"text": ["one", " ", "two"], **columns})
+    frame.to_csv(tmp_path / "c.csv")
+    frame.assign(nested=[[1]] * 3).to_parquet(tmp_path / "c.parquet")
+    frame.to_json(tmp_path / "c.jsonl", orient="records", lines=True)
+    for source in (*tmp_path.iterdir(), frame):
+        found = as_corpus(source, tags=True)
+        first, second = found.tags()
+        assert first == {"n": 1, "zip": "007", "x": 0.5, "s": "a"} and type(first["n"]) is int
+        assert (second["zip"], second["s"], pd.isna(second["x"])) == ("2", "", True)
+    changed = as_corpus(frame.assign(n=4), tags=True)
+    assert changed.digest == found.digest and changed.full_digest != found.full_digest
+
+
+def test_conversations_are_found_without_naming_their_column(tmp_path):
+    turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+    shared = [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Hello"}]
+    pd.DataFrame({"messages": [turns]}).to_parquet(tmp_path / "c.parquet")
+    (tmp_path / "c.json").write_text(json.dumps([{"id": "a", "conversations": shared}]))
+    (tmp_path / "c.jsonl").write_text(json.dumps({"messages": turns}))
+    for source in (*tmp_path.iterdir(), pd.read_parquet(tmp_path / "c.parquet"), [turns]):
+        assert [chat.messages for chat in as_corpus(source)] == [turns]
+    with pytest.raises(InputError, match="row 2: turn 2 of the chat needs"):
+        as_corpus([turns, [turns[0], {"role": "assistant"}]])

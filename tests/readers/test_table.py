@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lenstap import InputError, LenstapWarning
-from lenstap.readers import rows, text
+from lenstap.readers import delimited, rows, text
 from lenstap.readers.rows import Row
 from lenstap.readers.table import as_table, read_table
 
@@ -190,3 +190,73 @@ def test_reading_imports_neither_torch_nor_pandas():
         "assert not {'torch', 'pandas'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize(
+    ("cell", "encoding"),
+    [
+        ("Où est l’été? À côté, déjà", "cp1252"),
+        ("a\u00a0b c", "cp1252"),
+        ("€5 ±2 °C „Größe“", "cp1252"),
+        ("→ ← ★ ♠ §§ \x01\x85", "utf-8"),
+        ("Ã© â€™", "utf-8"),
+        ("Это 我去银行了 🙂", "utf-16-le"),
+    ],
+)
+@pytest.mark.parametrize("block", [16, 2**18])
+def test_text_is_kept_wherever_a_block_ends(tmp_path, monkeypatch, cell, encoding, block):
+    monkeypatch.setattr(text, "_BLOCK", block)
+    content = "text\tlabel\r\n" + "plain\ta\r\n" * 3 + f"{cell}\tb\r\n" * 9
+    found = read_table(written(tmp_path, content.encode(encoding), "t.tsv"), COLUMNS)
+    assert cells_of(found) == [["plain", "a"]] * 3 + [[cell, "b"]] * 9
+
+
+@pytest.mark.parametrize(
+    ("cell", "encoding"),
+    [("я был дома", "cp1251"), ("私は銀行に行った", "shift_jis"), ("我去银行", "gbk")],
+)
+def test_another_scripts_old_encoding_is_refused(tmp_path, cell, encoding):
+    with pytest.raises(InputError, match="row 2: is not UTF-8"):
+        read_table(written(tmp_path, f"text,label\n{cell},b\n".encode(encoding)), COLUMNS)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("t.csv", "text,label\n" + "a,b\n" * 4),
+        ("t.jsonl", '{"text": "a", "label": "b"}\n' * 4),
+        ("t.json", json.dumps([{"text": "a", "label": "b"}] * 4)),
+        ("t.yaml", "rows:\n" + "  - {text: a, label: b}\n" * 4),
+    ],
+)
+def test_too_many_rows_are_refused_before_one_is_built(tmp_path, monkeypatch, name, content):
+    monkeypatch.setattr(rows, "MAX_ROWS", 4)
+    assert len(read_table(written(tmp_path, content, name), COLUMNS).rows) == 4
+    monkeypatch.setattr(rows, "MAX_ROWS", 3)
+    monkeypatch.setattr(Row, "__init__", None)
+    with pytest.raises(InputError, match="limit of 3 rows"):
+        read_table(tmp_path / name, COLUMNS)
+
+
+def test_unclosed_quotes_are_read_in_linear_time():
+    class Counted(list):
+        reads = 0
+
+        def __getitem__(self, index):
+            self.reads += 1
+            return super().__getitem__(index)
+
+    lines = Counted(['a","b\n', "c,d\n"] * 200)
+    assert list(delimited._records(lines, {})) == [None, ["c", "d"]] * 200
+    assert lines.reads <= 2 * len(lines)
+
+
+def test_small_files_that_unfold_without_end_are_refused(tmp_path, monkeypatch):
+    with pytest.raises(InputError, match="no column named"):
+        read_table(written(tmp_path, "&a {x: *a}\n", "t.yaml"), COLUMNS)
+    frame = pd.DataFrame({"text": ["x" * 1000] * 1000, "label": "a"})
+    monkeypatch.setattr(text, "MAX_BYTES", 500_000)
+    for repeated in (frame, frame.astype("category")):
+        repeated.to_parquet(tmp_path / "t.parquet")
+        with pytest.raises(InputError, match="over the limit"):
+            read_table(tmp_path / "t.parquet", COLUMNS)

@@ -62,7 +62,8 @@ def _scores(summary: pd.DataFrame, scores: pd.DataFrame) -> Chart:
     ax.grid(False)
     caption = (
         "Accuracy with case and outer punctuation ignored, and 95% intervals. A diamond counts "
-        "exact labels only. The dotted line is what always giving the commonest label scores."
+        "exact labels only. The dotted line is what always "
+        "giving the commonest label scores."
     )
     return Chart("scores", figure, caption)
 
