@@ -10,7 +10,6 @@ from typing import Any, Literal
 import numpy as np
 import torch
 import torch.nn.functional as F
-import transformers
 from numpy.typing import NDArray
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedConfig, masking_utils
@@ -23,7 +22,7 @@ from lenstap.instrument.memory.profile import Memory, MemoryResult
 from lenstap.instrument.memory.workload import Workload, import_peft
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.architectures import architecture_of
-from lenstap.instrument.model.loading import _head, adapter_settings, load_config
+from lenstap.instrument.model.loading import adapter_settings, auto_class, load_config
 from lenstap.instrument.model.provenance import make_manifest
 from lenstap.instrument.observer import Source
 
@@ -247,7 +246,7 @@ def _adapter(model: object, revision: str | None) -> Any:
 
 def _empty_model(config: Any, dtype: str, trust_remote_code: bool) -> Any:
     with no_init_weights():
-        model = getattr(transformers, f"AutoModel{_head(config)}").from_config(
+        model = auto_class(config).from_config(
             config, dtype=getattr(torch, dtype), trust_remote_code=trust_remote_code
         )
     model.tie_weights()
