@@ -80,7 +80,7 @@ def score(file: Path, price: tuple[str, ...], out: Output, **reading: Any) -> No
     show_default=True,
     help="Rank labels by their log-probability, or by its mean over their tokens.",
 )
-@click.option("--max-new-tokens", type=click.IntRange(1), default=64, show_default=True)
+@options.count("--max-new-tokens", "Longest generated answer.", 64)
 @click.option("--generate/--no-generate", default=True, help="Answer by generation too.")
 @click.option("--readout/--no-readout", default=True, help="Find where the labels separate.")
 @click.option(
@@ -90,7 +90,7 @@ def score(file: Path, price: tuple[str, ...], out: Output, **reading: Any) -> No
     help="Run another system too, as FUNCTION(text, labels). MODULE:FUNCTION also works.",
 )
 @_price
-@click.option("--batch-size", type=click.IntRange(1), default=32, show_default=True)
+@options.count("--batch-size", "Most messages in a batch.", 32)
 @options.bos
 @options.seed
 @options.skip_bad_rows

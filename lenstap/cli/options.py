@@ -25,9 +25,11 @@ from lenstap.cli.output import Output
 from lenstap.cli.ranks import is_first_rank, join_ranks
 from lenstap.core.errors import InputError
 from lenstap.core.units import DTYPES
+from lenstap.readers.contexts import FORMATS
 from lenstap.report.folder import FIGURE_FORMATS
 
 Command = Callable[..., Any]
+Decorator = Callable[[Command], Command]
 
 DEFAULT_MODEL = "EleutherAI/pythia-160m"
 #: A file or folder to read. The reader says what is wrong with it, in one message.
@@ -63,6 +65,68 @@ figure_format = click.option(
     type=click.Choice(FIGURE_FORMATS, case_sensitive=False),
     help="Format of the figure files.  [default: png]",
 )
+contexts_format = click.option(
+    "--format", type=click.Choice(FORMATS), help="Layout of FILE.  [default: detected]"
+)
+column = click.option(
+    "--column", default="text", show_default=True, help="The field with the text."
+)
+concatenate = click.option(
+    "--concatenate", is_flag=True, help="Run the texts together, and cut them at --length."
+)
+memory_mb = click.option(
+    "--memory-mb",
+    type=click.IntRange(1),
+    metavar="N",
+    help="Memory to stay within, beside the model.  [default: 1024, or by a GPU's free memory]",
+)
+fast = click.option(
+    "--fast/--no-fast",
+    default=True,
+    help="--no-fast runs an ordinary hooked forward for each patch.",
+)
+#: They change how a result is computed, and not the result.
+HOW = ("memory_mb", "fast")
+
+
+def count(flag: str, help: str, default: int | None = None, *, least: int = 1) -> Decorator:
+    """An option that takes a whole number."""
+    how: dict[str, Any] = {"default": default, "show_default": default is not None}
+    return click.option(flag, type=click.IntRange(least), metavar="N", help=help, **how)
+
+
+max_tokens = count("--max-tokens", "Read only the first N tokens.")
+
+
+def length(default: object) -> Decorator:
+    return count("--length", f"Most tokens in a row.  [default: {default}]")
+
+
+def batch_tokens(default: int) -> Decorator:
+    return count("--batch-tokens", "Most tokens in a forward call.", default)
+
+
+def contrast(command: Command) -> Command:
+    """Gives the command `contrast`: each sense's tokens, or None."""
+
+    @click.option(
+        "--contrast",
+        metavar="SENSE=TOKEN",
+        multiple=True,
+        help="A token that the sense makes likely, with its leading space. Repeat it for every "
+        "sense.  [default: from the answers, or the text after the word]",
+    )
+    @wraps(command)
+    def run(*, contrast: tuple[str, ...], **given: Any) -> Any:
+        tokens: dict[str, list[str]] = {}
+        for flag in contrast:
+            sense, _, token = flag.partition("=")
+            if not token:
+                raise InputError(f"--contrast takes SENSE=TOKEN, as in 'metal= pipe'; got {flag!r}")
+            tokens.setdefault(sense.strip(), []).append(token)
+        return command(contrast=tokens or None, **given)
+
+    return run
 
 
 def _pairs(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dict[str, str] | None:
@@ -127,7 +191,7 @@ class ModelChoice:
 
 def model(
     *, default: str = DEFAULT_MODEL, multiple: bool = False, argument: bool = False
-) -> Callable[[Command], Command]:
+) -> Decorator:
     """Gives the command `model`, a ModelChoice; with `multiple`, a tuple of them as `models`."""
     name = click.option(
         "--model",
@@ -139,7 +203,10 @@ def model(
     )
     flags = (
         click.argument("model") if argument else name,
-        click.option("--device", help="cpu, cuda, cuda:1, or auto to spread it out.  [default: a GPU if there is one]"),
+        click.option(
+            "--device",
+            help="cpu, cuda, cuda:1, or auto to spread it out.  [default: a GPU if there is one]",
+        ),
         click.option(
             "--dtype",
             type=click.Choice(DTYPES),
@@ -196,7 +263,7 @@ def _require_sane_numbers(context: click.Context) -> None:
                 raise click.BadParameter(f"{value!s:.30} is {cause}.", context, parameter)
 
 
-def _with(flags: tuple[Callable[[Command], Command], ...], command: Command) -> Command:
+def _with(flags: tuple[Decorator, ...], command: Command) -> Command:
     for flag in reversed(flags):
         command = flag(command)
     return command
@@ -210,18 +277,3 @@ def _show_only_downloads() -> None:
     logging.disable_progress_bar()
     if wanted:
         enable_progress_bars()
-
-
-memory_mb = click.option(
-    "--memory-mb",
-    type=click.IntRange(1),
-    metavar="N",
-    help="Memory to stay within, beside the model.  [default: 1024, or by a GPU's free memory]",
-)
-fast = click.option(
-    "--fast/--no-fast",
-    default=True,
-    help="--no-fast runs an ordinary hooked forward for each patch.",
-)
-#: They change how a result is computed, and not the result.
-HOW = ("memory_mb", "fast")
