@@ -1,151 +1,190 @@
-"""Change an activation for the length of one `with` block."""
+"""Change activations for the length of one `with` block."""
 
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformer_lens.ActivationCache import ActivationCache
 
-from lenstap.core.errors import InputError, warn
+from lenstap.core.errors import InputError, LenstapError, warn
+from lenstap.instrument.hooks import private
+from lenstap.instrument.hooks.feeds import Feeds
 from lenstap.instrument.hooks.hooks import Hooks
 from lenstap.instrument.hooks.taps import Taps
 from lenstap.instrument.model.anatomy import Anatomy
-from lenstap.instrument.model.sites import find_site, state_sites
-from lenstap.instrument.watch.layout import Call, CallReader, in_backward, layout_of
-from lenstap.instrument.watch.selection import to_device
-from lenstap.instrument.watch.watch import resolve_states
-
-Value = Tensor | Callable[[Tensor], Tensor]
+from lenstap.instrument.model.indices import Indices, IndicesLike
+from lenstap.instrument.model.provenance import altering
+from lenstap.instrument.model.sites import Site, SiteName, every_site, find_sites
+from lenstap.interventions.editor import Editor, Value
+from lenstap.interventions.forwards import Forward, Forwards
 
 
 @contextmanager
 def patch(
-    model: nn.Module,
-    site: int | str,
-    value: Value,
+    model: nn.Module | Anatomy,
+    site: SiteName | Iterable[SiteName],
+    value: Value | ActivationCache | Mapping[str, Tensor],
     *,
-    position: int | Sequence[int] | Tensor | None = None,
-    head: int | None = None,
+    position: int | Sequence[int] | Tensor | slice | None = None,
+    positions: IndicesLike = None,
+    head: IndicesLike = None,
 ) -> Iterator[None]:
-    """Replace an activation in every forward call inside the block.
+    """Replace an activation in every forward call inside the block, those of `generate` too.
 
         with lt.patch(model, 6, donor_state, position=4):
             logits = model(tokens).logits
 
-    With gradient checkpointing, call `backward` inside the block too.
-
     Args:
-        site: A state from 0 to L + 1, or a TransformerLens name: `blocks.N.` and then
-            `hook_resid_pre`, `hook_resid_post`, `hook_attn_out`, `hook_mlp_out` or `attn.hook_z`.
-        value: The new activation, or a function from the old one to it. It is [rows, slots,
-            width], or [rows, width] with `position`; a tensor may be anything that broadcasts.
+        site: A state's number, a TransformerLens name, a short name for that site in every
+            block, or a list of these.
+        value: The new activation, or a function from the old one to it. It is shaped as in
+            TransformerLens, without the axis of slots if `position` is given; a tensor may be
+            anything that broadcasts. From a result of `lt.cache`, the chosen part is taken.
         position: One for all rows or one for each, counted over real tokens, so that padding
             and a KV cache do not move it. Negative ones count from each call's last real token.
-        head: At `attn.hook_z`, the one head to patch. Otherwise width is [head, d_head] there.
+        positions: In place of `position`, several for every row: numbers or slices. The value
+            covers all slots, and only these take it.
+        head: The heads to patch, as a list or slice, or one number to drop the axis of heads.
     """
     anatomy = Anatomy.of(model)
-    if not isinstance(site, str):
-        site = state_sites(anatomy.n_layers)[resolve_states([site], anatomy.n_states)[0]]
-    if head is not None and find_site(anatomy, site).kind != "head":
-        raise InputError(f"head= needs a site of the form blocks.N.attn.hook_z; got {site}")
-    if head is not None and head not in range(anatomy.n_heads):
-        raise InputError(f"head must be from 0 to {anatomy.n_heads - 1}; got {head}")
-    editor = _Editor(CallReader(anatomy.trunk), value, _as_positions(position), head)
-    with Hooks() as hooks, Taps(anatomy, [site], first=True) as taps:
-        hooks.before(anatomy.trunk, editor.note_call)
-        taps.hook_dict[site].add_hook(editor.edit)
+    sites, where = find_sites(anatomy, site), _where(position, positions)
+    if not sites:
+        raise InputError("site is empty, so nothing would be patched")
+    one_head = head is not None and not isinstance(head, slice) and not _is_list(head)
+    editors = [
+        Editor(one, own, where, one.choose_heads(head), one_head, is_whole=own is not value)
+        for one in sites
+        for own in [_value_at(one, value)]
+    ]
+    described = (part for e in editors for part in (e.site.name, e.heads, e.value))
+    with altering(anatomy, where, *described), _Patch(anatomy, editors).applied():
         yield
-    if editor.reached is None:
-        warn(f"the patch at {site} changed nothing: the model was not called")
-    elif not editor.reached:
-        warn(f"the patch at {site} missed a row that has no token at position {position}")
+    if (missed := next((editor for editor in editors if not editor.reached), None)) is not None:
+        asked = where if isinstance(where, Indices) else position
+        outcome = f"missed a row that has no token at position {asked}"
+        if missed.reached is None:
+            outcome = "changed nothing: the model was not called"
+        warn(f"the patch at {missed.site.name} {outcome}")
 
 
-def _as_positions(position: int | Sequence[int] | Tensor | None) -> Tensor | None:
+@contextmanager
+def hook_points(
+    model: nn.Module | Anatomy, sites: SiteName | Iterable[SiteName] | None = None
+) -> Iterator[Taps]:
+    """TransformerLens HookPoints on the unchanged model, at these sites or at all that it has.
+
+        with lt.hook_points(model, ["head"]) as points:
+            points.add_hook("blocks.9.attn.hook_z", function)
+            model(tokens)
+
+    `points` is a `HookedRootModule`, so `run_with_cache`, `run_with_hooks` and backward hooks
+    work as they do there. With gradient checkpointing, call `backward` inside the block.
+    """
+    anatomy = Anatomy.of(model)
+    taps = Taps(anatomy, every_site(anatomy) if sites is None else sites, first=True)
+    warned: list[bool] = []
+
+    def on_late_backward(forward: Forward) -> None:
+        if forward.repeats_edit and not warned:
+            warned.append(True)
+            warn(
+                "gradient checkpointing is running blocks again without their hook points, so "
+                "gradients are wrong if a hook changed anything; call backward inside the block"
+            )
+
+    def note_if_hooked(name: str, *_: object) -> None:
+        if taps.hook_dict[name].has_hooks("fwd"):
+            forwards.note_edit()
+
+    forwards = Forwards(anatomy, on_late_backward)
+    with altering(anatomy, taps), taps, Hooks() as hooks:
+        forwards.follow(hooks, 0)
+        for name, site in taps.sites.items():
+            hooks.before(site.module, partial(note_if_hooked, name))
+        try:
+            yield taps
+        finally:
+            forwards.close()
+
+
+class _Patch:
+    """Its hooks come back for a backward pass that checkpointing needs them in, however late."""
+
+    def __init__(self, anatomy: Anatomy, editors: Sequence[Editor]) -> None:
+        self._anatomy, self._editors = anatomy, editors
+        self._forwards = Forwards(anatomy, self._on_late_backward)
+        self._feeds = Feeds(anatomy, first=True)
+        self._attached = False
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        try:
+            self._attach()
+            self._forwards.follow(self._feeds, min(e.site.layer for e in self._editors))
+            yield
+        finally:
+            self._forwards.close()
+            self._detach()
+
+    def _attach(self) -> None:
+        self._attached = True
+        # Two sites may share a module, where each hook that goes first passes the earlier ones.
+        for editor in sorted(self._editors, key=lambda editor: editor.site.order, reverse=True):
+            self._feeds.add(editor.site, partial(self._edit, editor), wanted=self._is_due)
+
+    def _detach(self) -> None:
+        self._attached = False
+        self._feeds.remove()
+
+    def _is_due(self) -> bool:
+        return self._forwards.current() is not None
+
+    def _edit(self, editor: Editor, activation: Tensor) -> Tensor | None:
+        forward = self._forwards.current()
+        return None if forward is None else editor.edit(activation, forward)
+
+    def _on_late_backward(self, forward: Forward) -> None:
+        if forward.repeats_trunk:
+            raise LenstapError(
+                "the whole model is checkpointed, and was run again without its patch; call "
+                "backward inside the block of lt.patch"
+            )
+        if not self._attached:
+            self._attach()
+            private.after_backward(self._detach)
+
+
+def _where(position: Any, positions: IndicesLike) -> Tensor | Indices | None:
+    if position is not None and positions is not None:
+        raise InputError("give position or positions, not both")
+    if positions is not None or isinstance(position, slice):
+        return Indices.of(position if positions is None else positions)
     if position is None:
         return None
-    positions = torch.as_tensor(position)
-    if positions.ndim > 1 or positions.is_floating_point() or positions.dtype == torch.bool:
-        raise InputError(f"position must be a whole number, or one for each row; got {position}")
-    return positions.reshape(-1, 1)
+    problem = InputError(f"position must be a whole number, or one for each row; got {position}")
+    try:
+        each = position if isinstance(position, Tensor) else torch.tensor(position, device="cpu")
+    except (TypeError, ValueError, RuntimeError):
+        raise problem from None
+    if each.ndim > 1 or each.is_floating_point() or each.dtype == torch.bool:
+        raise problem
+    return each.reshape(-1, 1)
 
 
-class _Editor:
-    def __init__(
-        self, read_call: CallReader, value: Value, positions: Tensor | None, head: int | None
-    ) -> None:
-        self._read_call, self._value = read_call, value
-        self._positions, self._head = positions, head
-        self._call = Call()
-        #: The latest two calls with gradients, which checkpointing may run again.
-        self._repeatable: deque[Call] = deque(maxlen=2)
-        self._was_repeated = False
-        #: Whether some call had the position in every row. A tensor, so that no hook waits.
-        self.reached: Tensor | bool | None = None
+def _is_list(value: Any) -> bool:
+    return isinstance(value, Iterable) and getattr(value, "ndim", 1) > 0
 
-    def note_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._call = self._read_call(args, kwargs)
-        if self._was_repeated or in_backward():
-            self._repeatable.clear()
-            self._was_repeated = False
-        if torch.is_grad_enabled():
-            self._repeatable.append(self._call)
 
-    def _running_call(self) -> Call:
-        if not in_backward():
-            return self._call
-        self._was_repeated = True
-        if len(self._repeatable) > 1 and any(
-            call.attention_mask is not None or call.position_ids is not None
-            for call in self._repeatable
-        ):
-            raise InputError(
-                "with gradient checkpointing, a patch at a position needs a backward pass after "
-                "each padded forward: it cannot tell which of several is being recomputed"
-            )
-        return self._repeatable[-1] if self._repeatable else self._call
-
-    def edit(self, tensor: Tensor, hook: object) -> Tensor:
-        if self._head is None:
-            return self._edited(tensor)
-        result = tensor.clone()
-        result[:, :, self._head] = self._edited(tensor[:, :, self._head])
-        return result
-
-    def _edited(self, activation: Tensor) -> Tensor:
-        if self._positions is None:
-            self.reached = True
-            return self._new(activation)
-        chosen = self._chosen(activation, self._positions)
-        rows = torch.arange(len(activation), device=activation.device)
-        new = self._new(activation[rows, chosen.long().argmax(1)])
-        found = chosen.any(1).all()
-        self.reached = found if self.reached is None else found | self.reached
-        chosen = chosen.view(*chosen.shape, *[1] * (activation.ndim - 2))
-        return torch.where(chosen, new.unsqueeze(1), activation)
-
-    def _chosen(self, activation: Tensor, positions: Tensor) -> Tensor:
-        if len(positions) not in (1, len(activation)):
-            raise InputError(f"got {len(positions)} positions for {len(activation)} rows")
-        layout = layout_of(self._running_call(), activation)
-        position = layout.position
-        if layout.real is not None:
-            position = position.masked_fill(~layout.real, -1)
-        wanted = to_device(positions, activation.device)
-        wanted = torch.where(wanted < 0, wanted + position.amax(1, keepdim=True) + 1, wanted)
-        return (position == wanted) & (position >= 0)
-
-    def _new(self, old: Tensor) -> Tensor:
-        # A copy, so that a function that works in place cannot reach the model's own tensor.
-        new = self._value(old.clone()) if callable(self._value) else self._value
-        if not isinstance(new, Tensor):
-            raise InputError(f"a patch's value must be or return a tensor; got {type(new)}")
+def _value_at(site: Site, value: Any) -> Value:
+    if isinstance(value, ActivationCache | Mapping):
         try:
-            new = new.expand_as(old)
-        except RuntimeError:
-            raise InputError(
-                f"the patch has shape {tuple(new.shape)}, but the activation {tuple(old.shape)}"
-            ) from None
-        return new.to(old).clone(memory_format=torch.contiguous_format)
+            value = value[site.name]
+        except KeyError:
+            raise InputError(f"the cache has no {site.name} to patch with") from None
+    if not isinstance(value, Tensor) and not callable(value):
+        raise InputError(f"a patch's value must be or return a tensor; got {type(value)}")
+    found: Value = value
+    return found

@@ -66,6 +66,8 @@ _HOMES = {
     "estimate_memory": "instrument.memory.estimate",
     "load": "instrument.store.run",
     "load_model": "instrument.model.loading",
+    "cache": "instrument.hooks.cache",
+    "hook_points": "interventions.patch",
     "patch": "interventions.patch",
     "read_contexts": "readers.contexts",
     "read_corpus": "readers.corpus",
@@ -83,6 +85,7 @@ if TYPE_CHECKING:
     from lenstap.core.errors import LenstapError as LenstapError
     from lenstap.core.errors import LenstapWarning as LenstapWarning
     from lenstap.core.result import Result as Result
+    from lenstap.instrument.hooks.cache import cache as cache
     from lenstap.instrument.memory.estimate import estimate_memory as estimate_memory
     from lenstap.instrument.memory.profile import Memory as Memory
     from lenstap.instrument.model.adapting import adapt as adapt
@@ -101,6 +104,7 @@ if TYPE_CHECKING:
     from lenstap.interventions.circuits.circuit import circuit as circuit
     from lenstap.interventions.circuits.edges import EdgesResult as EdgesResult
     from lenstap.interventions.circuits.edges import edges as edges
+    from lenstap.interventions.patch import hook_points as hook_points
     from lenstap.interventions.patch import patch as patch
     from lenstap.interventions.sweeps.sweep import SweepResult as SweepResult
     from lenstap.interventions.sweeps.sweep import sweep as sweep

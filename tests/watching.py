@@ -15,7 +15,10 @@ class Recorder(lt.Observer):
 
     def __init__(self):
         self.announced, self.batches, self.states, self.complete = [], {}, {}, {}
-        self.closed = 0
+        self.sites, self.source, self.closed = {}, None, 0
+
+    def start(self, source):
+        self.source = source
 
     def before_forward(self, step, watched):
         self.announced.append(step)
@@ -28,6 +31,11 @@ class Recorder(lt.Observer):
         assert state not in self.states[batch.step] and batch.step not in self.complete
         assert not hidden.requires_grad and hidden.device == batch.row.device
         self.states[batch.step][state] = hidden.clone()
+
+    def update_site(self, site, hidden, batch):
+        seen = self.sites.setdefault(batch.step, {})
+        assert site not in seen and not hidden.requires_grad and len(hidden) == len(batch.row)
+        seen[site] = hidden.clone()
 
     def end_step(self, batch, complete):
         assert batch.step not in self.complete

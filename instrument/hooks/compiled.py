@@ -3,12 +3,14 @@
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
-from functools import cache
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from lenstap.core.errors import LenstapError
 from lenstap.instrument.hooks import private
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -45,8 +47,17 @@ def _as_tensor(value: Any) -> Tensor | None:
 
 def _relay(address: Tensor, values: list[Tensor | None]) -> None:
     if (relay := _relays.get(int(address))) is not None:
-        # The compiler writes over these buffers as soon as this returns.
-        relay.listener(lambda: [None if value is None else value.clone() for value in values])
+        relay.listener(partial(_copies, values))
+
+
+def _copies(values: list[Tensor | None]) -> Values:
+    """The compiler writes over these buffers as soon as the relay returns."""
+    return [None if value is None else value.clone() for value in values]
+
+
+def is_relayed(fetch: Callable[[], Values]) -> bool:
+    """Whether a listener was called from a compiled graph."""
+    return getattr(fetch, "func", None) is _copies
 
 
 @cache
@@ -76,6 +87,27 @@ def prepare_compiler() -> None:
     if private.compiler_config.skip_nnmodule_hook_guards:
         private.compiler_config.skip_nnmodule_hook_guards = False
         private.drop_compiled_code()
+
+
+def relaying_under_ddp() -> AbstractContextManager[object]:
+    """DDP cuts a graph into pieces, and takes the token that orders relays for a piece's output.
+
+    Inductor always keeps that token inside the graph. This has the other backends do so too.
+    """
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return nullcontext()
+    patched: AbstractContextManager[object] = private.autograd_compiler_config.patch(
+        unlift_effect_tokens=True
+    )
+    return patched
+
+
+def refuse_cuda_graph(what: str) -> None:
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():  # type: ignore[no-untyped-call]
+        raise LenstapError(
+            f"{what} cannot follow a CUDA graph that is captured by hand, whose replays run no "
+            "hook; capture it outside the block, or use torch.compile(mode='reduce-overhead')"
+        )
 
 
 def never_compiled_alone(function: F) -> F:

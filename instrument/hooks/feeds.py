@@ -55,7 +55,10 @@ class Feeds(Hooks):
         elif site.turns > 1:
             self._count_turns(site)
         if site.kind in ("attn_out", "resid_mid", "neurons", "mlp_out"):
-            self.before(self._block(site), self._note_grid)
+            # Checkpointing may repeat a block's parts without calling the block's own hooks.
+            block = self._anatomy.blocks[site.layer]
+            entered = block.module if block.attention is None else block.attention
+            self.before(entered, self._note_grid)
 
     def _block(self, site: Site) -> nn.Module:
         return self._anatomy.blocks[min(site.layer, self._anatomy.n_layers - 1)].module

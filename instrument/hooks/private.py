@@ -5,13 +5,15 @@ it. Write `private.name(...)`: importing the name itself would look it up at onc
 """
 
 import pkgutil
+import sys
 import traceback
 import weakref
 from collections.abc import Iterator
-from typing import Any
+from types import FrameType
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from lenstap.core.errors import LenstapError
 
@@ -38,15 +40,19 @@ PLACES = {
     "FakeTensorMode": "torch._subclasses.fake_tensor:FakeTensorMode",
     # The compiler
     "compiler_config": "torch._dynamo:config",
+    "autograd_compiler_config": "torch._functorch.config",
     "drop_compiled_code": "torch._dynamo:reset_code_caches",
     "FrameAction": "torch._C._dynamo.eval_frame:_FrameAction",
     "FrameStrategy": "torch._C._dynamo.eval_frame:_FrameExecStrategy",
     "set_frame_strategy": "torch._C._dynamo.eval_frame:set_code_exec_strategy",
     "EffectType": "torch._library.effects:EffectType",
 }
+_GENERATION_LOOPS = ("_sample", "_beam_search", "_assisted_decoding")
 
 
 def __getattr__(name: str) -> Any:
+    if name in globals():
+        return globals()[name]
     if name not in PLACES:
         raise AttributeError(name)
     try:
@@ -61,7 +67,36 @@ def __getattr__(name: str) -> Any:
 
 def in_backward() -> bool:
     """True while gradient checkpointing runs a forward for the second time."""
-    return bool((globals().get("graph_task_id") or __getattr__("graph_task_id"))() != -1)
+    return bool(__getattr__("graph_task_id")() != -1)
+
+
+def in_checkpoint() -> bool:
+    """True in the first forward of a region under non-reentrant checkpointing."""
+    hooks = __getattr__("saved_tensor_hooks")(False)
+    return bool(hooks) and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
+
+
+class Generation(NamedTuple):
+    """What the loop of transformers' `generate` knows, and does not tell the forward."""
+
+    #: "sample", which is greedy decoding too, "beam_search" or "assisted_decoding".
+    method: str
+    #: [rows], zero for a row that has ended and is fed filler.
+    unfinished: Tensor | None
+    #: [rows], under beam search: the row of the previous forward that each row continues.
+    parents: Tensor | None
+
+
+def generation() -> Generation | None:
+    """Of the `generate` call that this thread is inside, if any."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        name = frame.f_code.co_name
+        if name in _GENERATION_LOOPS and frame.f_globals["__name__"].startswith("transformers."):
+            known = frame.f_locals
+            return Generation(name[1:], known.get("unfinished_sequences"), known.get("beam_idx"))
+        frame = frame.f_back
+    return None
 
 
 def sequence_number(node: Any) -> int:

@@ -11,6 +11,7 @@ from lenstap.instrument.hooks.feeds import Feeds
 from lenstap.instrument.hooks.hooks import hidden_input as hidden_input
 from lenstap.instrument.hooks.hooks import hidden_output as hidden_output
 from lenstap.instrument.model.anatomy import Anatomy
+from lenstap.instrument.model.running import run_model
 from lenstap.instrument.model.sites import Site, SiteName, find_sites, listed
 
 
@@ -48,10 +49,9 @@ class Taps(HookedRootModule):
             owner.add_module(leaf, HookPoint())
         self.setup()  # type: ignore[no-untyped-call]
 
-    def forward(self, tokens: Tensor) -> Tensor:
+    def forward(self, tokens: Tensor, attention_mask: Tensor | None = None) -> Tensor:
         """The model's logits, for TransformerLens tools that call the hooked module."""
-        logits: Tensor = self.anatomy.model(input_ids=tokens, use_cache=False).logits
-        return logits
+        return run_model(self.anatomy, tokens, attention_mask)
 
     def __enter__(self) -> Self:
         # Two sites may share a module, where each hook that goes first passes the earlier ones.

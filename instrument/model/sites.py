@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lenstap.core.errors import InputError
+from lenstap.instrument.model.indices import Indices, IndicesLike
 
 if TYPE_CHECKING:  # The command line reads the table without importing torch.
     from torch import Tensor, nn
@@ -40,7 +41,6 @@ SiteName = int | str
 # How a fused projection lays out its output. The others hold all queries, all keys, all values.
 _BY_KEY_HEAD = ("bloom", "falcon", "gpt_bigcode", "gpt_neox", "internlm2", "persimmon")
 _CODEGEN_GROUPS = 4
-_NORM_AFTER_SUM = ("bert", "distilbert", "openai-gpt", "roberta", "xlm-roberta")
 _PARALLEL_FLAGS = ("use_parallel_residual", "parallel_attn", "new_decoder_architecture")
 
 
@@ -137,11 +137,21 @@ class Site:
         """Sorts sites as a forward reaches them."""
         return self.layer, 0 if self.kind == "final" else list(BLOCK_SITES).index(self.kind)
 
+    def choose_heads(self, heads: IndicesLike) -> tuple[int, ...] | None:
+        """Their numbers, rising, or an error if one does not exist. None stays None."""
+        if heads is None:
+            return None
+        if not self.has_heads:
+            raise InputError(
+                f"heads need a site that has them, such as blocks.N.attn.hook_z; got {self.name}"
+            )
+        return tuple(Indices.of(heads, "heads").all_among(self.heads, f"a head of {self.name}"))
+
     def activation(self, tensor: "Tensor") -> "Tensor":
         """[..., *shape] from the module's input or output."""
         if self.columns is not None:
             groups, start, stop = self.columns
-            tensor = tensor.reshape(*tensor.shape[:-1], groups, -1)[..., start:stop].flatten(-2)
+            tensor = _grouped(tensor, groups)[..., start:stop].flatten(-2)
         return tensor.reshape(*tensor.shape[:-1], *self.shape) if self.has_heads else tensor
 
     def replaced(self, tensor: "Tensor", activation: "Tensor") -> "Tensor":
@@ -149,13 +159,17 @@ class Site:
         if self.columns is None:
             return activation.reshape(tensor.shape)
         groups, start, stop = self.columns
-        grouped = tensor.reshape(*tensor.shape[:-1], groups, -1)
+        grouped = _grouped(tensor, groups)
         share = activation.reshape(*grouped.shape[:-1], stop - start).to(grouped.dtype)
         return grouped.slice_scatter(share, grouped.ndim - 1, start, stop).reshape(tensor.shape)
 
     def by_token(self, activation: "Tensor") -> "Tensor":
         """To [rows, slots, *shape] and back: TransformerLens puts a pattern's heads first."""
         return activation.transpose(1, 2) if self.kind == "pattern" else activation
+
+
+def _grouped(tensor: "Tensor", groups: int) -> "Tensor":
+    return tensor.reshape(*tensor.shape[:-1], groups, tensor.shape[-1] // groups)
 
 
 def find_site(anatomy: "Anatomy", name: SiteName) -> Site:
@@ -187,9 +201,17 @@ def sites_of_kind(anatomy: "Anatomy", kind: str) -> list[Site]:
     return [site for site in located if site is not None]
 
 
+def every_site(anatomy: "Anatomy") -> list[str]:
+    """The names of all the sites that a model has, in the order of a forward."""
+    sites = (site for kind in BLOCK_SITES for site in sites_of_kind(anatomy, kind))
+    return [*(site.name for site in sorted(sites, key=lambda site: site.order)), FINAL]
+
+
 def _lacking(anatomy: "Anatomy", kind: str, where: str) -> InputError:
     parallel = kind == "resid_mid" and _is_parallel(anatomy)
     reason = ": its attention and MLP run side by side" if parallel else ""
+    if anatomy.adapted:
+        reason = "; give lt.adapt the parts= of a block, and n_heads="
     return InputError(f"{anatomy.name} has no {kind} site in {where}{reason}")
 
 
@@ -214,9 +236,11 @@ class _Place(NamedTuple):
 
 def _whole(anatomy: "Anatomy", block: "Block", kind: str) -> _Place:
     stream, neurons = (anatomy.d_model,), block.parts.get("mlp.out")
+    # A hand-written block may attend in its own forward.
+    attends = block.module if block.attention is None and anatomy.adapted else block.attention
     return {
         "resid_pre": _Place(block.module, True, stream),
-        "pattern": _Place(block.attention, False, (anatomy.n_heads, -1)),
+        "pattern": _Place(attends, False, (anatomy.n_heads, -1)),
         "head": _Place(block.head_mixer, True, (anatomy.n_heads, _head_width(anatomy, block))),
         "attn_out": _Place(block.attention_writer, False, stream),
         "resid_mid": _Place(*_middle(anatomy, block), stream),
@@ -230,10 +254,10 @@ def _whole(anatomy: "Anatomy", block: "Block", kind: str) -> _Place:
 
 def _middle(anatomy: "Anatomy", block: "Block") -> tuple["nn.Module | None", bool]:
     """The stream between attention and MLP, and whether it is that module's input."""
-    config, parts = anatomy.config, block.parts
+    parts = block.parts
     if _is_parallel(anatomy):
         return None, True
-    if _family(anatomy) in _NORM_AFTER_SUM or not getattr(config, "do_layer_norm_before", True):
+    if anatomy.post_norm:
         return parts.get("ln1"), False
     return parts.get("ln2", block.mlp if "ln2_post" in parts else None), True
 

@@ -5,6 +5,7 @@ Nothing here reads a GPU tensor's values on the host, so nothing waits for the d
 
 import inspect
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ from lenstap.core.devices import to_device as to_device
 from lenstap.core.errors import LenstapError
 from lenstap.instrument.hooks import private
 from lenstap.instrument.hooks.private import in_backward as in_backward
+from lenstap.instrument.model.indices import Indices
 
 
 class Call(NamedTuple):
@@ -93,34 +95,76 @@ class Layout:
 
     real: Tensor | None
     position: Tensor
-    #: True at the first slot of each row and of each further sequence packed into it.
-    starts: Tensor
+    #: True at the first slot of each row and of each further sequence packed into it. None where
+    #: the call has no way to pack a row.
+    starts: Tensor | None
+
+    @cached_property
+    def row(self) -> Tensor:
+        rows, slots = self.position.shape
+        return torch.arange(rows, device=self.position.device)[:, None].repeat(1, slots)
+
+    @cached_property
+    def sequence(self) -> Tensor:
+        """Rises by one with each sequence of the call."""
+        if self.starts is None:
+            return self.row
+        return self.starts.flatten().cumsum(0).view_as(self.starts) - 1
+
+    @cached_property
+    def length(self) -> Tensor:
+        """One more than the last real position of each slot's sequence."""
+        ends = self.position + 1 if self.real is None else (self.position + 1) * self.real
+        if self.starts is None:
+            return ends.amax(1, keepdim=True).expand_as(ends)
+        sequence, flat = self.sequence.flatten(), ends.flatten()
+        longest = torch.zeros_like(flat).scatter_reduce(0, sequence, flat, "amax")
+        return longest.gather(0, sequence).view(ends.shape)
+
+    def at(self, positions: Indices) -> Tensor:
+        """Which slots have these positions. Padding may be among them."""
+        return positions.mask(self.position, self.length if positions.from_end else 0)
 
 
 def layout_of(call: Call, hidden: Tensor) -> Layout:
     """For the [rows, slots, ...] activations of this call."""
     (rows, slots), device = hidden.shape[:2], hidden.device
-    slot = torch.arange(slots, device=device).expand(rows, slots)
-    past = call.past
+    past, given, mask = call.past, call.position_ids, call.attention_mask
     if isinstance(past, Tensor):
         past = int(past) if past.ndim == 0 and past.is_cpu else to_device(past, device)
+    if mask is not None:
+        mask = to_device(mask, device)
+        if mask.shape[-1] < slots or mask.shape[0] not in (1, rows):
+            raise LenstapError(
+                f"a mask of shape {tuple(mask.shape)} does not fit {(rows, slots)} slots"
+            )
+        # A training batch, in three operations.
+        if mask.shape == (rows, slots) and given is None and not isinstance(past, Tensor):
+            real = mask != 0
+            return Layout(real, real.cumsum(1) + ((past or 0) - 1), None)
 
-    given, restarts = call.position_ids, torch.zeros_like(slot, dtype=torch.bool)
+    slot, restarts = torch.arange(slots, device=device).expand(rows, slots), None
     if given is not None:
         # Multimodal rotary positions come stacked, with the text's first.
         given = to_device(given[0] if given.ndim == 3 else given, device).long().expand(rows, slots)
         restarts = (given == 0) | (given.diff(prepend=given[:, :1]) < 0)
+    if mask is not None:
+        real, position, restarts = _read_mask(mask, slot, past, given, restarts)
+        return Layout(real, position, None if restarts is None else restarts | (slot == 0))
+    if given is None or restarts is None:
+        return Layout(None, slot + (0 if past is None else past), None)
+    return Layout(None, given.clone(), restarts | (slot == 0))
 
-    if call.attention_mask is None:
-        position = slot + (0 if past is None else past) if given is None else given
-        return Layout(None, position, restarts | (slot == 0))
 
-    mask = to_device(call.attention_mask, device)
-    keys = mask.shape[-1]
-    if keys < slots or mask.shape[0] not in (1, rows):
-        raise LenstapError(
-            f"a mask of shape {tuple(mask.shape)} does not fit {(rows, slots)} slots"
-        )
+def _read_mask(
+    mask: Tensor,
+    slot: Tensor,
+    past: int | Tensor | None,
+    given: Tensor | None,
+    restarts: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Which slots are real, their positions, and where a packed sequence begins."""
+    (rows, slots), keys = slot.shape, mask.shape[-1]
     first = first_key(past, keys, slots)
     column = slot + first
     if mask.ndim == 2:
@@ -134,18 +178,18 @@ def layout_of(call: Call, hidden: Tensor) -> Layout:
         if given is None:
             restarts = allowed.count_nonzero(2) == 1
 
-    earlier = (visible & (torch.arange(keys, device=device) < first)).sum(1, keepdim=True)
-    count = earlier + real.cumsum(1) - 1
-    restarts = restarts & real & (count > 0)
-    position = count - torch.where(restarts, count, 0).cummax(1).values
-    if past is not None:
-        # Keys that have left a sliding window are missing from the mask, or hidden by it.
-        complete = mask.ndim == 2 and keys > slots
-        if given is not None and not complete and (isinstance(past, Tensor) or past):
-            position = given
-        else:
-            position = position + (past - first)
-    return Layout(real, position, restarts | (slot == 0))
+    earlier = (visible & (torch.arange(keys, device=slot.device) < first)).sum(1, keepdim=True)
+    position = earlier + real.cumsum(1) - 1
+    if restarts is not None:
+        restarts = restarts & real & (position > 0)
+        position = position - torch.where(restarts, position, 0).cummax(1).values
+    if past is None:
+        return real, position, restarts
+    # Keys that have left a sliding window are missing from the mask, or hidden by it.
+    complete = mask.ndim == 2 and keys > slots
+    if given is not None and not complete and (isinstance(past, Tensor) or past):
+        return real, given.clone(), restarts
+    return real, position + (past - first), restarts
 
 
 def _allowed(mask: Tensor) -> Tensor:

@@ -1,16 +1,21 @@
 """Which tokens of a step the observers see."""
 
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
+from functools import reduce
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from lenstap.core.devices import to_device as to_device
 from lenstap.core.errors import InputError, LenstapError
-from lenstap.instrument.observer import Batch, Tag
-from lenstap.instrument.watch.layout import Call, layout_of
-from lenstap.instrument.watch.layout import to_device as to_device
+from lenstap.instrument.hooks.private import Generation
+from lenstap.instrument.model.indices import Indices
+from lenstap.instrument.model.sites import Site
+from lenstap.instrument.observer import Batch, NamedSite, Tag
+from lenstap.instrument.watch.layout import Call, Layout, layout_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,9 +23,45 @@ class Selection:
     """A token is kept if it is real and meets every condition that is given."""
 
     token_ids: tuple[int, ...] | None = None
-    positions: tuple[int, ...] | None = None
+    positions: Indices | None = None
     mask: Tensor | None = None
     tags: Mapping[str, Tag | tuple[Tag, ...]] | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Shown:
+    """A site that the observers see."""
+
+    site: Site
+    #: Its number, if it is a state.
+    state: int | None
+    heads: tuple[int, ...] | None = None
+    _heads_on: dict[torch.device, Tensor] = field(default_factory=dict)
+
+    def described(self) -> NamedSite:
+        shape = self.site.shape if self.heads is None else (len(self.heads), self.site.shape[1])
+        return NamedSite(self.site.name, shape, self.heads)
+
+    def take(self, tensor: Tensor, chosen: "Chosen") -> tuple[Tensor, Batch]:
+        """From the module's own input or output, or a pattern, to the tokens' [n, *shape]."""
+        site = self.site
+        if site.kind == "pattern":
+            hidden, batch = chosen.take(site.by_token(tensor))
+        else:
+            # Some MLPs run on flattened tokens.
+            flat = tensor.ndim == 2 and len(tensor) == math.prod(chosen.grid)
+            hidden, batch = chosen.take(tensor.reshape(*chosen.grid, -1) if flat else tensor)
+            hidden = site.activation(hidden)
+            if hidden.shape[1:] != site.shape:
+                raise LenstapError(
+                    f"{site.name} has shape {tuple(tensor.shape)}, not [rows, tokens, {site.width}]"
+                )
+        if self.heads is None:
+            return hidden, batch
+        if hidden.device not in self._heads_on:
+            heads = torch.tensor(self.heads, device="cpu")
+            self._heads_on[hidden.device] = to_device(heads, hidden.device)
+        return hidden.index_select(1, self._heads_on[hidden.device]), batch
 
 
 class Lookup(NamedTuple):
@@ -34,15 +75,15 @@ class Chosen:
     """A step's tokens, and how to take them from each of its states."""
 
     def __init__(self, batch: Batch, index: Tensor | None, grid: tuple[int, int]) -> None:
-        self.batch, self._grid = batch, grid
+        self.batch, self.grid = batch, grid
         self._by_device = {batch.row.device: (batch, index)}
 
     def take(self, activation: Tensor) -> tuple[Tensor, Batch]:
-        """The tokens' [n, d] states, and the batch on their device."""
-        if activation.shape[:2] != self._grid:
+        """The tokens' [n, ...] activations, and the batch on their device."""
+        if activation.shape[:2] != self.grid:
             raise LenstapError(
                 f"a state holds {tuple(activation.shape[:2])} slots, but the step began with "
-                f"{self._grid}"
+                f"{self.grid}"
             )
         device = activation.device
         if device not in self._by_device:
@@ -72,51 +113,90 @@ def select(
     *,
     step: int,
     training: bool,
+    generation: Generation | None = None,
 ) -> Chosen:
-    (rows, slots), device = hidden.shape[:2], hidden.device
+    rows, slots = hidden.shape[:2]
     layout = layout_of(call, hidden)
     token_id, embedding = _identify(call, lookup, hidden)
+    keep = _wanted(selection, layout, token_id, generation)
 
-    conditions = [] if layout.real is None else [layout.real]
-    for wanted, values in ((selection.token_ids, token_id), (selection.positions, layout.position)):
-        if wanted is not None:
-            conditions.append(_among(values, wanted))
-    if selection.mask is not None:
-        if selection.mask.shape != (rows, slots):
-            raise InputError(
-                f"the mask has shape {tuple(selection.mask.shape)}, but the model was called on "
-                f"{(rows, slots)}"
-            )
-        conditions.append(to_device(selection.mask, device) != 0)
-    keep = torch.stack(conditions).all(0).flatten() if conditions else None
-
-    index = None
-    if keep is not None and can_compact(device):
-        index, keep = (None if keep.all() else keep.nonzero()[:, 0]), None
+    index, per_row = None, None
+    if keep is not None and can_compact(hidden.device):
+        index, keep = (None if keep.all() else keep.flatten().nonzero()[:, 0]), None
+    elif keep is not None:
+        packed = layout.starts is not None and generation is None
+        index, per_row = _candidates(selection, keep, packed)
 
     def flat(grid: Tensor) -> Tensor:
         return _take(grid, index)
 
+    tags = {name: _per_row(name, tag, rows) for name, tag in (selection.tags or {}).items()}
+    if generation is not None and generation.method == "beam_search":
+        parents = generation.parents
+        tags["parent_row"] = (-1,) * rows if parents is None else tuple(parents.tolist())
+    row = flat(layout.row)
     batch = Batch(
         step=step,
         training=training,
         n_rows=rows,
-        row=flat(torch.arange(rows, device=device)[:, None].expand(rows, slots)),
-        position=flat(layout.position.clone()),
+        row=row,
+        position=flat(layout.position),
         token_id=flat(token_id),
-        sequence=flat(layout.starts.flatten().cumsum(0).view(rows, slots) - 1),
-        keep=keep,
+        sequence=row if layout.starts is None else flat(layout.sequence),
+        keep=None if keep is None else flat(keep),
         embedding=None if embedding is None else flat(embedding),
-        tags={name: _per_row(name, tag, rows) for name, tag in (selection.tags or {}).items()},
-        slots=slots if index is None else None,
+        tags=tags,
+        length=flat(layout.length),
+        slots=slots if index is None else per_row,
     )
     return Chosen(batch, index, (rows, slots))
+
+
+def _wanted(
+    selection: Selection, layout: Layout, token_id: Tensor, generation: Generation | None
+) -> Tensor | None:
+    """[rows, slots], or None for all."""
+    grid, device = tuple(token_id.shape), token_id.device
+    conditions = [] if layout.real is None else [layout.real]
+    if selection.token_ids is not None:
+        conditions.append(_among(token_id, selection.token_ids))
+    if selection.positions is not None:
+        conditions.append(layout.at(selection.positions))
+    if selection.mask is not None:
+        if selection.mask.shape != grid:
+            raise InputError(
+                f"the mask has shape {tuple(selection.mask.shape)}, but the model was called on "
+                f"{grid}"
+            )
+        conditions.append(to_device(selection.mask, device) != 0)
+    unfinished = None if generation is None else generation.unfinished
+    if unfinished is not None and len(unfinished) == grid[0]:
+        conditions.append((to_device(unfinished, device) != 0)[:, None].expand(grid))
+    return reduce(torch.logical_and, conditions) if conditions else None
+
+
+def _candidates(
+    selection: Selection, keep: Tensor, packed: bool
+) -> tuple[Tensor | None, int | None]:
+    """Slots that include every kept one, and how many each row has if that is fixed.
+
+    Only where the host knows that few are kept, since taking them costs each site an operation.
+    """
+    (rows, slots), mask = keep.shape, selection.mask
+    most = None if selection.positions is None or packed else selection.positions.most
+    if most is not None and 2 * most <= slots:
+        kept_first = keep.byte().argsort(dim=1, descending=True, stable=True)
+        row_starts = torch.arange(0, rows * slots, slots, device=keep.device)[:, None]
+        return (kept_first[:, :most].sort(1).values + row_starts).flatten(), most
+    if mask is not None and mask.is_cpu and 2 * int(mask.count_nonzero()) <= rows * slots:
+        return to_device(mask.flatten().nonzero()[:, 0], keep.device), None
+    return None, None
 
 
 def _identify(call: Call, lookup: Lookup | None, hidden: Tensor) -> tuple[Tensor, Tensor | None]:
     """Each slot's token id, or -1 where that is unknown, and its embedding."""
     grid, device = hidden.shape[:2], hidden.device
-    token_id = torch.full(grid, -1, device=device)
+    token_id: Tensor | None = None
     embedding: Tensor | None
     looked_up = None if lookup is None else lookup.token_ids
     if call.inputs_embeds is not None and call.inputs_embeds.shape[:2] == grid:
@@ -127,6 +207,7 @@ def _identify(call: Call, lookup: Lookup | None, hidden: Tensor) -> tuple[Tensor
             start = grid[1] - looked_up.shape[-1]
             if start >= 0 and vectors.shape == embedding[:, start:].shape:
                 same = (vectors == embedding[:, start:]).all(-1)
+                token_id = torch.full(grid, -1, device=device)
                 token_id[:, start:] = torch.where(same, to_device(looked_up, device), -1)
         looked_up = None
     elif lookup is not None and lookup.vectors.shape[:-1].numel() == grid.numel():
@@ -140,8 +221,8 @@ def _identify(call: Call, lookup: Lookup | None, hidden: Tensor) -> tuple[Tensor
                 f"the model turns {tuple(known.shape)} tokens into {tuple(grid)} slots, so its "
                 "states cannot be matched with them"
             )
-        token_id.copy_(to_device(known, device).reshape(grid))
-    return token_id, embedding
+        token_id = to_device(known, device).reshape(grid).to(torch.long, copy=True)
+    return torch.full(grid, -1, device=device) if token_id is None else token_id, embedding
 
 
 def _take(grid: Tensor, index: Tensor | None) -> Tensor:

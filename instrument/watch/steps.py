@@ -2,28 +2,30 @@
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
-from torch.utils.checkpoint import _CachingTorchDispatchMode
 
 from lenstap.core.errors import LenstapError
+from lenstap.instrument.hooks import compiled, private
 from lenstap.instrument.hooks.compiled import Listener, Values
-from lenstap.instrument.hooks.hooks import Hooks
-from lenstap.instrument.hooks.taps import Taps, hidden_input, hidden_output
+from lenstap.instrument.hooks.hooks import Hooks, hidden_input, hidden_output
+from lenstap.instrument.hooks.patterns import catch_pattern
 from lenstap.instrument.model.anatomy import Anatomy
-from lenstap.instrument.model.sites import find_site, state_sites
+from lenstap.instrument.model.running import open_pauses
+from lenstap.instrument.model.sites import Site, find_site
 from lenstap.instrument.watch.audience import Audience
-from lenstap.instrument.watch.layout import Call, CallReader, in_backward, tokens_read
-from lenstap.instrument.watch.selection import Chosen, Lookup, Selection, select
+from lenstap.instrument.watch.doubts import Doubts
+from lenstap.instrument.watch.layout import Call, CallReader, tokens_read
+from lenstap.instrument.watch.selection import Chosen, Lookup, Selection, Shown, select
 
 Fetch = Callable[[], Values]
+_AUTOCAST_TYPES = ("cpu", "cuda", "mps", "xpu")
 
 
 @dataclass(eq=False)
@@ -32,28 +34,31 @@ class _Step:
 
     number: int
     call: Call
-    #: The states that the observers are still owed.
-    pending: set[int]
+    #: The sites that the observers are still owed, by name.
+    pending: dict[str, Shown]
     thread: int = field(default_factory=threading.get_ident)
     lookup: Lookup | None = None
     chosen: Chosen | None = None
     left_last_block: bool = False
+    #: How often the forward has come to each site's module.
+    arrivals: Counter[str] = field(default_factory=Counter)
 
 
 class Steps:
     """A step begins with the trunk's forward or, in a hand-written loop, with the first block's."""
 
     def __init__(
-        self, anatomy: Anatomy, states: tuple[int, ...], selection: Selection, every: int
+        self, anatomy: Anatomy, shown: Sequence[Shown], selection: Selection, every: int
     ) -> None:
         self.next = 0
         self.selection = selection
-        #: Forward calls by outcome: "skipped", "whole" or "broken".
-        self.outcomes: Counter[str] = Counter()
-        #: Stays on the device until the watch ends.
-        self.kept_a_token: bool | Tensor = False
-        self._anatomy, self._states, self._every = anatomy, states, every
+        self.doubts = Doubts(anatomy)
+        self._anatomy, self._every = anatomy, every
+        self._shown = {one.site.name: one for one in shown}
+        # State 0 gives the shape, and the final norm counts only once the last block is done.
+        self._first, self._last = find_site(anatomy, 0), find_site(anatomy, anatomy.n_layers)
         self._audience = Audience((), strict=True)
+        self._hooks = Hooks()
         self._read_trunk = CallReader(anatomy.trunk)
         self._step: _Step | None = None
         self._in_trunk = self._busy = False
@@ -64,24 +69,19 @@ class Steps:
 
     @contextmanager
     def following(self, audience: Audience) -> Iterator[None]:
-        anatomy, sites = self._anatomy, state_sites(self._anatomy.n_layers)
-        self._audience, self.outcomes, self.kept_a_token = audience, Counter(), False
-        # State 0 gives the shape, and the final norm counts only once the last block is done.
-        states = sorted({0, anatomy.n_layers, *self._states})
-        points = Taps(anatomy, [sites[state] for state in states]).hook_dict
-        first_block, guard = anatomy.blocks[0].module, self._guarded
-        with Hooks(pausable=True) as hooks:
+        anatomy, guard = self._anatomy, self._guarded
+        self._audience, self.doubts = audience, Doubts(anatomy)
+        sites = (self._first, self._last, *(one.site for one in self._shown.values()))
+        first_block = anatomy.blocks[0].module
+        with ExitStack() as stack:
+            hooks = self._hooks = stack.enter_context(Hooks(pausable=True))
+            if not open_pauses():
+                stack.enter_context(compiled.relaying_under_ddp())
             hooks.read_before(anatomy.trunk, self._read_trunk, guard(self._enter_trunk))
             hooks.read_after(anatomy.embedding, _pick_lookup, guard(self._note_lookup))
             hooks.read_before(first_block, CallReader(first_block), guard(self._enter_blocks))
-            for state in states:
-                site, point = find_site(anatomy, sites[state]), points[sites[state]]
-                point.add_hook(partial(self._show, state))
-                listener = guard(partial(self._reach, state, point))
-                if site.is_input:
-                    hooks.read_before(site.module, _pick_input, listener)
-                else:
-                    hooks.read_after(site.module, _pick_output, listener)
+            for site in sorted({s.name: s for s in sites}.values(), key=lambda site: site.order):
+                self._listen(site)
             hooks.read_after(anatomy.trunk, _pick_nothing, guard(self._leave_trunk), always=True)
             try:
                 yield
@@ -89,10 +89,25 @@ class Steps:
                 self._in_trunk, self._lookup, self._lookups = False, None, 0
                 self._end()
 
+    def _listen(self, site: Site) -> None:
+        listener = self._guarded(partial(self._reach, site, site.name))
+        if site.kind == "pattern":
+            catch_pattern(
+                self._hooks,
+                self._anatomy,
+                site,
+                lambda pattern: listener(lambda: (pattern(),)),
+                wanted=lambda: self._step is not None and not self._busy,
+            )
+        elif site.is_input:
+            self._hooks.read_before(site.module, _pick_input, listener)
+        else:
+            self._hooks.read_after(site.module, _pick_output, listener)
+
     def _guarded(self, handle: Listener) -> Listener:
         def listener(fetch: Fetch) -> None:
             # Checkpointing repeats the forward, and observers may call parts of the model.
-            if self._busy or in_backward():
+            if self._busy or private.in_backward():
                 return
             self._busy = True
             try:
@@ -132,12 +147,15 @@ class Steps:
         self._end()
         number, self.next = self.next, self.next + 1
         lookup, self._lookup, self._lookups = self._lookup, None, 0
+        compiled.refuse_cuda_graph("a watch")
         watched = number % self._every == 0
         self._audience.tell(number, lambda observer: observer.before_forward(number, watched))
         if not watched:
-            self.outcomes["skipped"] += 1
+            self.doubts.outcomes["skipped"] += 1
             return
-        self._step = step = _Step(number, Call(), set(self._states))
+        if self._hooks.read_last() and compiled.is_relayed(fetch):
+            self.doubts.note_late_hook()
+        self._step = step = _Step(number, Call(), dict(self._shown))
         with self._own_work():
             call = Call(*fetch())
             step.call = call._replace(inputs_embeds=_copy(call.inputs_embeds))
@@ -154,55 +172,62 @@ class Steps:
         elif step is not None and step.lookup is None and step.call.inputs_embeds is None:
             step.lookup = self._copied_lookup(fetch)
 
-    def _reach(self, state: int, point: Callable[[Tensor], object], fetch: Fetch) -> None:
-        step, last_block = self._step, self._anatomy.n_layers
+    def _reach(self, site: Site, name: str, fetch: Fetch) -> None:
+        step = self._step
         if step is None or step.thread != threading.get_ident():
             return
-        step.left_last_block |= state == last_block
         # A logit lens of the user's own calls the final norm on earlier states.
-        if state > last_block and not step.left_last_block:
+        if site.kind == "final" and site.module is self._anatomy.final_norm:
+            if not step.left_last_block:
+                return
+        elif not self._is_turn(step, site, name):
             return
-        if state in step.pending or step.chosen is None:
+        step.left_last_block |= name == self._last.name
+        begins = step.chosen is None and name == self._first.name
+        if begins or (name in step.pending and step.chosen is not None):
             with self._own_work():
-                point(fetch()[0].detach())
+                self._show(step, name, fetch()[0].detach())
         if not step.pending and not self._in_trunk:
             self._end()
 
-    def _show(self, state: int, activation: Tensor, hook: object) -> None:
-        step = self._step
-        if step is None or (step.chosen is None and state):
-            return
-        if activation.ndim != 3 or activation.shape[-1] != self._anatomy.d_model:
+    def _is_turn(self, step: _Step, site: Site, name: str) -> bool:
+        turn = step.arrivals[name]
+        step.arrivals[name] += 1
+        if turn == site.turns:
+            self.doubts.note_repeat(name)
+        return turn == site.turn
+
+    def _show(self, step: _Step, name: str, tensor: Tensor) -> None:
+        tell = partial(self._audience.tell, step.number)
+        if step.chosen is None:
+            step.chosen = self._choose(step, tensor)
+            begun = step.chosen.batch
+            tell(lambda observer: observer.begin_step(begun))
+        if (shown := step.pending.get(name)) is not None:
+            (hidden, batch), state = shown.take(tensor, step.chosen), shown.state
+            if state is None:
+                tell(lambda observer: observer.update_site(name, hidden, batch))
+            else:
+                tell(lambda observer: observer.update(state, hidden, batch))
+            del step.pending[name]
+
+    def _choose(self, step: _Step, entering: Tensor) -> Chosen:
+        if entering.ndim != 3 or entering.shape[-1] != self._anatomy.d_model:
             raise LenstapError(
-                f"state {state} of {self._anatomy.name} has shape {tuple(activation.shape)}, "
+                f"state 0 of {self._anatomy.name} has shape {tuple(entering.shape)}, "
                 f"not [rows, tokens, {self._anatomy.d_model}]"
             )
-        with torch.autocast(_autocast_type(activation), enabled=False):
-            if step.chosen is None:
-                step.chosen = self._choose(step, activation)
-                begun = step.chosen.batch
-                self._audience.tell(step.number, lambda observer: observer.begin_step(begun))
-            if state in step.pending:
-                hidden, batch = step.chosen.take(activation)
-                self._audience.tell(
-                    step.number, lambda observer: observer.update(state, hidden, batch)
-                )
-                step.pending.remove(state)
-
-    def _choose(self, step: _Step, activation: Tensor) -> Chosen:
+        generation = private.generation()
         chosen = select(
             self.selection,
             step.call,
-            activation,
+            entering,
             step.lookup,
             step=step.number,
             training=self._anatomy.trunk.training,
+            generation=generation,
         )
-        if self.kept_a_token is not True:
-            keep = chosen.batch.keep
-            kept = len(chosen.batch.row) > 0 if keep is None else keep.any()
-            # Not in place: the earlier value may have been made in inference mode.
-            self.kept_a_token = self.kept_a_token | kept
+        self.doubts.note_step(step.call if self._in_trunk else Call(), chosen.batch, generation)
         return chosen
 
     def _end(self) -> None:
@@ -210,22 +235,26 @@ class Steps:
         if step is None:
             return
         complete = not step.pending
-        self.outcomes["whole" if complete else "broken"] += 1
+        self.doubts.outcomes["whole" if complete else "broken"] += 1
         if step.chosen is not None:
             batch = step.chosen.batch
-            with self._own_work(), torch.autocast(_autocast_type(batch.row), enabled=False):
+            with self._own_work():
                 self._audience.tell(
                     step.number, lambda observer: observer.end_step(batch, complete)
                 )
 
     @contextmanager
     def _own_work(self) -> Iterator[None]:
-        """Keep our arithmetic out of autograd, and out of what selective checkpointing replays."""
-        modes, step = _get_current_dispatch_mode_stack(), self.next - 1
-        selective = any(isinstance(mode, _CachingTorchDispatchMode) for mode in modes)
+        """Keep our arithmetic out of autograd, autocast and what selective checkpoints replay."""
+        step = self.next - 1
         try:
             self._audience.tell(step, lambda observer: observer.observing(True))
-            with torch.no_grad(), _disable_current_modes() if selective else nullcontext():
+            with torch.no_grad(), ExitStack() as stack:
+                for kind in filter(torch.is_autocast_enabled, _AUTOCAST_TYPES):
+                    stack.enter_context(torch.autocast(kind, enabled=False))
+                modes = private.dispatch_modes()
+                if any(isinstance(mode, private.SelectiveCheckpointMode) for mode in modes):
+                    stack.enter_context(private.without_dispatch_modes())
                 yield
         finally:
             self._audience.tell(step, lambda observer: observer.observing(False))
@@ -233,10 +262,6 @@ class Steps:
     def _copied_lookup(self, fetch: Fetch) -> Lookup:
         with self._own_work():
             return Lookup(*map(_copy, fetch()))
-
-
-def _autocast_type(tensor: Tensor) -> str:
-    return tensor.device.type if torch.amp.is_autocast_available(tensor.device.type) else "cpu"
 
 
 def _copy(value: Any) -> Any:

@@ -12,9 +12,12 @@ from torch import Tensor
 
 from lenstap.core.errors import InputError, first_line, require_choice, require_count, warn
 from lenstap.instrument.model.anatomy import Anatomy
+from lenstap.instrument.model.indices import Indices, IndicesLike
+from lenstap.instrument.model.running import NO_MPS
+from lenstap.instrument.model.sites import SiteName, find_sites, listed, state_sites
 from lenstap.instrument.observer import Observer, Source, Tag
 from lenstap.instrument.watch.audience import Audience
-from lenstap.instrument.watch.selection import Selection
+from lenstap.instrument.watch.selection import Selection, Shown
 from lenstap.instrument.watch.steps import Steps
 
 # Tags become columns beside these.
@@ -22,16 +25,18 @@ _COLUMNS = ("step", "row", "position", "token_id", "sequence", "training", "rank
 
 
 def watch(
-    model: torch.nn.Module,
+    model: torch.nn.Module | Anatomy,
     *observers: Observer,
     every: int = 1,
     states: Iterable[int] | None = None,
+    sites: SiteName | Iterable[SiteName] | None = None,
+    heads: IndicesLike = None,
     token_ids: Iterable[int] | None = None,
-    positions: Iterable[int] | None = None,
+    positions: IndicesLike = None,
     first_step: int = 0,
     on_error: Literal["raise", "warn"] = "raise",
 ) -> "Watch":
-    """Show the residual stream to observers, for the length of a `with` block.
+    """Show a model's activations to observers, for the length of a `with` block.
 
         with lt.watch(model, lt.Capture("runs/a"), identity, every=10):
             trainer.train()
@@ -39,8 +44,12 @@ def watch(
     Args:
         every: Watch the forward calls whose number is a multiple of this.
         states: The states to show, from 0 to L + 1; negative ones count from the end.
+        sites: Sites to show, by short or TransformerLens name. Without this or `states`, every
+            state is shown.
+        heads: Show only these heads, at the sites that have heads.
         token_ids: Show only these tokens.
-        positions: Show only these positions, counted over real tokens from 0.
+        positions: Show only these positions: numbers or slices, counted over real tokens.
+            Negative ones count from each sequence's end.
         first_step: The number of the first forward call, for a run that resumes.
         on_error: With "warn" the loop goes on, without an observer that fails or past a step
             that cannot be read.
@@ -52,17 +61,39 @@ def watch(
     if len(set(map(id, observers))) < len(observers):
         raise InputError("an observer is listed twice, and would count every token twice")
     anatomy = Anatomy.of(model)
-    chosen = resolve_states(states, anatomy.n_states)
-    selection = Selection(_counts("token_ids", token_ids), _counts("positions", positions))
+    shown = _shown(anatomy, states, sites, heads)
+    where = None if positions is None else Indices.of(positions)
+    selection = Selection(_counts("token_ids", token_ids), where)
     if selection.token_ids and max(selection.token_ids) >= anatomy.vocab_size:
         raise InputError(
             f"token id {max(selection.token_ids)} is outside a vocabulary of {anatomy.vocab_size}"
         )
     require_count("first_step", first_step, least=0)
-    steps = Steps(anatomy, chosen, selection, every)
+    steps = Steps(anatomy, shown, selection, every)
     steps.next = int(first_step)
-    source = Source(anatomy.name, anatomy.n_layers, anatomy.d_model, chosen, anatomy)
+    numbered = tuple(one.state for one in shown if one.state is not None)
+    named = tuple(one.described() for one in shown if one.state is None)
+    if named and all(type(observer).update_site is Observer.update_site for observer in observers):
+        warn(f"no observer has `update_site`, so none will see {named[0].name}")
+    source = Source(anatomy.name, anatomy.n_layers, anatomy.d_model, numbered, anatomy, named=named)
     return Watch(steps, source, observers, strict=on_error == "raise")
+
+
+def _shown(anatomy: Anatomy, states: Iterable[int] | None, sites: Any, heads: Any) -> list[Shown]:
+    """In the order of a forward."""
+    wanted = [] if sites is None else listed(sites)
+    if sites is not None and not wanted:
+        raise InputError("sites is empty, so nothing would be watched")
+    if states is not None or sites is None:
+        wanted += resolve_states(states, anatomy.n_states)
+    found = sorted(find_sites(anatomy, wanted), key=lambda site: site.order)
+    if heads is not None and not any(site.has_heads for site in found):
+        raise InputError("heads= needs a site that has heads: q, k, v, pattern or head")
+    numbers = {name: state for state, name in enumerate(state_sites(anatomy.n_layers))}
+    return [
+        Shown(site, numbers.get(site.name), site.choose_heads(heads) if site.has_heads else None)
+        for site in found
+    ]
 
 
 def resolve_states(states: Iterable[int] | None, n_states: int) -> tuple[int, ...]:
@@ -75,12 +106,12 @@ def resolve_states(states: Iterable[int] | None, n_states: int) -> tuple[int, ..
 def _counts(name: str, values: Iterable[int] | None) -> tuple[int, ...] | None:
     if values is None:
         return None
-    listed = _listed(name, values)
-    if not listed:
+    given = _listed(name, values)
+    if not given:
         raise InputError(f"{name} is empty, so nothing would be watched")
-    for value in listed:
+    for value in given:
         require_count(f"each of {name}", value, least=0)
-    return tuple(map(int, listed))
+    return tuple(map(int, given))
 
 
 def _listed(name: str, values: Any) -> list[Any]:
@@ -156,6 +187,8 @@ class Watch:
     def __enter__(self) -> Self:
         if self._stack is not None:
             raise InputError("this watch is already open; for a nested one, call lt.watch again")
+        if self._source.anatomy is not None and self._source.anatomy.device.type == "mps":
+            raise InputError(NO_MPS)
         audience = Audience(self._observers, strict=self._strict)
         with ExitStack() as stack:
             for observer in self._observers:
@@ -174,31 +207,8 @@ class Watch:
         stack, self._stack = self._stack, None
         if stack is not None:
             stack.__exit__(kind, error, traceback)
-            if error is None and (shortfall := self._shortfall()):
+            if error is None and (shortfall := self._steps.doubts.shortfall()):
                 warn(shortfall)
-
-    def _shortfall(self) -> str | None:
-        """What the observers lack that the user would expect them to hold."""
-        outcomes = self._steps.outcomes
-        watched = outcomes["whole"] + outcomes["broken"]
-        if not outcomes:
-            return (
-                "the watch saw no forward call of this model, so its observers hold nothing; it "
-                "does not see copies of the model, DataParallel's among them"
-            )
-        if not watched:
-            return (
-                f"none of the {outcomes['skipped']} forward calls had a number that `every` "
-                "divides, so the observers hold nothing"
-            )
-        if outcomes["broken"]:
-            return (
-                f"the watch missed states in {outcomes['broken']} of {watched} watched steps: the "
-                "forward failed, stopped early, left out a block or could not be read"
-            )
-        if not self._steps.kept_a_token:
-            return f"the watch selected no token in {watched} steps, so its observers hold nothing"
-        return None
 
 
 def _close(audience: Audience, observer: Observer, _: object, error: Any, __: object) -> None:

@@ -159,7 +159,10 @@ def test_bad_tags_are_refused_at_once(tags):
         ({"token_ids": []}, "empty"),
         ({"token_ids": "light"}, "list"),
         ({"token_ids": [400]}, "vocabulary of 400"),
-        ({"positions": [-1]}, "positions"),
+        ({"positions": [0.5]}, "positions"),
+        ({"sites": []}, "empty"),
+        ({"heads": [0]}, "a site that has heads"),
+        ({"sites": ["head"], "heads": [4]}, "0 to 3"),
         ({"on_error": "ignore"}, "on_error"),
     ],
 )

@@ -1,0 +1,116 @@
+"""Which forward an edit is running in, also when gradient checkpointing runs one again.
+
+Autograd numbers its nodes as it makes them. The node that asks for a recomputation therefore says
+which forward is being repeated, and whether that forward ran inside the edit's block.
+"""
+
+import weakref
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lenstap.instrument.hooks import compiled, private
+from lenstap.instrument.hooks.hooks import Hooks, hidden_input
+from lenstap.instrument.model.anatomy import Anatomy
+from lenstap.instrument.watch.layout import Call, CallReader, tokens_read
+
+
+@dataclass(eq=False)
+class Forward:
+    """One call of the trunk. If it built a graph, it lives as long as that does."""
+
+    call: Call
+    #: The numbers of its autograd nodes.
+    first: int = 0
+    stop: float = float("inf")
+    generating: bool = False
+    has_graph: bool = False
+    #: Whether checkpointing will run a noted edit again, or the whole trunk.
+    repeats_edit: bool = False
+    repeats_trunk: bool = False
+
+
+class Forwards:
+    """`on_late_backward` is called when a backward pass reaches a forward after `close`."""
+
+    def __init__(self, anatomy: Anatomy, on_late_backward: Callable[[Forward], None]) -> None:
+        self._anatomy, self._on_late_backward = anatomy, on_late_backward
+        self._read_call = CallReader(anatomy.trunk)
+        self._opened_at: int = private.next_sequence_number()
+        self._closed = False
+        self._in_trunk: Forward | None = None
+        self._with_graphs: weakref.WeakSet[Forward] = weakref.WeakSet()
+        self._tokens_read: int | Tensor | None = None
+
+    def follow(self, hooks: Hooks, first_layer: int) -> None:
+        """Add these hooks after those that edit, which then still run inside the forward."""
+        trunk = self._anatomy.trunk
+        hooks.before(trunk, self._enter)
+        for block in self._anatomy.blocks[first_layer:]:
+            hooks.before(block.module, self._enter_block)
+        hooks.after(trunk, self._leave, always=True)
+
+    def close(self) -> None:
+        self._closed, self._in_trunk = True, None
+
+    def current(self) -> Forward | None:
+        """The forward that is running or being repeated, or None if it is not to be edited."""
+        by_hand = Forward(Call())
+        node = private.current_node() if private.in_backward() else None
+        if node is None:
+            return None if self._closed else self._in_trunk or by_hand
+        number = private.sequence_number(node)
+        if self._in_trunk is None:
+            matches = [one for one in self._with_graphs if one.first <= number < one.stop]
+            if matches:
+                return max(matches, key=lambda one: one.first)
+        return None if self._closed or number < self._opened_at else self._in_trunk or by_hand
+
+    def note_edit(self) -> None:
+        """Something may be edited here, which matters if checkpointing will come here again."""
+        if (forward := self._in_trunk) is not None and forward.has_graph:
+            forward.repeats_edit |= not torch.is_grad_enabled() or private.in_checkpoint()
+
+    def _enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        compiled.refuse_cuda_graph("a patch")
+        call = self._read_call(args, kwargs)
+        if self._read_call.is_recurrent:  # Its cache keeps no length.
+            before = self._tokens_read if call.resumes else None
+            self._tokens_read = tokens_read(call, before)
+            call = call if before is None else call._replace(past=before, attention_mask=None)
+        forward = self._in_trunk = Forward(
+            call._replace(input_ids=None, inputs_embeds=None),
+            first=private.next_sequence_number(),
+            generating=private.generation() is not None,
+            has_graph=torch.is_grad_enabled(),
+        )
+        if not private.in_backward():
+            # Each thread counts for itself.
+            self._opened_at = min(self._opened_at, forward.first)
+            forward.repeats_trunk = forward.has_graph and private.in_checkpoint()
+        if forward.has_graph:
+            self._with_graphs.add(forward)
+
+    def _enter_block(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        forward = self._in_trunk
+        if forward is not None and forward.has_graph:
+            self._tie(forward, hidden_input(args, kwargs))
+
+    def _leave(self, _: object, output: Any) -> None:
+        forward, self._in_trunk = self._in_trunk, None
+        if forward is not None and forward.has_graph:
+            forward.stop = private.next_sequence_number()
+            self._tie(forward, output)
+
+    def _tie(self, forward: Forward, value: Any) -> None:
+        """The graph keeps the forward alive, and says when a backward pass comes to it."""
+        if isinstance(value, Tensor) and value.grad_fn is not None:
+            value.grad_fn.register_prehook(
+                lambda _: self._on_late_backward(forward) if self._closed else None
+            )
+        elif isinstance(value, Mapping | tuple | list):
+            for item in value.values() if isinstance(value, Mapping) else value:
+                self._tie(forward, item)
