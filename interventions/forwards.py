@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lenstap.instrument.hooks import compiled, private
+from lenstap.core import private
+from lenstap.instrument.hooks import compiled
 from lenstap.instrument.hooks.hooks import Hooks, hidden_input
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.watch.layout import Call, CallReader, tokens_read

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from transformer_lens.ActivationCache import ActivationCache
 
+from lenstap.core import private
 from lenstap.core.errors import InputError, LenstapError, warn
-from lenstap.instrument.hooks import private
 from lenstap.instrument.hooks.feeds import Feeds
 from lenstap.instrument.hooks.hooks import Hooks
 from lenstap.instrument.hooks.taps import Taps

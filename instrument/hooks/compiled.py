@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from lenstap.core import private
 from lenstap.core.errors import LenstapError
-from lenstap.instrument.hooks import private
 
 F = TypeVar("F", bound=Callable[..., Any])
 Values = Sequence[Any]

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from lenstap.core import private
 from lenstap.core.errors import LenstapError
-from lenstap.instrument.hooks import private
 from lenstap.instrument.hooks.hooks import Hooks, hidden_input, hidden_output
 from lenstap.instrument.hooks.patterns import catch_pattern
 from lenstap.instrument.model.anatomy import Anatomy

@@ -9,8 +9,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from lenstap.core import private
 from lenstap.core.errors import warn
-from lenstap.instrument.hooks import compiled, private
+from lenstap.instrument.hooks import compiled
 from lenstap.instrument.model.running import open_pauses
 
 

@@ -14,8 +14,9 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from lenstap.core import private
 from lenstap.core.errors import InputError, LenstapError
-from lenstap.instrument.hooks import compiled, private
+from lenstap.instrument.hooks import compiled
 from lenstap.instrument.hooks.hooks import Hooks, hidden_input
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.sites import Site

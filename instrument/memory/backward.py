@@ -8,7 +8,7 @@ from typing import Any
 from torch.autograd.graph import Node
 from torch.utils.hooks import RemovableHandle
 
-from lenstap.instrument.hooks import private
+from lenstap.core import private
 from lenstap.instrument.memory import holdings
 from lenstap.instrument.memory.graph import NewNodes
 from lenstap.instrument.memory.layers import BACKWARD, OTHER, RECOMPUTE, Layers, Place

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from lenstap.instrument.hooks import compiled, private
+from lenstap.core import private
+from lenstap.instrument.hooks import compiled
 from lenstap.instrument.memory.holdings import dense_tensors, storage_key
 from lenstap.instrument.memory.meter import StorageMeter
 

@@ -15,9 +15,9 @@ from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedConfig, masking_utils
 from transformers.initialization import no_init_weights
 
+from lenstap.core import private
 from lenstap.core.errors import InputError, LenstapError, first_line, require_choice
 from lenstap.core.units import DTYPES, parse_size
-from lenstap.instrument.hooks import private
 from lenstap.instrument.memory.profile import Memory, MemoryResult
 from lenstap.instrument.memory.workload import Workload, import_peft
 from lenstap.instrument.model.anatomy import Anatomy

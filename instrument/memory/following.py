@@ -14,10 +14,11 @@ from torch.optim.optimizer import (
 )
 from torch.utils.hooks import RemovableHandle
 
+from lenstap.core import private
 from lenstap.core.errors import first_line, warn
-from lenstap.instrument.hooks import compiled, private
+from lenstap.core.private import in_backward
+from lenstap.instrument.hooks import compiled
 from lenstap.instrument.hooks.hooks import Hooks
-from lenstap.instrument.hooks.private import in_backward
 from lenstap.instrument.memory import holdings
 from lenstap.instrument.memory.backward import Backward
 from lenstap.instrument.memory.failure import Failure, is_out_of_memory, layer_in_traceback

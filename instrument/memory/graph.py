@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from lenstap.instrument.hooks import private
+from lenstap.core import private
 from lenstap.instrument.memory.holdings import SAVED, dense_tensors
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lenstap.instrument.hooks import private
+from lenstap.core import private
 from lenstap.instrument.memory.layers import Layers
 
 

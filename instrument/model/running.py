@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lenstap.core import private
 from lenstap.core.errors import InputError, warn
 from lenstap.instrument.model.anatomy import Anatomy, learned_prompt
 
@@ -57,11 +58,7 @@ def undisturbed(module: nn.Module) -> Iterator[None]:
 
 def is_compiled(module: nn.Module) -> bool:
     """Whether any part went through `torch.compile`, as a module, in place or as a function."""
-    return any(
-        vars(inner).get("_compiled_call_impl") is not None
-        or hasattr(inner.forward, "_torchdynamo_orig_callable")
-        for inner in module.modules()
-    )
+    return any(map(private.is_compiled, module.modules()))
 
 
 @contextmanager

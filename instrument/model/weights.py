@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lenstap.core import private
 from lenstap.core.errors import InputError
 
 
@@ -47,7 +48,7 @@ def stored_tensors(module: nn.Module) -> Iterator[Tensor]:
 
 def is_sharded(model: nn.Module) -> bool:
     """Whether a forward needs every rank, as under FSDP and ZeRO 3."""
-    return any(getattr(m, "_is_fsdp_managed_module", False) for m in model.modules()) or any(
+    return any(map(private.is_fsdp_managed, model.modules())) or any(
         hasattr(weight, "ds_id") for weight in model.parameters()
     )
 

@@ -5,7 +5,7 @@ from collections import Counter
 from torch import Tensor, nn
 
 from lenstap.core.errors import warn
-from lenstap.instrument.hooks.private import Generation
+from lenstap.core.private import Generation
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.observer import Batch
 from lenstap.instrument.watch.layout import Call

@@ -13,10 +13,9 @@ from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask
 from transformers.cache_utils import CacheLayerMixin
 
-from lenstap.core.devices import to_device as to_device
+from lenstap.core import private
+from lenstap.core.devices import to_device
 from lenstap.core.errors import LenstapError
-from lenstap.instrument.hooks import private
-from lenstap.instrument.hooks.private import in_backward as in_backward
 from lenstap.instrument.model.indices import Indices
 
 

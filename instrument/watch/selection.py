@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lenstap.core.devices import to_device as to_device
+from lenstap.core.devices import to_device
 from lenstap.core.errors import InputError, LenstapError
-from lenstap.instrument.hooks.private import Generation
+from lenstap.core.private import Generation
 from lenstap.instrument.model.indices import Indices
 from lenstap.instrument.model.sites import Site
 from lenstap.instrument.observer import Batch, NamedSite, Tag

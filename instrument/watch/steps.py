@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lenstap.core import private
 from lenstap.core.errors import LenstapError
-from lenstap.instrument.hooks import compiled, private
+from lenstap.instrument.hooks import compiled
 from lenstap.instrument.hooks.compiled import Listener, Values
 from lenstap.instrument.hooks.hooks import Hooks, hidden_input, hidden_output
 from lenstap.instrument.hooks.patterns import catch_pattern

@@ -147,8 +147,19 @@ def uncompiled(module: nn.Module) -> nn.Module:
     return getattr(module, "_orig_mod", module)
 
 
+def is_compiled(module: nn.Module) -> bool:
+    """Whether this module or its forward went through `torch.compile`."""
+    in_place = vars(module).get("_compiled_call_impl") is not None
+    return in_place or hasattr(module.forward, "_torchdynamo_orig_callable")
+
+
+def is_fsdp_managed(module: nn.Module) -> bool:
+    """Whether FSDP, of either version, holds this module's weights."""
+    return bool(getattr(module, "_is_fsdp_managed_module", False))
+
+
 def is_sharded(module: nn.Module) -> bool:
-    """Whether FSDP2 manages this module."""
+    """Whether `fully_shard` was called on this very module."""
     return hasattr(module, "_get_fsdp_state")
 
 
