@@ -22,7 +22,7 @@ _HOMES = {
     "Context": "probes.context",
     "Contexts": "readers.contexts",
     "Corpus": "readers.corpus",
-    "CorpusResult": "studies.corpus.probes",
+    "CorpusResult": "studies.corpus.result",
     "DamagedRunError": "instrument.store.format",
     "Decisions": "studies.decisions.scoring",
     "DriftTracker": "studies.tracking",
@@ -135,7 +135,7 @@ if TYPE_CHECKING:
     from lenstap.studies.capture import capture_corpus as capture_corpus
     from lenstap.studies.causal.study import causal as causal
     from lenstap.studies.check.study import check as check
-    from lenstap.studies.corpus.probes import CorpusResult as CorpusResult
+    from lenstap.studies.corpus.result import CorpusResult as CorpusResult
     from lenstap.studies.corpus.study import corpus as corpus
     from lenstap.studies.decisions.experiment import decide as decide
     from lenstap.studies.decisions.scoring import Decisions as Decisions

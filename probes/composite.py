@@ -11,7 +11,7 @@ from lenstap.instrument.observer import Source, Tag
 from lenstap.probes.probe import Piece, Probe, transient
 from lenstap.probes.stacking import Places
 from lenstap.probes.tokens import Tokens
-from lenstap.probes.totals import Arrays, decode_json, encode_json
+from lenstap.probes.totals import Arrays, Within, decode_json, encode_json
 
 
 class Composite(Probe, Forwarding):
@@ -51,18 +51,16 @@ class Composite(Probe, Forwarding):
         self._running = None
         super().close()
 
-    def state_dict(self) -> Arrays:
-        arrays = super().state_dict() | {"keys": encode_json(list(self.parts))}
+    def arrays(self) -> Arrays:
+        arrays = super().arrays() | {"keys": encode_json(list(self.parts))}
         for number, part in enumerate(self.parts.values()):
-            arrays |= {f"part{number}.{name}": array for name, array in part.state_dict().items()}
+            arrays |= {f"part{number}.{name}": array for name, array in part.arrays().items()}
         return arrays
 
     def load_state_dict(self, arrays: Mapping[str, NDArray[Any]]) -> Self:
         super().load_state_dict(arrays)
         for number, key in enumerate(decode_json(arrays["keys"])):
-            prefix = f"part{number}."
-            own = {name.removeprefix(prefix): name for name in arrays if name.startswith(prefix)}
-            self.part(key).load_state_dict({short: arrays[name] for short, name in own.items()})
+            self.part(key).load_state_dict(Within(arrays, f"part{number}."))
         return self
 
     def leave_device(self) -> None:
@@ -101,20 +99,16 @@ class Together(Composite):
     def new_part(self, key: Tag) -> Probe:
         return self._templates[key].empty()
 
-    def start(self, source: Source) -> None:
-        for name in self._templates:
-            self.part(name)
-        super().start(source)
+    def named(self) -> dict[str, Probe]:
+        return {str(name): self.part(name) for name in self._templates}
+
+    def inner(self) -> Iterable[Probe]:
+        return self.named().values()
 
     def observe(self, state: Places, tokens: Tokens) -> None:
-        for part in self.parts.values():
+        for part in self.inner():
             part.observe(state, tokens)
 
-    @property
-    def first_state_not_finite(self) -> int | None:
-        """Known once the probe is closed."""
-        return self._not_finite.first_state
-
     def compute(self) -> pd.DataFrame:
-        tables = [self.part(name).compute().assign(probe=name) for name in self._templates]
+        tables = [part.compute().assign(probe=name) for name, part in self.named().items()]
         return pd.concat(tables, ignore_index=True)

@@ -148,8 +148,8 @@ class Context(_AcrossTexts, stackable=True):
         seed: int = 0,
     ) -> None:
         self._baseline = baseline
-        self._forms = ("", "_adjusted", "_z_scored") if baseline else ("",)
-        self.columns = (*(f"context{form}" for form in self._forms), "identity", "n_words")
+        forms = ("", "_adjusted", "_z_scored") if baseline else ("",)
+        self.columns = (*(f"context{form}" for form in forms), "identity", "n_words")
         fingerprint = fingerprint_of(baseline)
         super().__init__(min_texts=min_texts, max_words=max_words, seed=seed, baseline=fingerprint)
 
@@ -183,23 +183,26 @@ class Context(_AcrossTexts, stackable=True):
     @cpu_by_default()
     def summary(self, *, threshold: float = formulas.HALF_LIFE_THRESHOLD) -> pd.DataFrame:
         """For each token id: half-life, context dominance layer and the three phases."""
-        dominance = [f"context_dominance{form}" for form in self._forms]
-        names = ["token_id", "half_life", *dominance, *formulas.Phases._fields]
-        wide = self.by_token().pivot(index="token_id", columns="state").dropna()
-        # A state with no finite token has no column, and the others alone would mislead.
-        if wide.empty or len(wide["identity"].columns) < len(self.totals()):
-            return pd.DataFrame(columns=names)
-        states = torch.tensor([*wide["identity"].columns, formulas.NEVER])
-        identity, *contexts = (
-            torch.tensor(wide[name].to_numpy(float).T)
-            for name in ("identity", *(f"context{form}" for form in self._forms))
-        )
-        lowest_state, lowest, recovery = formulas.three_phases(contexts[0])
-        reached = [
-            formulas.half_life(identity, threshold),
-            *(formulas.context_dominance(context, identity) for context in contexts),
-            lowest_state,
-        ]
-        layers = [formulas.state_column(states[index]) for index in reached]
-        columns = [wide.index.to_numpy(), *layers, lowest.numpy(), recovery.numpy()]
-        return pd.DataFrame(dict(zip(names, columns, strict=True)))
+        return summarise_words(self.by_token(), len(self.totals()), threshold)
+
+
+def summarise_words(by_token: pd.DataFrame, n_states: int, threshold: float) -> pd.DataFrame:
+    """`Context.summary`, from its `by_token` table of so many states."""
+    forms = [name for name in by_token if name.startswith("context")]
+    dominance = [name.replace("context", "context_dominance") for name in forms]
+    names = ["token_id", "half_life", *dominance, *formulas.Phases._fields]
+    wide = by_token.pivot(index="token_id", columns="state").dropna()
+    # A state with no finite token has no column, and the others alone would mislead.
+    if wide.empty or len(wide["identity"].columns) < n_states:
+        return pd.DataFrame(columns=names)
+    states = torch.tensor([*wide["identity"].columns, formulas.NEVER])
+    identity, *contexts = (torch.tensor(wide[n].to_numpy(float).T) for n in ("identity", *forms))
+    lowest_state, lowest, recovery = formulas.three_phases(contexts[0])
+    reached = [
+        formulas.half_life(identity, threshold),
+        *(formulas.context_dominance(context, identity) for context in contexts),
+        lowest_state,
+    ]
+    layers = [formulas.state_column(states[index]) for index in reached]
+    columns = [wide.index.to_numpy(), *layers, lowest.numpy(), recovery.numpy()]
+    return pd.DataFrame(dict(zip(names, columns, strict=True)))

@@ -58,8 +58,9 @@ class ExplainableVariance(WordProbe, stackable=True):
         merge_sample(totals, theirs, "pool", slot.new_zeros(1))
 
     def summarise(self, state: Place, totals: Totals) -> Iterator[Row]:
-        samples = (sampled(totals, "occurrences", slot) for slot in range(self._max_words))
-        words = [sample for sample in samples if len(sample) >= self._least]
+        sizes = (totals["occurrences_keys"][:-1] != NO_KEY).sum(1)
+        slots = (sizes >= self._least).nonzero()[:, 0].tolist()
+        words = [sampled(totals, "occurrences", slot) for slot in slots]
         if not words:
             return
         pool = sampled(totals, "pool")

@@ -34,7 +34,7 @@ class HalfLife(Probe, stackable=True):
     "position" (from 0, 1, 2, 4, 8, ...); or "piece", which needs the `tokenizer`.
     """
 
-    working_bytes = 8
+    bytes_per_number = 8
     #: The identity of the step's tokens so far, and whether each counts.
     _step: transient[_Step] = transient(lambda _: {})
 

@@ -14,7 +14,7 @@ class Identity(Probe, stackable=True):
     """The mean and spread, over tokens, of the cosine between a state and the token's embedding."""
 
     columns = ("identity", "std", "n")
-    working_bytes = 8
+    bytes_per_number = 8
 
     def __init__(self) -> None:
         super().__init__()

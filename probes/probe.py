@@ -17,7 +17,7 @@ from lenstap.instrument.observer import Batch, Observer, Source, Tag
 from lenstap.instrument.watch.selection import can_compact
 from lenstap.probes import totals as ledger
 from lenstap.probes.not_finite import NotFinite
-from lenstap.probes.stacking import WORKING_BYTES, Place, Places, Stacker, in_order
+from lenstap.probes.stacking import Place, Places, Stacker, in_order, places_of
 from lenstap.probes.tokens import Tokens
 from lenstap.probes.totals import Arrays, Totals
 
@@ -54,10 +54,10 @@ class Probe(Observer):
     key_columns: tuple[str, ...] = ()
     #: Whether it also measures named sites, with a token's heads joined into one vector.
     takes_sites = False
-    #: How many states a GPU reduces together. By default, as many as fit in WORKING_BYTES.
-    states_at_once: int | None = None
-    #: The working memory that each number of a stack needs.
-    working_bytes: ClassVar[int] = 48
+    #: On a GPU, it reduces as many states together as fit in this. Larger ones would gain nothing.
+    working_bytes = 2**28
+    #: The working memory that each number of a state needs.
+    bytes_per_number: ClassVar[int] = 48
     #: Totals that the states of a stack have in common.
     _shared: ClassVar[tuple[str, ...]] = ()
     _stackable = False
@@ -105,7 +105,7 @@ class Probe(Observer):
         if can_compact(hidden.device) or not (self._in_step and self.takes_stacks):
             self._reduce([(state, hidden, batch)])
         elif len(hidden):
-            size = self.states_at_once or WORKING_BYTES // (self.working_bytes * hidden.numel())
+            size = self.working_bytes // (self.bytes_per_number * hidden.numel())
             self._reduce(self._stacker.add(state, hidden, batch, size))
 
     def update_site(self, site: str, hidden: Tensor, batch: Batch) -> None:
@@ -152,6 +152,17 @@ class Probe(Observer):
         whole._add(ranks.stream(pieces, sum(ledger.bytes_of(piece[2]) for piece in pieces)))
         return whole
 
+    def hand_to_first_rank(self) -> None:
+        """Add each rank's stream to the first's, and forget it here. Every rank must call this."""
+        pieces = list(self._pieces()) if ranks.rank() else []
+        sources = [source for source in ranks.gather(self._source) if source is not None]
+        if sources:
+            self._adopt(sources[0])
+        for piece in ranks.stream(pieces, sum(ledger.bytes_of(piece[2]) for piece in pieces)):
+            self._add([] if ranks.rank() else [piece])
+        if ranks.rank():
+            self.reset()
+
     def reset(self) -> None:
         """Forget the stream."""
         self._totals: dict[Places, Totals] = {}
@@ -165,6 +176,10 @@ class Probe(Observer):
 
     def state_dict(self) -> Arrays:
         """Numeric arrays, fit for `numpy.savez` or HDF5: restoring them runs no stored code."""
+        return {name: array.copy() for name, array in self.arrays().items()}
+
+    def arrays(self) -> Arrays:
+        """As `state_dict`, but no copy: the next step changes them."""
         source = self._source
         model = source and [source.name, source.n_layers, source.d_model, source.states]
         header = {"version": STATE_VERSION, "probe": self.describe(), "source": model}
@@ -200,7 +215,7 @@ class Probe(Observer):
         """Move the totals to the CPU. The probe can go on afterwards."""
         for places in list(self._totals):
             if isinstance(places, tuple):
-                self._unstack(places, "cpu")
+                self._unstack(places)
             else:
                 self._totals[places] = ledger.moved(self._totals[places], "cpu")
 
@@ -260,23 +275,24 @@ class Probe(Observer):
 
     def _held(self, places: Places, device: torch.device) -> Totals:
         """The totals of these places so far, on that device; empty if there are none."""
-        if isinstance(places, tuple) and places not in self._totals:
+        if places not in self._totals:
+            # The states are stacked otherwise from now on. Two sets of tables might not fit.
             for other in list(self._totals):
-                if isinstance(other, tuple) and set(other) & set(places):
-                    self._unstack(other, device)
+                if isinstance(other, tuple) and set(other) & set(places_of(places)):
+                    self._unstack(other)
         return ledger.moved(self._totals.get(places, {}), device)
 
     def _absorb(self, places: Places, new: Totals) -> None:
         held = self._held(places, next(iter(new.values())).device)
         self._totals[places] = self.combine(held, new) if held else new
 
-    def _unstack(self, states: tuple[int, ...], device: torch.device | str) -> None:
-        """Add a stack's totals to those of its single states."""
+    def _unstack(self, states: tuple[int, ...]) -> None:
+        """Add a stack's totals to those of its single states, on the CPU."""
         stacked = self._totals.pop(states)
         with torch.inference_mode():
             for row, state in enumerate(states):
                 own = {n: t if n in self._shared else t[row] for n, t in stacked.items()}
-                self._absorb(state, {n: t.to(device, copy=True) for n, t in own.items()})
+                self._absorb(state, {n: t.to("cpu", copy=True) for n, t in own.items()})
 
     def _pieces(self) -> Iterator[Piece]:
         return (((), place, totals) for place, totals in self.totals().items())

@@ -16,9 +16,6 @@ Place = int | str
 #: One place, or the states of a stack.
 Places = Place | tuple[int, ...]
 
-#: The memory that one probe may use to reduce a stack. Larger states gain nothing by stacking.
-WORKING_BYTES = 2**28
-
 
 def places_of(places: Places) -> tuple[Place, ...]:
     return places if isinstance(places, tuple) else (places,)

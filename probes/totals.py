@@ -1,7 +1,7 @@
 """A probe's totals: named tensors for each place, kept on the device that made them."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -30,7 +30,7 @@ def to_arrays(by_place: Mapping[Place, Totals]) -> Arrays:
     sites = [place for place in by_place if isinstance(place, str)]
     prefixes = _prefixes(sites)
     return ({"sites": encode_json(sites)} if sites else {}) | {
-        f"{prefixes.get(place, place)}.{name}": total.numpy().copy()
+        f"{prefixes.get(place, place)}.{name}": total.numpy()
         for place, totals in by_place.items()
         for name, total in totals.items()
     }
@@ -45,6 +45,23 @@ def from_arrays(arrays: Mapping[str, NDArray[Any]]) -> dict[Place, Totals]:
         if (place := int(prefix) if prefix.isdigit() else places.get(prefix)) is not None:
             by_place.setdefault(place, {})[name] = torch.tensor(arrays[key], device="cpu")
     return by_place
+
+
+class Within(Mapping[str, NDArray[Any]]):
+    """The arrays whose names have a prefix, without it. Each is read only when asked for."""
+
+    def __init__(self, arrays: Mapping[str, NDArray[Any]], prefix: str) -> None:
+        self._arrays, self._prefix = arrays, prefix
+        self._names = [name.removeprefix(prefix) for name in arrays if name.startswith(prefix)]
+
+    def __getitem__(self, name: str) -> NDArray[Any]:
+        return self._arrays[self._prefix + name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
 
 
 def encode_json(value: object) -> NDArray[np.uint8]:

@@ -1,5 +1,8 @@
 """`lenstap corpus`."""
 
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +12,7 @@ from click.core import ParameterSource
 from lenstap.cli import options
 from lenstap.cli.options import ModelChoice
 from lenstap.cli.output import Output
+from lenstap.cli.ranks import is_first_rank, join_ranks
 from lenstap.core.errors import InputError
 from lenstap.readers.corpus import read_corpus
 
@@ -30,6 +34,13 @@ _COUNT = click.IntRange(1)
     show_default=True,
     help="Tokens in one forward call.",
 )
+@options.columns
+@click.option(
+    "--memory-mb",
+    type=_COUNT,
+    metavar="N",
+    help="Memory for the probes. With less, the corpus is read more often.  [default: 2000]",
+)
 @options.threshold
 @options.bos
 @options.seed
@@ -39,6 +50,7 @@ def command(
     file: Path,
     models: tuple[ModelChoice, ...],
     column: str,
+    columns: dict[str, str] | None,
     skip_bad_rows: bool,
     out: Output,
     **settings: Any,
@@ -46,15 +58,16 @@ def command(
     """Measure anisotropy and drift over a whole corpus.
 
     FILE is text, JSON Lines, Parquet or CSV. It may also be a stored run, which needs no model.
+    After an interruption, the same command resumes. Under torchrun, the ranks share the work.
     """
     if file.is_dir() or file.suffix.lower() in (".h5", ".hdf5"):
         _over_run(file, out, settings)
         return
-    texts = read_corpus(file, column, skip_bad_rows=skip_bad_rows)
-    out.check()
+    texts = read_corpus(file, column, columns=columns, skip_bad_rows=skip_bad_rows)
+    out.check(ignore=options.HOW)
 
     from lenstap.instrument.model.loading import load_config
-    from lenstap.studies.corpus.probes import CorpusResult
+    from lenstap.studies.corpus.result import CorpusResult
     from lenstap.studies.corpus.study import corpus
 
     for model in models[1:]:  # A misspelt name should not wait for the models before it.
@@ -63,10 +76,9 @@ def command(
     for model in models:
         if results:
             out.keep(CorpusResult.join(results))
-        network, tokenizer = model.load()
-        results.append(
-            corpus(network, texts, tokenizer=tokenizer, progress=out.progress, **settings)
-        )
+        network, tokenizer = model.load(ranks=True)
+        with _resumable(out) as how:
+            results.append(corpus(network, texts, tokenizer=tokenizer, **how, **settings))
         del network
     out.finish(CorpusResult.join(results))
 
@@ -77,8 +89,25 @@ def _over_run(path: Path, out: Output, settings: dict[str, Any]) -> None:
     run = load(path)
     if click.get_current_context().get_parameter_source("model") is not ParameterSource.DEFAULT:
         raise InputError(f"{path} is a stored run of {run.model}, so it takes no --model")
-    out.check()
+    out.check(ignore=options.HOW)
 
     from lenstap.studies.corpus.study import corpus
 
-    out.finish(corpus(run, **settings))
+    join_ranks("cpu")
+    with _resumable(out) as how:
+        result = corpus(run, **how, **settings)
+    out.finish(result)
+
+
+@contextmanager
+def _resumable(out: Output) -> Iterator[dict[str, Any]]:
+    """The study's options for that. A refusal that cost no work leaves nothing in the way."""
+    existed, work = out.path.exists(), out.work_folder()
+    try:
+        yield {"checkpoint": work, "split_ranks": True, "progress": out.progress}
+    except InputError:
+        if is_first_rank() and not any(work.glob("*/states-*")):
+            shutil.rmtree(work.parent)
+            if not existed and not any(out.path.iterdir()):
+                out.path.rmdir()
+        raise

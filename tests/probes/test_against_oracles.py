@@ -136,8 +136,8 @@ def stacked(probe, data):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("lenstap.probes.probe.can_compact", lambda device: False)
         leave_open(probe, source, steps[:1]).compute()
-        for size, step in zip((4, 3, 2, 4), steps[1:], strict=True):
-            probe.states_at_once = size
+        for size, step in zip((4, 3, 1, 2), steps[1:], strict=True):
+            probe.working_bytes = size * probe.bytes_per_number * step[1][0].numel()
             leave_open(probe, source, [step])
     return probe
 

@@ -7,7 +7,8 @@ import torch
 
 import lenstap as lt
 from lenstap.instrument.model.unembedding import Unembedding
-from lenstap.studies.corpus.probes import Survey, corpus_probes
+from lenstap.probes.composite import Together
+from lenstap.studies.corpus.probes import Survey, by_state, half_lives
 from tests.models import random_tokens, tiny_model
 from tests.probes.streams import fed, grid_steps_of, leave_open, source_of, stream
 
@@ -30,10 +31,9 @@ def test_operations_beside_those_of_a_model_of_twelve_blocks(stand_in, tokenizer
     model = tiny_model(num_hidden_layers=12).cuda()
     bare = counted_step(stand_in, model)
     counted_step(stand_in, model, survey := Survey())
-    defaults = corpus_probes(survey, tokenizer, threshold=0.1, seed=0)
+    defaults = Together(by_state(survey.baseline(), True, 0) | half_lives(tokenizer, 0.1))
     for probe, most in ((lt.Identity(), 0.5), (defaults, 3)):
         count = counted_step(stand_in, model, probe)
-        print(bare.operations, count.operations - bare.operations)
         assert 0 < count.operations - bare.operations <= most * bare.operations
         assert count.waits == bare.waits
 

@@ -1,3 +1,6 @@
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,6 +10,7 @@ from click.testing import CliRunner
 import lenstap as lt
 from lenstap.cli.main import main
 from lenstap.instrument.text.encoding import tokenizer_for
+from lenstap.studies.corpus import tally
 from tests.models import LAYERS, save_tiny, shared_data, tiny_model
 
 WORDS = ("the", "light", "bank", "lead", "river", "zebra", "of", "day", ".")
@@ -155,3 +159,76 @@ def test_tokens_that_are_not_finite_at_any_state_are_named(tokenizer):
     with pytest.warns(lt.LenstapWarning, match="first at state 0"):
         result = lt.corpus(model, TEXTS, tokenizer=tokenizer)
     assert "State 0 of" in " ".join(result.caveats)
+
+
+def assert_same(result, wanted, **tolerance):
+    assert (list(result.tables), result.caveats) == (list(wanted.tables), wanted.caveats)
+    for name, table in wanted.tables.items():
+        pd.testing.assert_frame_equal(result.tables[name], table, obj=name, **tolerance)
+
+
+@contextmanager
+def counting_blocks(model, fail_at=None):
+    """The list gets the number of each block that runs."""
+    ran = []
+
+    def note(number):
+        ran.append(number)
+        if len(ran) == fail_at:
+            raise KeyboardInterrupt
+
+    with ExitStack() as stack:
+        for number, block in enumerate(model.transformer.h):
+            stack.enter_context(block.register_forward_hook(lambda *_, n=number: note(n)))
+        yield ran
+
+
+def test_a_small_budget_reads_the_corpus_more_often_and_changes_no_result(tokenizer):
+    model, options = tiny_model(), {"tokenizer": tokenizer, "length": 32, "batch_tokens": 256}
+    with counting_blocks(model) as once:
+        wanted = lt.corpus(model, TEXTS, **options)
+    with counting_blocks(model) as thrice:
+        assert_same(lt.corpus(model, TEXTS, memory_mb=5, **options), wanted, check_exact=True)
+    # Beside the survey: states 0 and 1 need one block, and the other two passes all three.
+    batches = once.count(0) // 2
+    assert (thrice.count(0), thrice.count(1)) == (4 * batches, 3 * batches)
+    with pytest.raises(lt.InputError, match="one state of width 32 needs 3 MB"):
+        lt.corpus(model, TEXTS, memory_mb=1, **options)
+
+
+@pytest.mark.cuda
+def test_a_gpu_stays_within_the_budget_and_gives_the_cpus_tables(tokenizer):
+    """A 7B model's 2,000 MB and width of 4,096, both scaled down by 128."""
+    model = tiny_model(num_hidden_layers=5, n_inner=8, n_head=1)
+    options = {"tokenizer": tokenizer, "length": 16, "concatenate": True, "max_tokens": 2048}
+    texts, budget = TEXTS * 10, 2000 / 128
+    wanted = lt.corpus(model, texts, **options)
+    model.cuda()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    result = lt.corpus(model, texts, memory_mb=budget, **options)
+    assert 0.5 < (torch.cuda.max_memory_allocated() - before) / (1e6 * budget) <= 1
+    assert_same(result, wanted, atol=1e-4)
+
+
+def test_an_interrupted_study_resumes_and_only_for_the_same_model(tokenizer, tmp_path, monkeypatch):
+    monkeypatch.setattr(tally, "SAVE_EVERY", 0)
+    monkeypatch.setattr(tally, "_WORK_PER_SAVE", 0)
+    model, options = tiny_model(), {"tokenizer": tokenizer, "batch_tokens": 160}
+    study = partial(lt.corpus, model, TEXTS, checkpoint=tmp_path, **options)
+    with counting_blocks(model) as whole:
+        wanted = lt.corpus(model, TEXTS, **options)
+    # In the middle of the last forward, when some of its states have been counted.
+    with counting_blocks(model, fail_at=len(whole) - 1), pytest.raises(KeyboardInterrupt):
+        study()
+    monkeypatch.undo()
+    with counting_blocks(model) as rest:
+        assert_same(study(), wanted, check_exact=True)
+    assert len(rest) == LAYERS < len(whole) / 2
+
+    (file,) = tmp_path.glob("*/states-*.npz")
+    file.write_bytes(file.read_bytes()[:-99])
+    with pytest.warns(lt.LenstapWarning, match="is read again"):
+        assert_same(study(), wanted, check_exact=True)
+    model.transformer.h[0].mlp.c_proj.weight.data[5] = 0
+    assert study().norms.norm[1] != wanted.norms.norm[1]

@@ -1,29 +1,29 @@
 """Anisotropy, contextuality and half-lives over a whole corpus, in one stream."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from tqdm.auto import tqdm
-from transformers import AutoTokenizer
-
+from lenstap.core import ranks
 from lenstap.core.errors import InputError, require_count
+from lenstap.core.result import digest
 from lenstap.instrument.model.anatomy import Anatomy
-from lenstap.instrument.model.provenance import make_manifest
-from lenstap.instrument.model.running import evaluating
+from lenstap.instrument.model.running import cpu_by_default
 from lenstap.instrument.store.run import Run
-from lenstap.instrument.text.encoding import tokenizer_for, uses_bos
-from lenstap.instrument.text.stream import TokenBatch, row_length, token_batches
-from lenstap.instrument.watch.watch import watch
 from lenstap.probes.formulas import HALF_LIFE_THRESHOLD
 from lenstap.readers.corpus import as_corpus
-from lenstap.studies.corpus.probes import CorpusResult, Survey, corpus_probes, corpus_result
+from lenstap.studies.corpus.probes import Passes, Survey, by_state, half_lives
+from lenstap.studies.corpus.result import CorpusResult, Readings, corpus_result
+from lenstap.studies.corpus.streams import Audience, Stored, Texts
+from lenstap.studies.corpus.tally import Tally, make_folder
 
-#: Z-scoring needs its statistics in advance, so this many tokens are read twice.
-BASELINE_TOKENS = 4096
-DEFAULT_LENGTH = 256
+# Raise this when saved totals come to mean something else: old ones are then left unread.
+_FORMAT = 1
 
 
+@cpu_by_default()
 def corpus(
     model: Any,
     texts: str | os.PathLike[str] | Iterable[str] | None = None,
@@ -36,6 +36,10 @@ def corpus(
     threshold: float = HALF_LIFE_THRESHOLD,
     bos: bool | None = None,
     seed: int = 0,
+    columns: Mapping[str, str] | None = None,
+    memory_mb: float | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    split_ranks: bool = False,
     progress: bool = False,
 ) -> CorpusResult:
     """Run the corpus probes over a file or a list of texts, or over a stored run.
@@ -48,74 +52,72 @@ def corpus(
         concatenate: Run the texts together and cut them into sequences of `length`.
         max_tokens: Read only the first tokens of the corpus.
         threshold: Identity below this marks a token's half-life.
+        columns: Another name for the table's text column, as in {"text": "body"}.
+        memory_mb: What the probes may take, 2,000 by default. With less than their tables need,
+            the corpus is read several times, for some states each. The results are the same.
+        checkpoint: A folder for the totals so far. The same call resumes from it.
+        split_ranks: Share the batches among torch.distributed's ranks, which must all call this.
     """
     require_count("seed", seed, least=0)
+    stream: Texts | Stored
     if isinstance(model, Run):
-        if concatenate or any(given is not None for given in (texts, length, max_tokens, bos)):
+        if concatenate or any(x is not None for x in (texts, length, max_tokens, bos, columns)):
             raise InputError(
                 "a stored run has its own tokens, so it takes no texts, length, concatenate, "
-                "max_tokens or bos"
+                "max_tokens, bos or columns"
             )
-        return _over_run(model, tokenizer or _local_tokenizer(model.model), threshold, seed)
-    if texts is None:
+        stream = Stored(model, tokenizer)
+    elif texts is None:
         raise InputError("give texts, as a path or a list, or a stored run in place of the model")
-    texts, anatomy = as_corpus(texts), Anatomy.of(model)
-    tokenizer = tokenizer_for(model, tokenizer)
-    length = row_length(anatomy, length, DEFAULT_LENGTH)
-    bos = uses_bos(tokenizer, bos)
-    settings: dict[str, Any] = {"length": length, "concatenate": concatenate, "bos": bos}
+    else:
+        batching = {
+            "concatenate": concatenate,
+            "max_tokens": max_tokens,
+            "batch_tokens": batch_tokens,
+        }
+        read = as_corpus(texts, columns=columns)
+        stream = Texts(Anatomy.of(model), read, tokenizer, length=length, bos=bos, **batching)
 
-    def batches(limit: int | None) -> Iterable[TokenBatch]:
-        return token_batches(
-            texts.with_blanks(), tokenizer, batch_tokens=batch_tokens, max_tokens=limit, **settings
-        )
-
-    whole, survey, n_surveyed = batches(max_tokens), Survey(), 0
-    with evaluating(model):
-        with watch(model, survey):
-            for batch in batches(min(BASELINE_TOKENS, max_tokens or BASELINE_TOKENS)):
-                batch.run(anatomy)
-                n_surveyed += batch.n_tokens
-        probes = corpus_probes(survey, tokenizer, threshold=threshold, seed=seed)
-        by_text = max_tokens is None and not concatenate
-        total, unit = (len(texts), " texts") if by_text else (max_tokens, " tokens")
-        bar = tqdm(total=total, unit=unit, desc="corpus", disable=not progress)
-        with bar, watch(model, probes):
-            for batch in whole:
-                batch.run(anatomy)
-                bar.update(batch.n_texts_read - bar.n if by_text else batch.n_tokens)
-
-    manifest = make_manifest(
-        anatomy, texts.digest, **settings, max_tokens=max_tokens, threshold=threshold, seed=seed
-    ) | {"batch_tokens": batch_tokens, "baseline_tokens": n_surveyed}
-    caveats = [f"{len(texts.skipped)} bad rows were skipped."] if texts.skipped else []
-    if anatomy.dtype.itemsize < 4:
-        caveats.append(f"The model ran in {manifest['dtype']}, which blurs cosines near 1.")
-    return corpus_result(probes, tokenizer, manifest, caveats)
+    passes = Passes(stream.states, stream.d_model, stream.slots, stream.tokenizer, memory_mb)
+    folder = None
+    if checkpoint is not None:
+        name = digest([_FORMAT, stream.identity(), float(threshold), int(seed)])[:24]
+        folder = make_folder(Path(checkpoint).expanduser() / name)
+    readings = _Study(stream, folder, split_ranks, progress).read(passes, threshold, seed)
+    manifest = stream.manifest(threshold=threshold, seed=seed)
+    caveats = list(stream.caveats())
+    return corpus_result(
+        readings, stream.tokenizer, manifest, stream.states, stream.n_tokens, caveats
+    )
 
 
-def _over_run(run: Run, tokenizer: Any, threshold: float, seed: int) -> CorpusResult:
-    if not len(run):
-        raise InputError(f"{run.path} holds no tokens")
-    survey = Survey()
-    run.feed(survey)
-    probes = corpus_probes(survey, tokenizer, threshold=threshold, seed=seed)
-    run.feed(probes)
-    about = {"model": run.model, "n_layers": run.n_layers, "run": run.path.name}
-    steps = run.steps.astype(int).to_numpy().tolist()
-    manifest = make_manifest(None, steps, **about, threshold=threshold, seed=seed)
-    caveats = []
-    if len(run.stored_states) < run.n_layers + 2:
-        caveats.append("The run holds only some states, so a half-life is the first among those.")
-    return corpus_result(probes, tokenizer, manifest, caveats)
+@dataclass(frozen=True)
+class _Study:
+    stream: Texts | Stored
+    folder: Path | None
+    split_ranks: bool
+    progress: bool
 
+    def read(self, passes: Passes, threshold: float, seed: int) -> Readings:
+        across_states = half_lives(self.stream.tokenizer, threshold)
+        survey = Survey()
+        survey.working_bytes = passes.working_bytes
+        (survey,) = self._show([(survey, self.stream.states)], "baseline", survey=True)
+        each_state = by_state(survey.baseline(), survey.has_embeddings, seed)
+        readings, count = Readings(), len(passes.groups)
+        audiences = passes.audiences(each_state, across_states if survey.has_embeddings else {})
+        for number in range(1, count + 1):
+            label = "corpus" if count == 1 else f"pass {number} of {count}"
+            # Nothing may name a pass's probes while the next pass fills its own.
+            readings.add(self._show(next(audiences), label, survey=False))
+        return readings
 
-def _local_tokenizer(name: str) -> Any:
-    """A name read from a stored run is no reason to go to the network."""
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(
-            name, local_files_only=True, trust_remote_code=False
-        )
-    except (OSError, ValueError):
-        return None
-    return tokenizer if tokenizer("a", add_special_tokens=False)["input_ids"] else None
+    def _show(self, audience: Audience, label: str, *, survey: bool) -> list[Any]:
+        """The probes, once they hold the whole stream."""
+        states = audience[0][1]
+        name = label if survey else f"states-{states[0]}-{states[-1]}"
+        file = None if self.folder is None else self.folder / f"{name}.npz"
+        tally = Tally([probe for probe, _ in audience], file, split_ranks=self.split_ranks)
+        bar = {"desc": label, "disable": not self.progress or ranks.rank() > 0}
+        self.stream.show(audience, tally, bar, survey=survey)
+        return tally.whole()

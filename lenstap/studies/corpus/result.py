@@ -1,0 +1,182 @@
+"""The tables of a corpus study."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Self, cast
+
+import pandas as pd
+
+from lenstap.core.errors import InputError
+from lenstap.core.result import Result
+from lenstap.instrument.text.encoding import spell
+from lenstap.probes.composite import Together
+from lenstap.probes.context import Context, summarise_words
+from lenstap.probes.splitting import WithoutSinks
+from lenstap.studies.corpus.probes import HALF_LIFE_BY
+
+_CONTEXTUALITY = ("self_similarity", "intra_sentence", "explainable_variance")
+_COMPARABLE = ("input_hash", "length", "concatenate", "max_tokens", "bos", "threshold")
+_FEW_TOKENS, _FEW_WORDS = 2000, 30
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class CorpusResult(Result):
+    """Each table starts with `model`. `depth` is the share of the blocks passed.
+
+    `sinks` is "included" or "excluded". The last four tables are None without embeddings.
+    """
+
+    kind = "corpus"
+    anisotropy: pd.DataFrame
+    rogue_dimensions: pd.DataFrame
+    norms: pd.DataFrame
+    #: Self-similarity, intra-sentence similarity and explainable variance, by `measure`.
+    contextuality: pd.DataFrame
+    identity: pd.DataFrame | None = None
+    #: Context, raw, adjusted and z-scored, without sinks.
+    context: pd.DataFrame | None = None
+    #: Half-life, context dominance layer and phases of each sampled word.
+    words: pd.DataFrame | None = None
+    #: The distribution for each `group` of each breakdown, which `by` names.
+    half_life: pd.DataFrame | None = None
+
+    @classmethod
+    def join(cls, results: Iterable[Self]) -> Self:
+        """Several models side by side."""
+        listed = list(results)
+        if not listed:
+            raise InputError("there are no results to join")
+        if len(listed) == 1:
+            return listed[0]
+        parts: dict[str, list[pd.DataFrame]] = {}
+        models: dict[str, Any] = {}
+        for result in listed:
+            names = {}
+            for name, about in result.manifest["models"].items():
+                names[name] = name if name not in models else f"{name} ({len(models) + 1})"
+                models[names[name]] = about
+            for name, table in result.tables.items():
+                parts.setdefault(name, []).append(table.assign(model=table["model"].map(names)))
+        tables: dict[str, Any] = {n: pd.concat(p, ignore_index=True) for n, p in parts.items()}
+        first = listed[0].manifest
+        shared = {k: v for k, v in first.items() if all(r.manifest.get(k) == v for r in listed)}
+        caveats = dict.fromkeys(caveat for result in listed for caveat in result.caveats)
+        if unlike := [key for key in _COMPARABLE if key in first and key not in shared]:
+            caveats[f"The models differ in {', '.join(unlike)}, so compare them with care."] = None
+        manifest = shared | {"model": ", ".join(models), "models": models}
+        return cls(**tables, manifest=manifest, caveats=tuple(caveats))
+
+
+class Readings:
+    """What each probe has measured, pass after pass."""
+
+    def __init__(self) -> None:
+        self._tables: dict[str, list[pd.DataFrame]] = {}
+
+    def add(self, finished: Iterable[Together]) -> None:
+        for name, probe in (item for probes in finished for item in probes.named().items()):
+            self._tables.setdefault(name, []).append(probe.compute())
+            if name == "context":
+                context = cast(Context, cast(WithoutSinks, probe).probe)
+                self._tables.setdefault("by_token", []).append(context.by_token())
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._tables
+
+    def __getitem__(self, name: str) -> pd.DataFrame:
+        tables = self._tables[name]
+        return pd.concat([table for table in tables if len(table)] or tables, ignore_index=True)
+
+
+def corpus_result(
+    readings: Readings,
+    tokenizer: Any,
+    manifest: dict[str, Any],
+    states: Sequence[int],
+    n_tokens: int,
+    caveats: list[str],
+) -> CorpusResult:
+    tables = _tables(readings, tokenizer, len(states), manifest["threshold"])
+    caveats = [*caveats, *_caveats(tables, manifest["model"], tokenizer, states, n_tokens)]
+    own = ("n_layers", "revision", "dtype", "bos", "length")
+    about = {key: manifest[key] for key in own if key in manifest}
+    about["n_tokens"] = int(tables["norms"]["n"].max())
+    labelled: dict[str, Any] = {name: _labelled(t, manifest) for name, t in tables.items()}
+    manifest = manifest | {"models": {manifest["model"]: about}}
+    return CorpusResult(**labelled, manifest=manifest, caveats=tuple(caveats))
+
+
+def _tables(
+    readings: Readings, tokenizer: Any, n_states: int, threshold: float
+) -> dict[str, pd.DataFrame]:
+    tables = {
+        "anisotropy": readings["anisotropy"],
+        "rogue_dimensions": _both_ways(readings, "rogue_dimensions"),
+        "norms": readings["norms"],
+        "contextuality": pd.concat([_contextuality(readings, name) for name in _CONTEXTUALITY]),
+    }
+    if "identity" not in readings:
+        return tables
+    words = summarise_words(readings["by_token"], n_states, threshold)
+    if tokenizer is not None:
+        words.insert(1, "token", spell(tokenizer, words["token_id"].tolist()))
+    return tables | {
+        "identity": _both_ways(readings, "identity"),
+        "context": readings["context"],
+        "words": words,
+        "half_life": pd.concat(_half_lives(readings)),
+    }
+
+
+def _caveats(
+    tables: dict[str, pd.DataFrame],
+    model: str,
+    tokenizer: Any,
+    states: Sequence[int],
+    n_tokens: int,
+) -> Iterator[str]:
+    if "identity" not in tables:
+        yield f"{model} gave no embeddings of its states' width, so identity is left out."
+    if tokenizer is None:
+        yield f"No tokenizer was at hand for {model}, so word pieces are left out."
+    counted = tables["norms"].set_index("state")["n"]
+    if broken := [state for state in states if counted.get(state, 0) < n_tokens]:
+        yield (
+            f"State {broken[0]} of {model} holds NaN or infinity. Such tokens are left out of that "
+            "state and of the half-lives. If the model ran in half precision, use float32."
+        )
+    if counted.max() < _FEW_TOKENS:
+        yield f"The corpus has only {counted.max():,} tokens, so every figure is rough."
+    n_words = tables["contextuality"].query("measure == 'self_similarity'")["n"]
+    if n_words.empty or n_words.min() < _FEW_WORDS:
+        yield f"Fewer than {_FEW_WORDS} sampled words occur in five or more sequences."
+
+
+def _both_ways(readings: Readings, name: str) -> pd.DataFrame:
+    parts = {"included": name, "excluded": f"{name}_without_sinks"}
+    return pd.concat(readings[key].assign(sinks=sinks) for sinks, key in parts.items())
+
+
+def _contextuality(readings: Readings, name: str) -> pd.DataFrame:
+    names = {name: "value", "n_words": "n", "n_sequences": "n"}
+    table = _both_ways(readings, name).rename(columns=names).assign(measure=name)
+    columns = ["state", "site", "measure", "sinks", "value", "minus_baseline", "n"]
+    return table[columns].astype({"state": int, "value": float, "minus_baseline": float, "n": int})
+
+
+def _half_lives(readings: Readings) -> Iterable[pd.DataFrame]:
+    for by in HALF_LIFE_BY:
+        if f"half_life_{by}" in readings:
+            table = readings[f"half_life_{by}"]
+            group = "all" if by == "all" else table[by].astype(str)
+            yield table.assign(by=by, group=group)[["by", "group", "state", "site", "share", "n"]]
+
+
+def _labelled(table: pd.DataFrame, manifest: dict[str, Any]) -> pd.DataFrame:
+    table = table.reset_index(drop=True)
+    if "state" in table:
+        n_layers = manifest["n_layers"]
+        depth = table["state"].astype(float).clip(upper=n_layers) / n_layers
+        table.insert(list(table).index("site") + 1, "depth", depth)
+    table.insert(0, "model", manifest["model"])
+    return table
