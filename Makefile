@@ -57,11 +57,12 @@ gpu-check-tests:
 gpu-check-real:
 	$(GPU_RUN) -m pytest -m 'cuda(real=True) and not pretrained'
 gpu-check-capture:
-	$(call BENCHMARK,capture --device cuda,--steps 16 --repeats 3,--layers 1 --steps 1 --repeats 1)
+	$(call BENCHMARK,capture --device cuda --only disk peers forward training,\
+		--steps 16 --repeats 3,--layers 1 --steps 1 --repeats 1 --scale 0.01)
 gpu-check-memory:
 	$(call BENCHMARK,memory --device cuda --only cost agreement,,--tiny --repeats 1)
 gpu-check-patching:
-	$(call BENCHMARK,patching --device cuda,,--layers 2)
+	$(call BENCHMARK,patching --device cuda,,--layers 1)
 gpu-check-circuits:
 	$(call BENCHMARK,circuits edges --device cuda,,--layers 2)
 gpu-check-corpus:

@@ -89,10 +89,10 @@ def test_backward_has_its_own_thread_and_crosses_devices():
 
 @pytest.mark.cuda
 def test_tf32_and_autocast_follow_cudas_switches():
-    x, identity = ones(64, 64) + 2**-12, torch.eye(64, device="cuda")
+    x, identity = ones(256, 256) + 2**-12, torch.eye(256, device="cuda")
     assert torch.equal(x @ identity, x)
     with tf32():
-        assert torch.equal(x @ identity, ones(64, 64))
+        assert torch.equal(x @ identity, ones(256, 256))
         assert torch.equal(x.cpu() @ identity.cpu(), x.cpu())
     with torch.autocast("cuda", torch.bfloat16):
         assert ((x @ x).dtype, (x.cpu() @ x.cpu()).dtype) == (torch.bfloat16, torch.float32)

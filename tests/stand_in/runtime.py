@@ -4,7 +4,8 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, nullcontext
-from functools import wraps
+from functools import partial, wraps
+from multiprocessing.process import BaseProcess
 from types import SimpleNamespace
 
 import pytest
@@ -37,6 +38,7 @@ def installed():
         patch.setattr(torch, "Generator", _Generator)
         _patch_tensors(patch)
         _patch_threads(patch, calls, operators)
+        _patch_processes(patch)
         _patch_backward(patch, machine, calls, engine)
         machine.is_installed = machine.thread.is_loop = True
         try:
@@ -226,6 +228,23 @@ def _patch_threads(patch, calls, operators):
             bootstrap(thread)
 
     patch.setattr(threading.Thread, "_bootstrap_inner", run)
+
+
+def _patch_processes(patch):
+    """A child of `multiprocessing` gets devices of its own."""
+    start = BaseProcess.start
+
+    def start_installed(process):
+        if process._target is not None:
+            process._target = partial(_run_installed, process._target)
+        start(process)
+
+    patch.setattr(BaseProcess, "start", start_installed)
+
+
+def _run_installed(target, /, *args, **kwargs):
+    with installed():
+        target(*args, **kwargs)
 
 
 def _patch_backward(patch, machine, calls, engine):
