@@ -9,6 +9,7 @@ import sys
 import traceback
 import weakref
 from collections.abc import Iterator
+from contextlib import contextmanager
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -170,3 +171,19 @@ def attention_implementation(config: Any) -> str | None:
 def records_outputs(hook: object) -> bool:
     """Whether this is one of the hooks that transformers leaves after `output_hidden_states`."""
     return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
+
+
+@contextmanager
+def leaving_no_output_hooks(model: nn.Module) -> Iterator[None]:
+    """Asked for hidden states, transformers hooks a model for good, and it no longer pickles."""
+    flag = "_output_capturing_hooks_installed"
+    before = [(m, set(m._forward_hooks), vars(m).get(flag)) for m in model.modules()]
+    try:
+        yield
+    finally:
+        for module, keys, was_hooked in before:
+            for key, hook in list(module._forward_hooks.items()):
+                if key not in keys and records_outputs(hook):
+                    del module._forward_hooks[key]
+            if not was_hooked:
+                vars(module).pop(flag, None)

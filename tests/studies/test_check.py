@@ -1,5 +1,7 @@
 """Each self-check must be able to fail, so each gets a planted fault."""
 
+from functools import partial
+
 import pandas as pd
 import pytest
 import torch
@@ -9,7 +11,17 @@ from click.testing import CliRunner
 import lenstap as lt
 from lenstap.cli.main import main
 from lenstap.instrument.model.loading import load_config
-from tests.models import FAMILIES, count_hooks, save_tiny, tiny_bridge, tiny_model
+from tests.models import (
+    ENCODERS,
+    FAMILIES,
+    HEADS,
+    WIDTH,
+    count_hooks,
+    save_tiny,
+    tiny_adapted,
+    tiny_bridge,
+    tiny_model,
+)
 
 
 def troubles(model):
@@ -39,7 +51,52 @@ def test_a_bridge(tmp_path):
 
 
 def test_a_recurrent_model_is_right_but_limited():
-    assert troubles(tiny_model("mamba")) == {"sublayers": "limited", "fast_replay": "limited"}
+    assert troubles(tiny_model("mamba")) == dict.fromkeys(
+        ("sublayers", "inner_sites", "fast_replay"), "limited"
+    )
+
+
+@pytest.mark.parametrize(
+    ("make", "limits"),
+    [
+        *((partial(tiny_model, family), ["fast_replay"]) for family in ENCODERS),
+        (partial(tiny_model, "bert", head="ForSequenceClassification"), ["fast_replay"]),
+        (partial(tiny_model, "llama", head="ForSequenceClassification", num_labels=1), []),
+        (partial(tiny_model, "llama", head=""), ["logits", "fast_replay"]),
+        (tiny_adapted, ["inner_sites", "fast_replay"]),
+    ],
+)
+def test_other_kinds_of_model_are_right(make, limits):
+    assert troubles(make()) == dict.fromkeys(limits, "limited")
+
+
+def test_a_map_that_skips_a_block():
+    gpt = tiny_adapted().module
+    mine = lt.adapt(gpt, blocks=gpt.stack[::2], embedding=gpt.table, final_norm=gpt.norm)
+    assert troubles(mine)["states"] == "failed"
+
+
+@pytest.mark.parametrize("order", ["kqv", "qvk", "heads"])
+def test_a_projection_that_is_laid_out_otherwise(order):
+    """The model computes the same, but its columns are not where the table of sites says."""
+    model = tiny_model()
+    for block in model.transformer.h:
+        columns = torch.arange(3 * WIDTH).view(3, HEADS, -1)
+        moved = columns.flip(1) if order == "heads" else columns[["qkv".index(c) for c in order]]
+        projection, moved = block.attn.c_attn, moved.flatten()
+        projection.weight.data, projection.bias.data = (
+            projection.weight[:, moved],
+            projection.bias[moved],
+        )
+        projection.register_forward_hook(lambda _, __, out, back=moved.argsort(): out[..., back])
+    assert troubles(model)["inner_sites"] == "failed"
+
+
+def test_an_encoder_that_ignores_its_mask():
+    model = tiny_model("bert")
+    for block in model.bert.encoder.layer:
+        block.register_forward_pre_hook(lambda _, args: (args[0], None, *args[2:]))
+    assert troubles(model)["padding"] == "failed"
 
 
 def test_a_model_that_reads_to_its_right():

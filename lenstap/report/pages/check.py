@@ -21,6 +21,8 @@ def page(tables: Mapping[str, pd.DataFrame], manifest: Mapping[str, Any]) -> Pag
         f"{headline} {len(checks) - len(troubles)} of {len(checks)} checks pass without limits.",
         *(f"{row.check} ({row.status}): {row.detail}" for row in troubles.itertuples()),
     ]
+    if sites := manifest.get("sites"):
+        findings.append(f"Every block has the sites {', '.join(sites)}.")
     note = (
         f"error is the largest relative difference; up to {manifest['tolerance']:.2g} passes. "
         "A limited check gives right results, but something is slower or not on offer."

@@ -1,23 +1,20 @@
 """Checks on what lenstap changes in a model."""
 
-from typing import Any
-
 import torch
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
 from torch import Tensor
+from transformers import PreTrainedTokenizerFast
 
-from lenstap.core.errors import InputError
-from lenstap.instrument.hooks.taps import Taps
-from lenstap.instrument.model.sites import block_site, find_site
+from lenstap.instrument.model.running import read_position
 from lenstap.interventions.patch import patch
 from lenstap.interventions.sweeps.sweep import sweep
-from lenstap.studies.check.trial import SLOTS, Outcome, Trial, difference, logit_difference
-
-_PARTS = ("attn_out", "mlp_out", "head")
+from lenstap.studies.check.trial import SLOTS, Outcome, Trial
 
 
 def self_patch(trial: Trial) -> Outcome:
     errors = [
-        logit_difference(_patched(trial, state, trial.state(state)), trial.plain.output.logits)
+        trial.output_error(_patched(trial, state, trial.state(state)), trial.expected)
         for state in {0, trial.anatomy.n_layers // 2, *_last_two(trial)}
     ]
     return trial.judge(
@@ -32,7 +29,7 @@ def full_patch(trial: Trial) -> Outcome:
 
     def error(state: int) -> float:
         patched = _patched(trial, state, trial.state(state).flip(0))
-        return logit_difference(patched, trial.plain.output.logits.flip(0))
+        return trial.output_error(patched, trial.expected.flip(0))
 
     outcome = trial.judge(
         max(map(error, _last_two(trial))),
@@ -48,64 +45,46 @@ def full_patch(trial: Trial) -> Outcome:
     return outcome
 
 
-def sublayers(trial: Trial) -> Outcome:
-    """Sweeps over parts of a block need their sites, and attribution needs them to add up."""
-    anatomy, layers = trial.anatomy, range(trial.anatomy.n_layers)
-    lacking = [kind for kind in _PARTS if not all(_has(trial, kind, layer) for layer in layers)]
-    if lacking:
-        return Outcome("limited", f"Some blocks have no site for {', '.join(lacking)}.")
-    seen: dict[str, Tensor] = {}
-
-    def keep(tensor: Tensor, hook: Any) -> None:
-        seen[hook.name] = tensor.clone()
-
-    names = [block_site(kind, layer) for kind in _PARTS for layer in layers]
-    with Taps(anatomy, names) as taps:
-        for point in taps.hook_dict.values():
-            point.add_hook(keep)
-        trial.logits(trial.tokens)
-    if unused := [name for name in names if name not in seen]:
-        return Outcome("limited", f"The forward does not pass through {unused[0]}.")
-    errors = []
-    for layer in layers:
-        before, after = trial.state(layer), trial.state(layer + 1)
-        written = [seen[block_site(kind, layer)].to(after) for kind in ("attn_out", "mlp_out")]
-        errors.append(difference(before.to(after) + written[0] + written[1], after))
-    if max(errors) > trial.tolerance:
-        detail = "Attention and MLP outputs are there, but the block scales or normalises them."
-        return Outcome("limited", detail, max(errors))
-    return Outcome(
-        "passed", "Attention and MLP outputs add up to each block's change.", max(errors)
-    )
-
-
 def fast_replay(trial: Trial) -> Outcome:
     """A sweep, against one patched forward for each of its cells."""
-    clean, corrupt = trial.tokens[:1], trial.tokens[1:]
-    layer, right, wrong = trial.anatomy.n_layers // 2, int(clean[0, 0]), int(corrupt[0, 0])
+    anatomy = trial.anatomy
+    if anatomy.predicts is None:
+        return Outcome("limited", "Without a head there are no logits to sweep.")
+    layer, donor = anatomy.n_layers // 2, trial.state(anatomy.n_layers // 2)[0]
+    clean, corrupt = trial.tokens[0].tolist(), trial.tokens[1].tolist()
+    masked = anatomy.predicts == "mask"
+    if masked:
+        corrupt[SLOTS // 2] = clean[SLOTS // 2]
+    with patch(anatomy, layer, donor, position=torch.arange(SLOTS)):
+        logits = trial.outputs(trial.tokens.new_tensor([corrupt] * SLOTS)).float().cpu()
+    if logits.ndim == 3:
+        logits = logits[:, read_position(anatomy, corrupt, clean[SLOTS // 2]) - SLOTS]
+    # A difference of two logits, or a reward model's only one.
+    weights = torch.zeros(logits.shape[1])
+    weights[corrupt[0] % len(weights)], weights[clean[0] % len(weights)] = -1, 1
     result = sweep(
-        trial.anatomy.model,
-        clean.tolist(),
-        corrupt.tolist(),
-        answers=[(right, wrong)],
+        anatomy,
+        [clean],
+        [corrupt],
+        metric=lambda scores, _: scores @ weights.to(scores.device),
         layers=[layer],
+        tokenizer=_naming_mask(clean[SLOTS // 2], anatomy.vocab_size) if masked else None,
         details=True,
     )
-    positions, donor = torch.arange(SLOTS), trial.state(layer)[0]
-    with patch(trial.anatomy.model, layer, donor, position=positions):
-        logits = trial.logits(corrupt.expand(SLOTS, -1))[:, -1].float().cpu()
     swept = torch.tensor(result.patching.sort_values("position").patched.to_numpy(copy=True))
     # Our oracle's logits are rounded to the model's dtype, and the sweep's are not.
     rounding = 4 * torch.finfo(trial.anatomy.dtype).eps * logits.abs().max()
-    gap = (swept - (logits[:, right] - logits[:, wrong])).abs().max()
-    error = float((gap - rounding).clamp(min=0) / logits.std(-1).mean())
+    gap = (swept - logits @ weights).abs().max()
+    spread = logits.std(-1).mean() if len(weights) > 64 else logits.abs().max()
+    error = float((gap - rounding).clamp(min=0) / spread)
     outcome = trial.judge(
         error,
         "Sweeps replay only what a patch can change, and equal ordinary patched forwards.",
         "A sweep differs from ordinary patched forwards.",
     )
     if outcome.status == "passed" and result.manifest["engine"] != "replay":
-        reason = result.caveats[0].partition("same results: ")[2] or result.caveats[0]
+        reasons = [caveat.partition("same results: ")[2] for caveat in result.caveats]
+        reason = next(filter(None, reasons), "they run an ordinary forward for each cell.")
         return Outcome("limited", f"Sweeps are right, but not fast: {reason}", error)
     return outcome
 
@@ -115,13 +94,11 @@ def _last_two(trial: Trial) -> tuple[int, int]:
 
 
 def _patched(trial: Trial, state: int, value: Tensor) -> Tensor:
-    with patch(trial.anatomy.model, state, value):
-        return trial.logits(trial.tokens)
+    with patch(trial.anatomy, state, value):
+        return trial.outputs()
 
 
-def _has(trial: Trial, kind: str, layer: int) -> bool:
-    try:
-        find_site(trial.anatomy, block_site(kind, layer))
-    except InputError:
-        return False
-    return True
+def _naming_mask(token_id: int, size: int) -> PreTrainedTokenizerFast:
+    """A tokenizer that spells each id as its number, and takes this one for the mask."""
+    numbers = Tokenizer(WordLevel({str(number): number for number in range(size)}, "0"))
+    return PreTrainedTokenizerFast(tokenizer_object=numbers, mask_token=str(token_id))

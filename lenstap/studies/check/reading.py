@@ -4,7 +4,11 @@ import math
 
 import torch
 
-from lenstap.studies.check.trial import SLOTS, Outcome, Seen, Trial, difference
+from lenstap.core.errors import InputError
+from lenstap.instrument.model.rounding import relative_error
+from lenstap.instrument.model.sites import block_site
+from lenstap.instrument.model.unembedding import Unembedding
+from lenstap.studies.check.trial import SLOTS, Outcome, Seen, Trial
 
 _PADS = 3
 # A causal effect of interest is about a tenth of a logit.
@@ -15,17 +19,23 @@ def states(trial: Trial) -> Outcome:
     anatomy, plain, last = trial.anatomy, trial.plain, trial.anatomy.n_layers
     if not all(hidden.isfinite().all() for hidden in plain.states.values()):
         return Outcome("failed", "Some states are infinite or NaN. Try float32.")
-    unwatched = trial.logits(trial.tokens)
-    if difference(plain.output.logits, unwatched) > trial.tolerance:
+    if relative_error(trial.outputs(), trial.expected) > trial.tolerance:
         return Outcome("failed", "Two forwards of the same tokens give different logits.")
     norm = anatomy.final_norm or torch.nn.Identity()
     leaving = trial.state(last).to(trial.state(last + 1))
-    errors = [difference(norm(leaving), trial.state(last + 1))]
+    errors = [relative_error(norm(leaving), trial.state(last + 1))]
+    if anatomy.adapted:
+        entering = [trial.sites[block_site("resid_pre", layer)] for layer in range(last)]
+        return trial.judge(
+            max(*errors, *(relative_error(h, trial.state(n)) for n, h in enumerate(entering))),
+            f"All {last + 2} states arrive, and each block reads what the one before it gave.",
+            "The stream changes between the blocks that were listed, or before the final norm.",
+        )
     # transformers leaves out state L or, for recurrent models, state 0.
     own = getattr(plain.output, "hidden_states", None) or ()
     numberings = ([*range(last), last + 1], range(1, last + 2), range(last + 2))
     matches = [
-        max(difference(trial.state(state), h) for state, h in zip(numbers, own, strict=True))
+        max(relative_error(trial.state(state), h) for state, h in zip(numbers, own, strict=True))
         for numbers in numberings
         if len(numbers) == len(own)
     ]
@@ -44,24 +54,25 @@ def padding(trial: Trial) -> Outcome:
     tokens, kept = trial.tokens, SLOTS - _PADS
     mask = torch.ones_like(tokens)
     mask[0, kept:] = 0
-    left = trial.watched(tokens, attention_mask=mask.flip(1))
-    position = (
-        left.batch.position if left.batch.keep is None else left.batch.position[left.batch.keep]
-    )
-    if position.tolist() != [*range(kept), *range(SLOTS)]:
-        return Outcome(
-            "failed", "The model drops its attention mask, so padding is counted as tokens."
-        )
-    padded = trial.watched(tokens, attention_mask=mask)
-    alone = trial.watched(tokens[:1, :kept])
-    # Without a mask, so that a model which reads to its right shows it.
-    beside_others = trial.watched(torch.where(mask == 1, tokens, tokens.flip(0)))
+    # A hand-written causal model is given no mask, since it cannot see the padding on its right.
+    if not (trial.anatomy.adapted and trial.anatomy.causal):
+        left = trial.watched(tokens, mask.flip(1)).batch
+        position = left.position if left.keep is None else left.position[left.keep]
+        if position.tolist() != [*range(kept), *range(SLOTS)]:
+            detail = "The model drops its attention mask, so padding is counted as tokens."
+            return Outcome("failed", detail)
+    padded, alone = trial.watched(tokens, mask), trial.watched(tokens[:1, :kept])
+    others = torch.where(mask == 1, tokens, tokens.flip(0))
+    # Without a mask, so that a causal model which reads to its right shows it.
+    hidden, like = (None, trial.plain) if trial.anatomy.causal else (mask, padded)
 
     def error(one: Seen, other: Seen) -> float:
-        return max(difference(one.states[s][:kept], other.states[s][:kept]) for s in one.states)
+        return max(relative_error(one.states[s][:kept], other.states[s][:kept]) for s in one.states)
 
-    leak, reshaped = error(beside_others, trial.plain), error(padded, alone)
-    if leak <= trial.tolerance < reshaped and trial.anatomy.dtype.itemsize < 4:
+    leak, reshaped = error(trial.watched(others, hidden), like), error(padded, alone)
+    if leak <= trial.tolerance < reshaped and (
+        trial.anatomy.dtype.itemsize < 4 or trial.anatomy.depends_on_batch
+    ):
         detail = f"Rounding moves a text's states by {reshaped:.1%} with the shape of its batch."
         return Outcome("limited", detail, reshaped)
     return trial.judge(
@@ -71,14 +82,22 @@ def padding(trial: Trial) -> Outcome:
     )
 
 
+def logits(trial: Trial) -> Outcome:
+    try:
+        Unembedding.of(trial.anatomy)
+    except InputError as error:
+        return Outcome("limited", f"There is no lens, and no next tokens: {error}.")
+    return Outcome("passed", "The head turns the final state into the model's own logits.")
+
+
 def precision(trial: Trial) -> Outcome:
-    dtype, largest = trial.anatomy.dtype, float(trial.plain.output.logits.abs().max())
+    dtype, largest = trial.anatomy.dtype, float(trial.expected.abs().max())
 
     def step(kind: torch.dtype) -> float:
         return math.ldexp(torch.finfo(kind).eps, math.frexp(largest)[1] - 1)
 
     name = str(dtype).removeprefix("torch.")
-    detail = f"Logits reach {largest:.3g}, which {name} rounds to steps of {step(dtype):.2g}"
+    detail = f"{'Logits' if trial.anatomy.predicts else 'Outputs'} reach {largest:.3g}, which {name} rounds to steps of {step(dtype):.2g}"
     if step(dtype) > _COARSE_STEP:
         return Outcome("limited", f"{detail}: small effects are lost. Use float32 for analysis.")
     if dtype.itemsize >= 4:

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
 import pandas as pd
@@ -11,10 +12,11 @@ from tqdm.auto import tqdm
 
 from lenstap.core.errors import LenstapError, LenstapWarning, first_line, require_count
 from lenstap.core.result import Result
+from lenstap.instrument.model import rounding
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.provenance import make_manifest
-from lenstap.instrument.model.running import evaluating
-from lenstap.studies.check import patching, reading
+from lenstap.instrument.model.running import cpu_by_default, evaluating
+from lenstap.studies.check import patching, reading, sites
 from lenstap.studies.check.trial import ROWS, SLOTS, Outcome, Trial
 
 _CHECKS: tuple[Callable[[Trial], Outcome], ...] = (
@@ -22,12 +24,14 @@ _CHECKS: tuple[Callable[[Trial], Outcome], ...] = (
     reading.padding,
     patching.self_patch,
     patching.full_patch,
-    patching.sublayers,
+    sites.sublayers,
+    sites.inner_sites,
+    reading.logits,
     patching.fast_replay,
     reading.precision,
 )
 _TO_CAPTURE = ("states", "padding")
-_TO_PATCH = (*_TO_CAPTURE, "self_patch", "full_patch", "fast_replay")
+_TO_PATCH = (*_TO_CAPTURE, "self_patch", "full_patch", "sublayers", "inner_sites", "fast_replay")
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -45,7 +49,8 @@ class CheckResult(Result):
         return bool(self.manifest["can_patch"])
 
 
-def check(model: nn.Module, *, seed: int = 0, progress: bool = False) -> CheckResult:
+@cpu_by_default()
+def check(model: nn.Module | Anatomy, *, seed: int = 0, progress: bool = False) -> CheckResult:
     """Say what lenstap can do on this model, by trying it on a few random tokens.
 
         lt.check(model).checks
@@ -55,12 +60,16 @@ def check(model: nn.Module, *, seed: int = 0, progress: bool = False) -> CheckRe
     require_count("seed", seed, least=0)
     trial = Trial(Anatomy.of(model), seed)
     # The table says all that the warnings would.
-    with evaluating(trial.anatomy.model), warnings.catch_warnings():
+    with evaluating(trial.anatomy), warnings.catch_warnings():
         warnings.simplefilter("ignore", LenstapWarning)
         outcomes = {
             each.__name__: _attempt(each, trial)
             for each in tqdm(_CHECKS, desc="checks", disable=not progress, leave=False)
         }
+        tolerance, present = rounding.tolerance(trial.anatomy), []
+        with suppress(Exception):  # The table says why the model does not run.
+            tolerance = trial.tolerance
+            present = sites.everywhere(trial)
     failed = {name for name, outcome in outcomes.items() if outcome.status == "failed"}
     table = pd.DataFrame([{"check": name, **o._asdict()} for name, o in outcomes.items()])
     return CheckResult(
@@ -71,7 +80,8 @@ def check(model: nn.Module, *, seed: int = 0, progress: bool = False) -> CheckRe
             architecture=type(trial.anatomy.model).__name__,
             can_capture=failed.isdisjoint(_TO_CAPTURE),
             can_patch=failed.isdisjoint(_TO_PATCH),
-            tolerance=trial.tolerance,
+            tolerance=tolerance,
+            sites=present,
             seed=seed,
         ),
         caveats=(
