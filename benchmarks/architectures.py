@@ -1,23 +1,24 @@
-"""Run `lt.check` on a tiny random model of every causal architecture that TransformerLens knows.
+"""Run `lt.check` on a tiny random model of every architecture, and group those that fare alike.
 
 python -m benchmarks.architectures [MODEL_TYPE ...] > table.md
 """
 
 import argparse
+import sys
 import warnings
-from collections import Counter
 
 import torch
 import transformers
 
 import lenstap as lt
 from benchmarks.tiny_architectures import tiny_model
-from lenstap.instrument.model.architectures import architecture_of, causal_architectures
+from lenstap.instrument.model.architectures import ENCODERS, architecture_of, causal_architectures
+from lenstap.instrument.model.sites import BLOCK_SITES
 
-COLUMNS = ("Model type", "Capture", "Patch", "Fast replay", "Sublayers", "Limit or reason")
+WORKS = "Can be captured and patched."
 
 
-def row(model_type: str, device: str) -> tuple[str, ...]:
+def traits(model_type: str, device: str) -> list[str]:
     try:
         architecture_of(transformers.AutoConfig.for_model(model_type))
         model = tiny_model(model_type).to(device)
@@ -25,16 +26,18 @@ def row(model_type: str, device: str) -> tuple[str, ...]:
             model(torch.arange(100, 108, device=device)[None], use_cache=False)
         result = lt.check(model)
     except lt.InputError as error:
-        return (*["no"] * 4, f"Refused: {error}.")
+        return [f"Refused: {error}."]
     except Exception as error:
-        return (*["not tried"] * 4, f"No tiny model runs: {str(error).strip()[:200]!r}")
-    checks = result.checks.set_index("check")
-    able = (result.can_capture, result.can_patch)
-    extras = (
-        result.can_patch and checks.status[c] == "passed" for c in ("fast_replay", "sublayers")
-    )
-    failed, limited = (checks.detail[checks.status == s].tolist() for s in ("failed", "limited"))
-    return (*("yes" if can else "no" for can in (*able, *extras)), " ".join(failed[:1] or limited))
+        return [f"No tiny model runs: {str(error).strip()[:200]!r}"]
+    checks = result.checks
+    if not result.can_patch:
+        return [f"Fails {c.check}: {c.detail}" for c in checks.itertuples() if c.status == "failed"]
+    limits = [
+        detail for detail in checks.detail[checks.status != "passed"] if "no site" not in detail
+    ]
+    if lacking := [site for site in BLOCK_SITES if site not in result.manifest["sites"]]:
+        limits.append(f"Some or all blocks lack {', '.join(lacking)}.")
+    return [WORKS, *(limits or ["Has every site and no limit."])]
 
 
 def main() -> None:
@@ -44,13 +47,16 @@ def main() -> None:
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
-    model_types, counts = arguments.model_types or sorted(causal_architectures()), Counter[str]()
-    print(f"| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|")
+    model_types = arguments.model_types or sorted([*causal_architectures(), *ENCODERS])
+    groups: dict[str, list[str]] = {}
     for model_type in model_types:
-        cells = row(model_type, arguments.device)
-        counts.update(name for name, cell in zip(COLUMNS[1:], cells, strict=True) if cell == "yes")
-        print(f"| `{model_type}` | {' | '.join(cells)} |", flush=True)
-    print(f"\nOf {len(model_types)}: " + ", ".join(f"{n} {name}" for name, n in counts.items()))
+        found = traits(model_type, arguments.device)
+        print(model_type, *found, file=sys.stderr, flush=True)
+        for trait in found:
+            groups.setdefault(trait, []).append(f"`{model_type}`")
+    print(f"| Finding | Of {len(model_types)} | Model types |\n|---|---|---|")
+    for trait, members in sorted(groups.items(), key=lambda group: -len(group[1])):
+        print(f"| {trait} | {len(members)} | {', '.join(members)} |")
 
 
 if __name__ == "__main__":

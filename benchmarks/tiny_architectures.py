@@ -1,19 +1,22 @@
-"""A tiny random model of any causal architecture, made by shrinking its default config."""
+"""A tiny random model of any architecture, made by shrinking its default config."""
 
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
+
+from lenstap.instrument.model.loading import auto_class
 
 LAYERS, WIDTH, HEADS, HEAD_WIDTH = 4, 64, 4, 16
 MOST_PARAMETERS = 20_000_000
 _SIZES = (
     (LAYERS, "num_hidden_layers n_layer n_layers num_layers"),
-    (WIDTH, "hidden_size n_embd d_model embed_dim word_embed_proj_dim"),
+    (WIDTH, "hidden_size n_embd d_model dim embed_dim word_embed_proj_dim"),
     (HEADS, "num_attention_heads n_head n_heads num_heads num_key_value_heads"),
     (HEADS, "linear_num_key_heads linear_num_value_heads"),
     (HEAD_WIDTH, "head_dim global_head_dim v_head_dim kv_channels kv_lora_rank q_lora_rank"),
     (HEAD_WIDTH, "linear_key_head_dim linear_value_head_dim hidden_size_per_layer_input"),
+    (96, "hidden_dim"),
     (96, "intermediate_size ffn_dim ffn_hidden_size moe_intermediate_size intermediate_size_mlp"),
     (96, "shared_expert_intermediate_size shared_intermediate_size dense_intermediate_size"),
     (8, "rotary_dim qk_rope_head_dim qk_nope_head_dim"),
@@ -45,11 +48,11 @@ def tiny_model(model_type: str) -> Any:
     default = AutoConfig.for_model(model_type)
     config = _shrunk(default, _SPECIAL.get(model_type, {}))
     with torch.device("meta"):
-        size = sum(p.numel() for p in AutoModelForCausalLM.from_config(config).parameters())
+        size = sum(p.numel() for p in auto_class(config).from_config(config).parameters())
     if size > MOST_PARAMETERS:
         raise ValueError(f"the shrunken config still has {size:,} parameters")
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    model = auto_class(config).from_config(config, dtype=torch.float32)
     # Norms start as ones and biases as zeros, which would hide mistakes about both.
     for parameter in model.parameters():
         if parameter.ndim == 1:

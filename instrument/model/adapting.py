@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import nn
-from transformers import PretrainedConfig
+from transformers import PreTrainedConfig
 
 from lenstap.core.errors import InputError, require_count
 from lenstap.instrument.model.anatomy import Adapted, Anatomy, Block
@@ -24,7 +24,6 @@ def adapt(
     unembedding: nn.Module | None = None,
     parts: Mapping[str, str] | None = None,
     n_heads: int | None = None,
-    n_kv_heads: int | None = None,
     context_length: int | None = None,
     causal: bool = True,
 ) -> Adapted:
@@ -40,7 +39,7 @@ def adapt(
     Args:
         parts: Attribute paths inside a block, for the sites within it, such as
             `{"attn": "attn", "attn.o": "attn.c_proj", "mlp": "mlp", "mlp.out": "mlp.c_proj"}`.
-        n_heads, n_kv_heads: Needed for the sites that are split by head.
+        n_heads: Needed for the sites that are split by head.
         context_length: The most tokens that the model can read.
         causal: False if a token sees later ones. The forward must then take `attention_mask`.
     """
@@ -59,17 +58,13 @@ def adapt(
     table = next(embedding.parameters(), None)
     if table is None or table.ndim != 2:
         raise InputError("embedding must be the table of token embeddings, such as nn.Embedding")
-    sizes = {"n_heads": n_heads, "n_kv_heads": n_kv_heads, "context_length": context_length}
-    for name, size in sizes.items():
+    for name, size in (("n_heads", n_heads), ("context_length", context_length)):
         if size is not None:
             require_count(name, size)
-    settings: dict[str, Any] = {
-        "max_position_embeddings": context_length,
-        "num_key_value_heads": n_kv_heads,
-    }
+    settings: dict[str, Any] = {"max_position_embeddings": context_length}
     anatomy = Anatomy(
         model=model,
-        config=PretrainedConfig(**settings),
+        config=PreTrainedConfig(**settings),
         trunk=model,
         embedding=embedding,
         blocks=tuple(_block(module, parts or {}) for module in stack),

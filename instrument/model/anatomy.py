@@ -19,7 +19,6 @@ from lenstap.instrument.model.architectures import (
     is_causal,
     paths_of,
 )
-from lenstap.instrument.model.architectures import architecture_of as architecture_of
 from lenstap.instrument.model.weights import device_of, refuse_tensor_parallelism
 
 

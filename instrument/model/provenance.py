@@ -26,7 +26,7 @@ _COPIED_BYTES = 64 << 20
 _INCIDENTAL = ("architectures", "transformers_version", "dtype", "use_cache", "name_or_path")
 
 _commits: WeakKeyDictionary[nn.Module, tuple[str, str]] = WeakKeyDictionary()
-_open_edits: WeakKeyDictionary[nn.Module, list[tuple[object, ...]]] = WeakKeyDictionary()
+_open_edits: WeakKeyDictionary[nn.Module, list[list[object]]] = WeakKeyDictionary()
 
 
 def fingerprint(anatomy: Anatomy, like: str | None = None) -> str:
@@ -57,9 +57,9 @@ def altering(anatomy: Anatomy, *description: object) -> Iterator[None]:
     """Count the model as another one inside the block, where hooks change what it computes.
 
     Tensors and plain values count by what they hold. Nothing says what a function would do, so
-    it makes the model unlike any outside this very block.
+    with one the model has no fingerprint twice.
     """
-    edit = tuple(uuid.uuid4().hex if callable(item) else item for item in description)
+    edit = list(description)
     edits = _open_edits.setdefault(anatomy.model, [])
     edits.append(edit)
     try:
@@ -113,6 +113,8 @@ def _add(total: Any, value: Any) -> None:
             _add(total, item)
     elif isinstance(value, dict):
         _add(total, sorted(value.items(), key=lambda item: str(item[0])))
+    elif callable(value):
+        total.update(uuid.uuid4().bytes)
     elif hasattr(value, "__dataclass_fields__"):  # A repr would abridge the tensors inside.
         _add(total, [getattr(value, name) for name in value.__dataclass_fields__])
     else:
@@ -120,8 +122,9 @@ def _add(total: Any, value: Any) -> None:
 
 
 def _sample(model: nn.Module) -> str:
-    """Of about a thousand evenly spaced values from every parameter."""
-    flats = (p.detach().flatten() for p in model.parameters() if not p.is_meta)
+    """Of about a thousand evenly spaced values from every plain parameter."""
+    plain = (p for p in model.parameters() if not hasattr(p, "__tensor_flatten__"))
+    flats = (p.detach().flatten() for p in plain if not p.is_meta)
     # An odd stride, so that the sample does not keep to one column.
     samples = [flat[:: len(flat) // _SAMPLED | 1].float() for flat in flats]
     joined = torch.cat([sample.to(samples[0].device) for sample in samples] or [torch.zeros(0)])

@@ -1,29 +1,22 @@
 """`lenstap drift FILE`."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import click
 
 from lenstap.cli import options
-from lenstap.cli.options import Command, ModelChoice
+from lenstap.cli.options import ModelChoice
 from lenstap.cli.output import Output
-from lenstap.readers.contexts import FORMATS
 from lenstap.readers.corpus import read_corpus
 from lenstap.studies.builtin import load_contexts
 from lenstap.studies.drift import settings
 
 
-def _count(flag: str, default: int, least: int, help: str) -> Callable[[Command], Command]:
-    kind = click.IntRange(least)
-    return click.option(flag, type=kind, metavar="N", default=default, show_default=True, help=help)
-
-
 @click.command("drift")
 @click.argument("file", type=options.INPUT)
 @options.model(multiple=True)
-@click.option("--format", type=click.Choice(FORMATS), help="Layout of FILE.  [default: detected]")
+@options.contexts_format
 @click.option(
     "--pooling",
     type=click.Choice(settings.POOLINGS),
@@ -38,12 +31,27 @@ def _count(flag: str, default: int, least: int, help: str) -> Callable[[Command]
     metavar="CORPUS",
     help="Ordinary text for the adjusted and z-scored forms.  [default: FILE's other tokens]",
 )
-@_count("--baseline-tokens", settings.BASELINE_TOKENS, 2, "Tokens sampled for the baseline.")
-@_count(
-    "--detail", settings.DETAIL, 0, "Contexts for the lens, attribution and trajectory picture."
+@options.count(
+    "--baseline-tokens",
+    "Tokens sampled for the baseline.",
+    default=settings.BASELINE_TOKENS,
+    least=2,
 )
-@_count("--max-pairs", settings.MAX_PAIRS, 1, "Pairs in context.csv; more are sampled.")
-@_count("--permutations", settings.PERMUTATIONS, 1, "Shuffles of the senses behind each p.")
+@options.count(
+    "--detail",
+    "Contexts for the lens, attribution and trajectory picture.",
+    default=settings.DETAIL,
+    least=0,
+)
+@options.count(
+    "--max-pairs", "Pairs in context.csv; more are sampled.", default=settings.MAX_PAIRS, least=1
+)
+@options.count(
+    "--permutations",
+    "Shuffles of the senses behind each p.",
+    default=settings.PERMUTATIONS,
+    least=1,
+)
 @options.columns
 @options.bos
 @options.seed
