@@ -131,18 +131,6 @@ class Anatomy:
         return self.n_layers + 2
 
     @property
-    def n_kv_heads(self) -> int:
-        if getattr(self.config, "new_decoder_architecture", False):  # Falcon's names.
-            return int(self.config.num_kv_heads)
-        if getattr(self.config, "multi_query", False):
-            return 1
-        return getattr(self.config, "num_key_value_heads", None) or self.n_heads
-
-    @property
-    def d_head(self) -> int:
-        return getattr(self.config, "head_dim", None) or self.d_model // max(self.n_heads, 1)
-
-    @property
     def post_norm(self) -> bool:
         """Whether a block normalises the stream itself, after each sublayer has added to it."""
         after = getattr(self.config, "do_layer_norm_before", True) is False
