@@ -226,15 +226,28 @@ def _call(
         raise InputError(anatomy.needs_wrapper)
     if not anatomy.adapted:
         return module(input_ids=token_ids, attention_mask=mask, **{"use_cache": False} | inputs)
-    # We pad on the right, which a causal model cannot see.
-    if mask is not None and not anatomy.causal:
-        if "attention_mask" in inspect.signature(module.forward).parameters:
+    with ExitStack() as stack:
+        if mask is not None:
             inputs = inputs | {"attention_mask": mask}
-        elif not mask.all():
-            raise InputError(
-                f"{anatomy.name} reads in both directions and its forward takes no "
-                "attention_mask, so texts of different lengths cannot share a batch"
-            )
-    # A hand-written forward may count on the default device.
-    with _users_default.get() or nullcontext():
+            if not _reads_mask(anatomy, mask):
+                # Watches and patches read the mask in their hooks, and this one comes after them.
+                stack.enter_context(module.register_forward_pre_hook(_drop_mask, with_kwargs=True))
+        # A hand-written forward may count on the default device.
+        stack.enter_context(_users_default.get() or nullcontext())
         return module(token_ids, **inputs)
+
+
+def _reads_mask(anatomy: Anatomy, mask: Tensor) -> bool:
+    if anatomy.causal:  # We pad on the right, which it cannot see.
+        return False
+    takes = "attention_mask" in inspect.signature(anatomy.model.forward).parameters
+    if not takes and not mask.all():
+        raise InputError(
+            f"{anatomy.name} reads in both directions and its forward takes no attention_mask, so "
+            "texts of different lengths cannot share a batch"
+        )
+    return takes
+
+
+def _drop_mask(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    return args, {name: value for name, value in kwargs.items() if name != "attention_mask"}

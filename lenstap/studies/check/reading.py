@@ -54,13 +54,11 @@ def padding(trial: Trial) -> Outcome:
     tokens, kept = trial.tokens, SLOTS - _PADS
     mask = torch.ones_like(tokens)
     mask[0, kept:] = 0
-    # A hand-written causal model is given no mask, since it cannot see the padding on its right.
-    if not (trial.anatomy.adapted and trial.anatomy.causal):
-        left = trial.watched(tokens, mask.flip(1)).batch
-        position = left.position if left.keep is None else left.position[left.keep]
-        if position.tolist() != [*range(kept), *range(SLOTS)]:
-            detail = "The model drops its attention mask, so padding is counted as tokens."
-            return Outcome("failed", detail)
+    left = trial.watched(tokens, mask.flip(1)).batch
+    position = left.position if left.keep is None else left.position[left.keep]
+    if position.tolist() != [*range(kept), *range(SLOTS)]:
+        detail = "The model drops its attention mask, so padding is counted as tokens."
+        return Outcome("failed", detail)
     padded, alone = trial.watched(tokens, mask), trial.watched(tokens[:1, :kept])
     others = torch.where(mask == 1, tokens, tokens.flip(0))
     # Without a mask, so that a causal model which reads to its right shows it.
@@ -97,7 +95,8 @@ def precision(trial: Trial) -> Outcome:
         return math.ldexp(torch.finfo(kind).eps, math.frexp(largest)[1] - 1)
 
     name = str(dtype).removeprefix("torch.")
-    detail = f"{'Logits' if trial.anatomy.predicts else 'Outputs'} reach {largest:.3g}, which {name} rounds to steps of {step(dtype):.2g}"
+    what = "Logits" if trial.anatomy.predicts else "Outputs"
+    detail = f"{what} reach {largest:.3g}, which {name} rounds to steps of {step(dtype):.2g}"
     if step(dtype) > _COARSE_STEP:
         return Outcome("limited", f"{detail}: small effects are lost. Use float32 for analysis.")
     if dtype.itemsize >= 4:

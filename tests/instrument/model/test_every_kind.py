@@ -24,7 +24,7 @@ from tests.models import (
 KINDS = {
     **{family: lambda family=family: tiny_model(family) for family in ENCODERS},
     "encoder classifier": lambda: tiny_model("distilbert", head=CLASSES, num_labels=3),
-    "decoder classifier": lambda: tiny_model("llama", head=CLASSES, num_labels=3),
+    "decoder classifier": lambda: tiny_model("llama", head=CLASSES, num_labels=3, pad_token_id=0),
     "headless": lambda: tiny_model("gpt_neox", head=""),
     "hand-written": tiny_adapted,
     "lora on the head": lambda: lora("llama", "q_proj", "lm_head"),
@@ -96,20 +96,16 @@ def test_drift(kind):
     encoded = [tokenizer.encode(text) for text in texts]
     bank = tokenizer.encode(" bank", add_special_tokens=False)[0]
     a, b = (through(kind, [ids])[0][0, ids.index(bank)] for ids in encoded)
-    assert result.context.context[2] == pytest.approx(torch.cosine_similarity(a, b, 0), abs=1e-5)
+    assert result.context.context[2] == pytest.approx(
+        torch.cosine_similarity(a, b, 0).item(), abs=1e-5
+    )
 
 
 def test_patches_and_sweeps(kind):
     model, called, tokenizer, _ = subject(kind)
     clean, corrupt = (random_tokens(2, 6) % 50 + 5).index_fill(1, torch.tensor(3), MASK)[:, None]
     donor, one_each = through(kind, clean)[0], torch.eye(6, dtype=torch.bool)[..., None]
-    if kind == "decoder classifier":  # Without a padding id, it takes one text at a time.
-        edits = (lambda state, at=at: torch.where(at, donor, state) for at in one_each)
-        expected = torch.cat([through(kind, corrupt, edit)[1] for edit in edits])
-    else:
-        expected = through(kind, corrupt.expand(6, -1), lambda s: torch.where(one_each, donor, s))[
-            1
-        ]
+    expected = through(kind, corrupt.expand(6, -1), lambda s: torch.where(one_each, donor, s))[1]
     with lt.patch(model, 2, donor[:, 2], position=2), torch.no_grad():
         torch.testing.assert_close(called(corrupt)[0][0], expected[2], atol=2e-5, rtol=0)
 
