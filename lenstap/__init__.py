@@ -17,7 +17,10 @@ __version__ = "0.1.0"
 _HOMES = {
     "Anisotropy": "probes.anisotropy",
     "Batch": "instrument.observer",
+    "Cache": "instrument.hooks.cache",
     "Capture": "instrument.store.capture",
+    "CaptureResult": "studies.capture",
+    "CheckResult": "studies.check.study",
     "CircuitResult": "interventions.circuits.circuit",
     "Context": "probes.context",
     "Contexts": "readers.contexts",
@@ -25,6 +28,7 @@ _HOMES = {
     "CorpusResult": "studies.corpus.result",
     "DamagedRunError": "instrument.store.format",
     "Decisions": "studies.decisions.scoring",
+    "DriftResult": "studies.drift.study",
     "DriftTracker": "studies.tracking",
     "EdgesResult": "interventions.circuits.edges",
     "ExplainableVariance": "probes.explainable_variance",
@@ -36,7 +40,9 @@ _HOMES = {
     "LenstapError": "core.errors",
     "LenstapWarning": "core.errors",
     "Memory": "instrument.memory.profile",
+    "MemoryResult": "instrument.memory.profile",
     "Moments": "probes.baseline",
+    "NamedSite": "instrument.observer",
     "NextTokens": "probes.next_tokens",
     "Norms": "probes.norms",
     "Observer": "instrument.observer",
@@ -54,6 +60,7 @@ _HOMES = {
     "WithoutSinks": "probes.splitting",
     "WordInContext": "instrument.text.words",
     "adapt": "instrument.model.adapting",
+    "cache": "instrument.hooks.cache",
     "capture_corpus": "studies.capture",
     "causal": "studies.causal.study",
     "check": "studies.check.study",
@@ -64,10 +71,9 @@ _HOMES = {
     "drift": "studies.drift.study",
     "edges": "interventions.circuits.edges",
     "estimate_memory": "instrument.memory.estimate",
+    "hook_points": "interventions.patch",
     "load": "instrument.store.run",
     "load_model": "instrument.model.loading",
-    "cache": "instrument.hooks.cache",
-    "hook_points": "interventions.patch",
     "patch": "interventions.patch",
     "read_contexts": "readers.contexts",
     "read_corpus": "readers.corpus",
@@ -85,12 +91,15 @@ if TYPE_CHECKING:
     from lenstap.core.errors import LenstapError as LenstapError
     from lenstap.core.errors import LenstapWarning as LenstapWarning
     from lenstap.core.result import Result as Result
+    from lenstap.instrument.hooks.cache import Cache as Cache
     from lenstap.instrument.hooks.cache import cache as cache
     from lenstap.instrument.memory.estimate import estimate_memory as estimate_memory
     from lenstap.instrument.memory.profile import Memory as Memory
+    from lenstap.instrument.memory.profile import MemoryResult as MemoryResult
     from lenstap.instrument.model.adapting import adapt as adapt
     from lenstap.instrument.model.loading import load_model as load_model
     from lenstap.instrument.observer import Batch as Batch
+    from lenstap.instrument.observer import NamedSite as NamedSite
     from lenstap.instrument.observer import Observer as Observer
     from lenstap.instrument.observer import Source as Source
     from lenstap.instrument.store.capture import Capture as Capture
@@ -132,8 +141,10 @@ if TYPE_CHECKING:
     from lenstap.readers.prompt_pairs import read_prompt_pairs as read_prompt_pairs
     from lenstap.report.notebook import show as show
     from lenstap.report.saving import save as save
+    from lenstap.studies.capture import CaptureResult as CaptureResult
     from lenstap.studies.capture import capture_corpus as capture_corpus
     from lenstap.studies.causal.study import causal as causal
+    from lenstap.studies.check.study import CheckResult as CheckResult
     from lenstap.studies.check.study import check as check
     from lenstap.studies.corpus.result import CorpusResult as CorpusResult
     from lenstap.studies.corpus.study import corpus as corpus
@@ -141,6 +152,7 @@ if TYPE_CHECKING:
     from lenstap.studies.decisions.scoring import Decisions as Decisions
     from lenstap.studies.decisions.scoring import score_decisions as score_decisions
     from lenstap.studies.drift.comparison import compare_models as compare_models
+    from lenstap.studies.drift.study import DriftResult as DriftResult
     from lenstap.studies.drift.study import drift as drift
     from lenstap.studies.tracking import DriftTracker as DriftTracker
 
