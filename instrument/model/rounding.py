@@ -1,13 +1,14 @@
 """What counts as rounding, when two ways of running a model are compared."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lenstap.instrument.model.anatomy import Anatomy
-from lenstap.instrument.model.running import final_state, undisturbed
+from lenstap.instrument.model.running import first_tensor, run_trunk, undisturbed
 
 # Kernels differ by batch shape, so even float32 agrees with itself only to about 1e-5.
 _LEAST, _MOST = 1e-4, 0.05
@@ -38,13 +39,28 @@ def is_rounding(anatomy: Anatomy, error: float, prompt: Sequence[int]) -> bool:
 
 
 def _magnified(anatomy: Anatomy, prompt: Sequence[int]) -> float:
-    """How far the final state moves when the embeddings change in their last digit."""
-
-    def nudge(_: nn.Module, __: object, output: Any) -> Any:
-        return output * (1 + 2 * torch.finfo(output.dtype).eps)
-
+    """The most that any state moves when the embeddings change in their last digit."""
     token_ids = torch.tensor([list(prompt)], device=anatomy.device)
-    with undisturbed(anatomy.model):
-        plain = final_state(anatomy, token_ids)
-        with anatomy.embedding.register_forward_hook(nudge):
-            return relative_error(final_state(anatomy, token_ids), plain)
+    plain: list[Tensor] = []
+    errors: list[float] = []
+
+    def keep(_: nn.Module, __: object, output: Any) -> None:
+        plain.append(first_tensor(output).clone())
+
+    def compare(_: nn.Module, __: object, output: Any) -> None:
+        errors.append(relative_error(first_tensor(output), plain.pop(0)))
+
+    def nudge(_: nn.Module, __: object, output: Tensor) -> Tensor:
+        # Up and down in turn, since a norm would undo one change of scale.
+        signs = torch.arange(output.shape[-1], device=output.device) % 2 * 2 - 1
+        return output * (1 + 2 * torch.finfo(output.dtype).eps * signs).to(output.dtype)
+
+    ends = {*(block.module for block in anatomy.blocks), anatomy.final_norm or anatomy.embedding}
+    for hook in (keep, compare):
+        with undisturbed(anatomy.model), ExitStack() as hooks:
+            if hook is compare:
+                hooks.enter_context(anatomy.embedding.register_forward_hook(nudge))
+            for module in ends:
+                hooks.enter_context(module.register_forward_hook(hook))
+            run_trunk(anatomy, token_ids)
+    return max(errors)

@@ -68,7 +68,7 @@ class Trial:
 
     @cached_property
     def tolerance(self) -> float:
-        return rounding.tolerance(self.anatomy, self.tokens[0].tolist())
+        return max(rounding.tolerance(self.anatomy, row) for row in self.tokens.tolist())
 
     @cached_property
     def sites(self) -> dict[str, Tensor]:
