@@ -7,6 +7,7 @@ which forward is being repeated, and whether that forward ran inside the edit's 
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -35,10 +36,11 @@ class Forward:
 
 
 class Forwards:
-    """`on_late_backward` is called when a backward pass reaches a forward after `close`."""
+    """Calls `on_late_backward` when, after `close`, checkpointing is about to repeat an edit."""
 
     def __init__(self, anatomy: Anatomy, on_late_backward: Callable[[Forward], None]) -> None:
-        self._anatomy, self._on_late_backward = anatomy, on_late_backward
+        self._anatomy = anatomy
+        self._on_late_backward: Callable[[Forward], None] | None = on_late_backward
         self._read_call = CallReader(anatomy.trunk)
         self._opened_at: int = private.next_sequence_number()
         self._closed = False
@@ -56,6 +58,9 @@ class Forwards:
 
     def close(self) -> None:
         self._closed, self._in_trunk = True, None
+        # A graph holds this object, and an edit that keeps activations holds the graph in turn.
+        if not any(forward.repeats_edit for forward in self._with_graphs):
+            self._on_late_backward = None
 
     def current(self) -> Forward | None:
         """The forward that is running or being repeated, or None if it is not to be edited."""
@@ -109,9 +114,11 @@ class Forwards:
     def _tie(self, forward: Forward, value: Any) -> None:
         """The graph keeps the forward alive, and says when a backward pass comes to it."""
         if isinstance(value, Tensor) and value.grad_fn is not None:
-            value.grad_fn.register_prehook(
-                lambda _: self._on_late_backward(forward) if self._closed else None
-            )
+            value.grad_fn.register_prehook(partial(self._note_backward, forward))
         elif isinstance(value, Mapping | tuple | list):
             for item in value.values() if isinstance(value, Mapping) else value:
                 self._tie(forward, item)
+
+    def _note_backward(self, forward: Forward, _: object) -> None:
+        if self._closed and forward.repeats_edit and self._on_late_backward is not None:
+            self._on_late_backward(forward)

@@ -87,8 +87,8 @@ def hook_points(
     taps = Taps(anatomy, every_site(anatomy) if sites is None else sites, first=True)
     warned: list[bool] = []
 
-    def on_late_backward(forward: Forward) -> None:
-        if forward.repeats_edit and not warned:
+    def on_late_backward(_: Forward) -> None:
+        if not warned:
             warned.append(True)
             warn(
                 "gradient checkpointing is running blocks again without their hook points, so "
@@ -143,6 +143,7 @@ class _Patch:
         return self._forwards.current() is not None
 
     def _edit(self, editor: Editor, activation: Tensor) -> Tensor | None:
+        self._forwards.note_edit()
         forward = self._forwards.current()
         return None if forward is None else editor.edit(activation, forward)
 

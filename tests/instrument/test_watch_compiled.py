@@ -1,9 +1,11 @@
 """A watch inside torch.compile: one graph, compiled once, and the old one back afterwards."""
 
+from copy import deepcopy
 from functools import partial
 
 import pytest
 import torch
+from torch import nn
 from torch._dynamo.backends.registry import lookup_backend
 
 import lenstap as lt
@@ -139,3 +141,46 @@ def test_an_edit_under_fullgraph_says_why_it_cannot_run():
         pytest.raises(torch._dynamo.exc.Unsupported, match="cannot run under fullgraph"),
     ):
         torch.compile(model, backend="eager", fullgraph=True)(TOKENS)
+
+
+def test_sites_inside_a_compiled_block():
+    model, sites = tiny_model("llama", num_hidden_layers=1, use_cache=False), ["k", "neurons"]
+    for watched, whole in ((sites, True), ([*sites, "pattern"], False)):
+        expected = record(model, partial(model, TOKENS), sites=watched).sites
+        twin = deepcopy(model)
+        twin.model.layers[0].compile(backend="eager", fullgraph=whole)
+        close(record(twin, partial(twin, TOKENS), sites=watched).sites, expected)
+
+
+class Wide(nn.Sequential):
+    """Each layer fills one of DDP's smallest buckets."""
+
+    def forward(self, hidden):
+        for layer in self:
+            hidden = layer(hidden)
+        return hidden
+
+
+def test_ddp_may_cut_the_graph_into_buckets(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    layers = Wide(nn.Embedding(400, 512), *(nn.Linear(512, 512) for _ in range(3)))
+    model = lt.adapt(layers, blocks=list(layers)[1:], embedding=layers[0])
+    expected = record(model, lambda: layers(TOKENS))
+    backend, recorder, store = Backend("aot_eager"), Recorder(), torch.distributed.HashStore()
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    try:
+        wrapped = nn.parallel.DistributedDataParallel(layers, bucket_cap_mb=1)
+        with lt.watch(model, recorder):
+            torch.compile(wrapped, backend=backend)(TOKENS).sum().backward()
+    finally:
+        torch.distributed.destroy_process_group()
+    assert len(backend.graphs) > 1
+    close(recorder.states, expected.states)
+
+
+def test_an_eager_study_leaves_the_compiler_alone(tokenizer):
+    model = tiny_model()
+    lt.cache(model, TOKENS)
+    lt.sweep(model, TOKENS[:1], TOKENS[1:2], answers=[(1, 2)], progress=False)
+    lt.corpus(model, ["The color looked light"], tokenizer=tokenizer, progress=False)
+    assert torch._dynamo.config.skip_nnmodule_hook_guards

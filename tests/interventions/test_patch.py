@@ -1,3 +1,5 @@
+import gc
+import weakref
 from functools import cache
 
 import pytest
@@ -334,3 +336,13 @@ def test_a_cache_of_texts_on_a_gpu(tokenizer):
         tiny_model().cuda(), texts, ["q", "pattern"], tokenizer=tokenizer, device="cpu"
     )
     torch.testing.assert_close(moved.cache_dict, on_cpu.cache_dict, atol=1e-4, rtol=1e-4)
+
+
+def test_a_function_that_keeps_its_input_does_not_keep_the_graph_for_good():
+    model, seen = tiny_model(), []
+    with lt.patch(model, "blocks.1.mlp_out", lambda old, seen=seen: seen.append(old) or old):
+        model(TOKENS)
+    kept = weakref.ref(seen[0])
+    del seen
+    gc.collect()
+    assert kept() is None
