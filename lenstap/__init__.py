@@ -20,6 +20,7 @@ _HOMES = {
     "Cache": "instrument.hooks.cache",
     "Capture": "instrument.store.capture",
     "CaptureResult": "studies.capture",
+    "CausalResult": "studies.causal.result",
     "CheckResult": "studies.check.study",
     "CircuitResult": "interventions.circuits.circuit",
     "Context": "probes.context",
@@ -28,6 +29,7 @@ _HOMES = {
     "CorpusResult": "studies.corpus.result",
     "DamagedRunError": "instrument.store.format",
     "Decisions": "studies.decisions.scoring",
+    "Direction": "interventions.causal.direction",
     "DriftResult": "studies.drift.study",
     "DriftTracker": "studies.tracking",
     "EdgesResult": "interventions.circuits.edges",
@@ -70,9 +72,11 @@ _HOMES = {
     "decide": "studies.decisions.experiment",
     "drift": "studies.drift.study",
     "edges": "interventions.circuits.edges",
+    "erase": "interventions.causal.direction",
     "estimate_memory": "instrument.memory.estimate",
     "hook_points": "interventions.patch",
     "load": "instrument.store.run",
+    "load_direction": "report.directions",
     "load_model": "instrument.model.loading",
     "patch": "interventions.patch",
     "read_contexts": "readers.contexts",
@@ -81,6 +85,7 @@ _HOMES = {
     "save": "report.saving",
     "score_decisions": "studies.decisions.scoring",
     "show": "report.notebook",
+    "steer": "interventions.causal.direction",
     "sweep": "interventions.sweeps.sweep",
     "watch": "instrument.watch.watch",
 }
@@ -109,6 +114,9 @@ if TYPE_CHECKING:
     from lenstap.instrument.text.words import WordInContext as WordInContext
     from lenstap.instrument.watch.watch import Watch as Watch
     from lenstap.instrument.watch.watch import watch as watch
+    from lenstap.interventions.causal.direction import Direction as Direction
+    from lenstap.interventions.causal.direction import erase as erase
+    from lenstap.interventions.causal.direction import steer as steer
     from lenstap.interventions.circuits.circuit import CircuitResult as CircuitResult
     from lenstap.interventions.circuits.circuit import circuit as circuit
     from lenstap.interventions.circuits.edges import EdgesResult as EdgesResult
@@ -139,10 +147,12 @@ if TYPE_CHECKING:
     from lenstap.readers.corpus import Corpus as Corpus
     from lenstap.readers.corpus import read_corpus as read_corpus
     from lenstap.readers.prompt_pairs import read_prompt_pairs as read_prompt_pairs
+    from lenstap.report.directions import load_direction as load_direction
     from lenstap.report.notebook import show as show
     from lenstap.report.saving import save as save
     from lenstap.studies.capture import CaptureResult as CaptureResult
     from lenstap.studies.capture import capture_corpus as capture_corpus
+    from lenstap.studies.causal.result import CausalResult as CausalResult
     from lenstap.studies.causal.study import causal as causal
     from lenstap.studies.check.study import CheckResult as CheckResult
     from lenstap.studies.check.study import check as check

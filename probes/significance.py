@@ -30,6 +30,7 @@ def separation_with_interval(
 ) -> pd.DataFrame:
     """One row for each state of [states, n, d] vectors, with `state` counting from 0.
 
+    Pairs inside one group are left out: matched sentences are alike whatever their senses.
     `low` and `high` come from a jackknife that leaves out one group at a time (one context,
     without groups), so no context is ever paired with a copy of itself. `p` is one-sided and
     corrected across states. Cosine is always exact; a distance uses a seeded sample of
@@ -53,11 +54,12 @@ def separation_with_interval(
 
     labellings = _labellings(sense, group, permutations, generator)
     counts = torch.stack([(labellings == s).sum(1) for s in sense.unique()]).double()
-    within_pairs = (counts * (counts - 1)).sum(0)
-    between_pairs = len(sense) * (len(sense) - 1) - within_pairs
+    # No shuffle changes how many pairs share both a group and a sense.
+    within_pairs = counts.square().sum(0) - _cells(sense, group).bincount().square().sum()
+    between_pairs = len(sense) ** 2 - group.bincount().square().sum() - within_pairs
     means, errors, gaps = [], [], []
     for state in vectors:
-        pairs = _pairs(state.detach().cpu()[used], metric)
+        pairs = _pairs(state.detach().cpu()[used], metric, group)
         inside = torch.cat([pairs.within(part) for part in labellings.split(_PERMUTATIONS_AT_ONCE)])
         within = _mean(inside, within_pairs)
         between = _mean(pairs.partners(torch.zeros_like(sense)).sum() - inside, between_pairs)
@@ -75,7 +77,6 @@ def separation_with_interval(
         "standard_error": error,
         "low": separation - margin,
         "high": separation + margin,
-        # Below zero where groups hold matched contexts of different senses.
         "chance": table.nanmean(1),
         "p": _max_statistic_p(table),
     }
@@ -84,10 +85,10 @@ def separation_with_interval(
 
 
 class _Table:
-    """Sums over ordered pairs of distinct contexts, from a table of their similarities."""
+    """Sums over ordered pairs from different groups, from a table of their similarities."""
 
-    def __init__(self, similarity: Tensor, varied: bool) -> None:
-        self._similarity, self.varied = similarity.fill_diagonal_(0), varied
+    def __init__(self, similarity: Tensor, group: Tensor, varied: bool) -> None:
+        self._similarity, self.varied = similarity.masked_fill_(group[:, None] == group, 0), varied
 
     def partners(self, cell: Tensor) -> Tensor:
         """For each context, the sum over the others in its cell."""
@@ -102,28 +103,47 @@ class _Table:
 class _Cosines:
     """The same sums for cosines, from sums of unit vectors and so without a table."""
 
-    def __init__(self, units: Tensor, varied: bool) -> None:
-        self._units, self.varied = units, varied
-        self._own, self._sum = units.square().sum(1), units.sum(0)
+    def __init__(self, units: Tensor, group: Tensor, varied: bool) -> None:
+        self._units, self._group, self.varied = units, group, varied
+        self._sum, order = units.sum(0), group.argsort()
+        size = group.bincount()[group[order]]
+        by_size = [order[size == k].view(-1, k) for k in size.unique().tolist()]
+        #: Groups of each size, with vectors that have the same products in fewer dimensions.
+        self._groups = [(own, torch.linalg.qr(units[own].mT, "r").R.mT) for own in by_size]
 
     def partners(self, cell: Tensor) -> Tensor:
-        sums = self._units.new_zeros(int(cell.max()) + 1, self._units.shape[1])
-        return (sums.index_add_(0, cell, self._units)[cell] * self._units).sum(1) - self._own
+        return self._products(cell) - self._products(_cells(cell, self._group))
 
     def within(self, labellings: Tensor) -> Tensor:
-        sums = [(labellings == s).double() @ self._units for s in labellings[0].unique()[1:]]
+        members = [(labellings == sense).double() for sense in labellings[0].unique()]
+        sums = [member @ self._units for member in members[1:]]
         sums.append(self._sum.expand(len(labellings), -1) - sum(sums))
-        return torch.stack(sums).square().sum((0, 2)) - self._own.sum()
+        in_groups = (
+            torch.einsum("lgk,gkd->lgd", member[:, own], vectors).square().sum((1, 2))
+            for member in members
+            for own, vectors in self._groups
+        )
+        return torch.stack(sums).square().sum((0, 2)) - sum(in_groups)
+
+    def _products(self, cell: Tensor) -> Tensor:
+        sums = self._units.new_zeros(int(cell.max()) + 1, self._units.shape[1])
+        return (sums.index_add_(0, cell, self._units)[cell] * self._units).sum(1)
 
 
-def _pairs(vectors: Tensor, metric: str) -> _Table | _Cosines:
+def _cells(labels: Tensor, group: Tensor) -> Tensor:
+    """One number for each combination of a label and a group."""
+    cells: Tensor = (labels * len(group) + group).unique(return_inverse=True)[1]
+    return cells
+
+
+def _pairs(vectors: Tensor, metric: str, group: Tensor) -> _Table | _Cosines:
     points = vectors.double() if metric == "euclidean" else unit(vectors)
     varied = not (points - points[0]).norm(dim=1).max() <= _SAME * points[0].norm()
     if metric != "cosine":
-        return _Table(-distances(points, points), varied)
+        return _Table(-distances(points, points), group, varied)
     if len(points) <= min(points.shape[1] // 2, TABLE_SIZE):
-        return _Table(points @ points.T, varied)
-    return _Cosines(points, varied)
+        return _Table(points @ points.T, group, varied)
+    return _Cosines(points, group, varied)
 
 
 def _labellings(sense: Tensor, group: Tensor, count: int, generator: torch.Generator) -> Tensor:
@@ -155,12 +175,9 @@ def _jackknife_error(pairs: _Table | _Cosines, sense: Tensor, group: Tensor) -> 
 
     def without_each_group(cell: Tensor) -> Tensor:
         """[2, groups]: the sum over pairs that share a cell, and their number."""
-        inner = (cell * n_groups + group).unique(return_inverse=True)[1]
-        mates, in_group = (
-            torch.stack([pairs.partners(c), c.bincount()[c] - 1.0]) for c in (cell, inner)
-        )
-        # A pair with both ends in the group would otherwise be taken away twice.
-        lost = mates.new_zeros(2, n_groups).index_add_(1, group, 2 * mates - in_group)
+        inner = _cells(cell, group)
+        mates = torch.stack([pairs.partners(cell), cell.bincount()[cell] - inner.bincount()[inner]])
+        lost = mates.new_zeros(2, n_groups).index_add_(1, group, 2 * mates)
         return mates.sum(1, keepdim=True) - lost
 
     within, every = without_each_group(sense), without_each_group(torch.zeros_like(sense))

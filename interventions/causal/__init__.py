@@ -1,1 +1,1 @@
-"""Does the separation between a word's senses drive the logits?"""
+"""Does what separates a word's senses, or a concept's labels, drive the logits?"""

@@ -1,62 +1,189 @@
-"""The logit difference between tokens that tell the senses apart."""
+"""The readout: a logit difference between tokens that tell the senses apart.
+
+It must come from outside the model. Any difference between two groups of texts rides the residual
+stream to the output, and tokens chosen from the model's own logits pick out just that difference.
+"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import one_hot
+from transformer_lens.utilities.statistics import derive_generator
 
-from lenstap.interventions.causal.design import Design
+from lenstap.instrument.model.unembedding import Unembedding
+from lenstap.interventions.causal.design import Design, members
+from lenstap.interventions.causal.runs import Runs
 from lenstap.interventions.engine.edits import Outputs
 
-_TOKENS_PER_SENSE = 20
+TOKENS_PER_SENSE = 20
+#: How many of the tokens after the word count as its continuation.
+CONTINUATION = 20
+PERMUTATIONS = 499
 # Rare tokens differ most in log-probability, and mean least.
-_CANDIDATES = 2000
+_LIKELY = 2000
+# Continuations with fewer distinct tokens than this are joined by the model's likely ones.
+_SMALL_POOL = 100
+# Among fewer tokens than this, too many permutations hit the contrast's own.
+_FEWEST_TO_PERMUTE = 20
 
 
 @dataclass(frozen=True, eq=False)
 class Contrast:
-    """A sense's score is the mean logit of its tokens."""
+    """A pair's readout: the mean logit of the donor's tokens less that of the recipient's."""
 
-    token_ids: Tensor  # [tokens]
-    weights: Tensor  # [fold, sense, tokens]
-    #: Token ids by fold and sense, the most telling first.
-    chosen: Sequence[Sequence[Sequence[int]]]
+    #: "given", "answers", "text" or "model".
+    source: str
+    #: [pool] token ids: the contrast's own, and those to which specificity hands their weights.
+    pool: Tensor
+    #: [contexts], whose tokens each context is scored by: its sense's, or its answer's.
+    key: Tensor
+    #: [replicates, folds, keys, k], into the pool and the most telling first. Padding weighs 0.
+    tokens: Tensor
+    weights: Tensor
+    seed: int
+    _heads: dict[int, Unembedding] = field(default_factory=dict, repr=False)
 
-    @classmethod
-    def of(cls, chosen: Sequence[Sequence[Sequence[int]]]) -> "Contrast":
-        token_ids = torch.tensor(sorted({t for fold in chosen for sense in fold for t in sense}))
-        members = [[torch.isin(token_ids, torch.tensor(s)) for s in fold] for fold in chosen]
-        weights = torch.stack([torch.stack(fold) for fold in members]).double()
-        return cls(token_ids, weights / weights.sum(-1, keepdim=True), chosen)
+    @property
+    def is_learned(self) -> bool:
+        return self.source in ("text", "model")
 
-    @classmethod
-    def learn(cls, outputs: Outputs, design: Design, rows_at_once: int) -> "Contrast":
-        """For each fold, the likely tokens that most favour each sense in the other folds."""
-        cell = design.fold * design.n_senses + design.sense
-        member = torch.nn.functional.one_hot(cell, design.n_folds * design.n_senses).double()
-        sums = torch.zeros(())
-        for rows in torch.arange(len(outputs)).split(rows_at_once):
-            sums = sums + member[rows].T @ outputs[rows].logits().log_softmax(-1).cpu().double()
-        sums = sums.view(design.n_folds, design.n_senses, -1)
-        counts = member.sum(0).view(design.n_folds, design.n_senses, 1)
-        held_in = (sums.sum(0) - sums) / (counts.sum(0) - counts)
-        return cls.of([_telling_tokens(means) for means in held_in])
+    @property
+    def can_permute(self) -> bool:
+        return len(self.pool) >= _FEWEST_TO_PERMUTE
 
-    def toward(self, logits: Tensor, fold: Tensor, to_sense: Tensor, from_sense: Tensor) -> Tensor:
-        """One sense's score minus another's, from the [n, tokens] logits of `token_ids`."""
-        weights = self.weights[fold, to_sense] - self.weights[fold, from_sense]
-        return (logits.cpu().double() * weights).sum(-1)
+    def chosen(self, fold: int, key: int) -> list[int]:
+        token_ids: list[int] = self.pool[self.tokens[0, fold, key]].tolist()
+        return token_ids[: int(self.weights[0, fold, key].count_nonzero())]
+
+    def signature(self) -> list[Any]:
+        # Not the pool, whose last few tokens may differ between ranks by rounding.
+        return [self.source, self.key.tolist(), self.pool[self.tokens[0]].tolist()]
 
     def logits(self, outputs: Outputs) -> Tensor:
-        return outputs.logits_of(self.token_ids.expand(len(outputs), -1))
+        """[n, pool], without the rest of the vocabulary."""
+        head = outputs.head
+        if head is None:
+            return outputs.logits()[:, self.pool.to(outputs.rows.device)]
+        if id(head) not in self._heads:
+            pool = self.pool.to(head.weight.device)
+            bias = None if head.bias is None else head.bias[pool]
+            self._heads[id(head)] = replace(head, weight=head.weight[pool], bias=bias)
+        return self._heads[id(head)].logits(outputs.rows)
+
+    def toward(self, logits: Tensor, fold: Tensor, to_key: Tensor, from_key: Tensor) -> Tensor:
+        """[n, replicates]: one key's score minus another's, from [n, pool] logits on the CPU."""
+        run = torch.arange(len(logits))[:, None]
+        to, away = (
+            (logits[run, self.tokens[:, fold, key]] * self.weights[:, fold, key]).sum(-1)
+            for key in (to_key, from_key)
+        )
+        return (to - away).T
+
+    def permuted(self, change: Tensor, fold: Tensor, to_key: Tensor, from_key: Tensor) -> Tensor:
+        """[permutations]: the total readout of [n, pool] changes, with weights on other tokens."""
+        n_keys = self.tokens.shape[2]
+        ends = torch.cat([fold * n_keys + to_key, fold * n_keys + from_key])
+        used, place = ends.unique(return_inverse=True)
+        totals = torch.zeros(len(used), len(self.pool), dtype=torch.float64)
+        totals.index_add_(0, place, torch.cat([change, -change]).double())
+        own = 0, used // n_keys, used % n_keys
+        others = self._permutations[:, self.tokens[own]]
+        return (totals[torch.arange(len(used))[:, None], others] * self.weights[own]).sum((1, 2))
+
+    @cached_property
+    def _permutations(self) -> Tensor:
+        generator = derive_generator(self.seed, "specificity")
+        size = len(self.pool)
+        return torch.stack([torch.randperm(size, generator=generator) for _ in range(PERMUTATIONS)])
 
 
-def _telling_tokens(log_probability: Tensor) -> list[list[int]]:
-    """From each sense's mean log-probabilities [senses, vocabulary]."""
-    n_senses, size = log_probability.shape
-    likely = log_probability.amax(0).topk(min(_CANDIDATES, size)).indices
-    favour = (log_probability - log_probability.mean(0))[:, likely]
-    count = max(1, min(_TOKENS_PER_SENSE, len(likely) // n_senses))
-    chosen: list[list[int]] = likely[favour.topk(count).indices].tolist()
-    return chosen
+@dataclass(frozen=True)
+class Clues:
+    """What is known about a word's contexts from outside the model."""
+
+    #: Each sense's tokens.
+    given: Sequence[Sequence[int]] | None = None
+    #: Each context's answer.
+    answers: Sequence[int] | None = None
+    #: Each context's next tokens, which the model never sees.
+    continuations: Sequence[Sequence[int]] | None = None
+
+
+def choose_contrast(clues: Clues, runs: Runs, design: Design, seed: int) -> Contrast:
+    """The first that is there of the user's tokens, the answers, the text and the model's own."""
+    key, pool = design.sense, None
+    if clues.given is not None:
+        source, width = "given", max(map(len, clues.given))
+        chosen = torch.tensor([[*ids, *[-1] * (width - len(ids))] for ids in clues.given])
+    elif clues.answers is not None:
+        answers, key = torch.tensor(clues.answers).unique(return_inverse=True)
+        source, chosen = "answers", answers[:, None]
+    elif (found := _from_text(clues.continuations, design)) is not None:
+        source, (chosen, pool) = "text", found
+    else:
+        source, chosen = "model", _from_model(runs, design)
+    if pool is None or len(pool) < _SMALL_POOL:
+        pool = torch.cat([_likely_tokens(runs), (chosen if pool is None else pool).flatten()])
+    pool, real = pool[pool >= 0].unique(), (chosen >= 0).double()
+    shape = *design.fitting.shape[:2], *chosen.shape[-2:]
+    weights = real / real.sum(-1, keepdim=True).clamp_min(1)
+    tokens = torch.searchsorted(pool, chosen.contiguous())
+    return Contrast(source, pool, key, tokens.expand(shape), weights.expand(shape), seed)
+
+
+def _from_text(
+    continuations: Sequence[Sequence[int]] | None, design: Design
+) -> tuple[Tensor, Tensor] | None:
+    """The tokens that most often follow one sense and not the others, and all that follow any."""
+    if continuations is None or not any(continuations):
+        return None
+    lengths = torch.tensor([len(following) for following in continuations])
+    if ((members(design.sense, design.n_senses) @ (2.0 * (lengths > 0) - 1).double()) < 0).any():
+        return None  # Most contexts of some sense end with the word.
+    every = torch.tensor([token for following in continuations for token in following])
+    pool, column = every.unique(return_inverse=True)
+    follows = torch.zeros(len(lengths), len(pool), dtype=torch.float64)
+    follows[torch.repeat_interleave(lengths), column] = 1
+    chosen = []
+    for member in members(design.fitting, design.n_senses):
+        own, n_own = member @ follows, member.sum(-1, keepdim=True)
+        other, n_other = (counts.sum(1, keepdim=True) - counts for counts in (own, n_own))
+        favour = ((own + 0.5) / (n_own + 1)).log() - ((other + 0.5) / (n_other + 1)).log()
+        favour, order = favour.where(own > 0, -torch.inf).sort(descending=True, stable=True)
+        chosen.append(pool[order].where(favour.isfinite(), -1)[..., :TOKENS_PER_SENSE])
+    as_sets = chosen[0].sort().values
+    # A full stop after every word, say, gives each sense the same tokens.
+    if (chosen[0][..., 0] < 0).any() or (as_sets == as_sets[:, :1]).flatten(1).all(1).any():
+        return None
+    return torch.stack(chosen), pool
+
+
+def _from_model(runs: Runs, design: Design) -> Tensor:
+    """The likely tokens that most favour each sense in the model's own logits."""
+    # Contexts that every fit treats alike are summed once.
+    labels, cell = design.fitting.flatten(0, 1).unique(dim=1, return_inverse=True)
+    sums, counts = _log_probability_sums(runs, cell), cell.bincount().double()
+    chosen = []
+    for member in members(labels, design.n_senses):
+        means = member @ sums / (member @ counts).clamp_min(1)[:, None]
+        likely = means.amax(0).topk(min(_LIKELY, means.shape[1])).indices
+        count = max(1, min(TOKENS_PER_SENSE, len(likely) // design.n_senses))
+        chosen.append(likely[(means - means.mean(0))[:, likely].topk(count).indices])
+    return torch.stack(chosen).unflatten(0, design.fitting.shape[:2])
+
+
+def _likely_tokens(runs: Runs) -> Tensor:
+    total = _log_probability_sums(runs, torch.zeros(len(runs.prompts), dtype=torch.long))[0]
+    return total.topk(min(_LIKELY, len(total))).indices
+
+
+def _log_probability_sums(runs: Runs, cell: Tensor) -> Tensor:
+    """[cells, vocabulary]"""
+    member, sums = one_hot(cell).double(), torch.zeros(())
+    for rows in torch.arange(len(cell)).split(runs.engine.readout_rows):
+        sums = sums + member[rows].T @ runs.outputs[rows].logits().log_softmax(-1).cpu().double()
+    return sums

@@ -5,6 +5,7 @@ form only inside a set, so sets share no context and are the units of every inte
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from lenstap.core.errors import InputError
 
 Indices = NDArray[np.int64]
 _ATTEMPTS = 100
+_JACKKNIFE_PARTS = 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +40,31 @@ class Design:
     def n_folds(self) -> int:
         return int(self.fold.max()) + 1
 
+    @cached_property
+    def kept(self) -> Tensor:
+        """[replicates, contexts]. Replicate 0 keeps all; the rest each lack a tenth of the sets."""
+        part = self.unit % _JACKKNIFE_PARTS
+        return part != torch.arange(-1, int(part.max()) + 1)[:, None]
+
+    @cached_property
+    def fitting(self) -> Tensor:
+        """[replicates, folds, contexts]: a context's sense where a fit may use it, and else -1."""
+        elsewhere = self.fold != torch.arange(self.n_folds)[:, None]
+        return self.sense.where(self.kept[:, None] & elsewhere, -1)
+
+    def pairs_into(self, contexts: list[int]) -> tuple[Tensor, Tensor]:
+        """The pairs whose recipient is among these contexts, and its place among them."""
+        pairs, place = (self.recipient[:, None] == torch.tensor(contexts)).nonzero().T
+        return pairs, place
+
+    def totals(self, values: Tensor, pairs: Tensor) -> Tensor:
+        """Sums [pairs, ..., replicates] over the pairs that each replicate keeps."""
+        kept = self.kept[:, self.recipient[pairs]].to(values.dtype)
+        return torch.einsum("p...r,rp->...r", values, kept)
+
+    def signature(self) -> list[list[int]]:
+        return [t.tolist() for t in (self.sense, self.unit, self.fold, self.recipient, self.donor)]
+
 
 def make_design(sense: Indices, group: Indices, folds: int, seed: int) -> Design:
     """`sense` and `group` number each context's from 0."""
@@ -50,6 +77,11 @@ def make_design(sense: Indices, group: Indices, folds: int, seed: int) -> Design
             recipient, donor = torch.cat([pairs, pairs.flip(1)]).T
             return Design(*map(torch.tensor, (sense, unit, fold)), recipient, donor)  # type: ignore[call-arg]
     raise InputError("its groups cannot be split so that every sense has held-out contexts")
+
+
+def members(labels: Tensor, n_senses: int) -> Tensor:
+    """[..., senses, contexts] in float64, from [..., contexts] labels. A label of -1 is in none."""
+    return (labels[..., None, :] == torch.arange(n_senses)[:, None]).double()
 
 
 def shuffled_labels(sense: Tensor, generator: torch.Generator) -> Tensor:

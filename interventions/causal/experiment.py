@@ -1,5 +1,6 @@
 """Every patch of the causal test, for one word."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -7,197 +8,201 @@ import torch
 from torch import Tensor
 from transformer_lens.utilities.statistics import derive_generator
 
-from lenstap.core.errors import LenstapError
-from lenstap.instrument.model.sites import state_sites
-from lenstap.interventions.causal.contrast import Contrast
-from lenstap.interventions.causal.design import Design, shuffled_labels
-from lenstap.interventions.causal.nudges import learn_subspace, nudges, sense_subspace
-from lenstap.interventions.engine.edits import Edits, Outputs, Prompt, Recording
-from lenstap.interventions.engine.engine import Engine
+from lenstap.interventions.causal.contrast import PERMUTATIONS, Contrast
+from lenstap.interventions.causal.design import Design
+from lenstap.interventions.causal.fits import Fits
+from lenstap.interventions.causal.nudges import (
+    ALL_VARIANTS,
+    SENSE,
+    VERDICT_VARIANTS,
+    Nudges,
+    Variant,
+)
+from lenstap.interventions.causal.runs import Chunk, Runs
+from lenstap.interventions.engine.edits import Outputs
 from lenstap.interventions.engine.journal import Journal
 from lenstap.interventions.engine.metrics import Divergence
 
 READOUTS = ("contrast", "kl")
+# In the place of a state, the unit of work that refits at all of them.
+_REFIT = -1
 
 
 @dataclass(frozen=True, eq=False)
 class Measurements:
-    #: [states, variants, pairs, readouts], positive toward the donor.
+    """Every readout is positive toward the donor."""
+
+    states: Sequence[int]
+    variants: Sequence[Variant]
+    readouts: Sequence[str]
+    #: [states, variants, pairs, readouts]
     effects: Tensor
     #: [pairs, readouts], the whole distance from recipient to donor.
     gaps: Tensor
+    #: Their sums over each jackknife replicate's pairs, under its own subspace and contrast:
+    #: [states, variants, readouts, replicates] and [readouts, replicates].
+    effect_totals: Tensor
+    gap_totals: Tensor
+    #: [states, permutations]: the summed `sense` effect with the weights on other tokens.
+    #: None if the model has too few outputs.
+    permuted: Tensor | None
+    #: False if the model gave no gradient, so that the replicates keep the first subspace.
+    refitted: bool
 
 
 class Experiment:
-    """Reads each context's states at the word, and then patches them pair by pair."""
+    """Patches pair by pair. Without `detail`, it runs only what a verdict rests on."""
 
     def __init__(
-        self,
-        engine: Engine,
-        prompts: Sequence[Prompt],
-        position: Tensor,
-        design: Design,
-        *,
-        tokens: Sequence[Sequence[int]] | None,
-        das: bool,
-        seed: int,
+        self, runs: Runs, design: Design, contrast: Contrast, fits: Fits, *, detail: bool, seed: int
     ) -> None:
-        self._engine, self._prompts, self._position = engine, prompts, position
-        self.design, self._das, self._seed = design, das, seed
-        self._sites = state_sites(engine.anatomy.n_layers)
-        self._chunks = self._split(range(len(prompts)))
-        self._latest: tuple[list[int], Recording] | None = None
-        #: [states, contexts, d_model] at the word, and each context's unpatched outputs.
-        self.states, self.outputs = self._read()
-        if not self.states.isfinite().all():
-            raise LenstapError(
-                f"{engine.anatomy.name} gives states that are not finite in "
-                f"{engine.anatomy.dtype}, before any patch; if they overflow, use float32"
-            )
-        self.contrast = (
-            Contrast.learn(self.outputs, design, engine.readout_rows)
-            if tokens is None
-            else Contrast.of([tokens] * design.n_folds)
+        self._runs, self._design, self._contrast, self._fits = runs, design, contrast, fits
+        self._variants = ALL_VARIANTS if detail else VERDICT_VARIANTS
+        self._readouts, self._seed = READOUTS if detail else READOUTS[:1], seed
+        self._latest: tuple[Tensor, Divergence] | None = None
+
+    def measure(self, journal: Journal, about: object, label: str) -> Measurements:
+        """`about` tells the journal what the subspaces were fitted by."""
+        design, runs, n_states = self._design, self._runs, len(self._runs.sites)
+        every = torch.arange(len(design.donor))
+        before, after = (
+            torch.cat([self._unpatched(p, side) for p in every.split(runs.engine.readout_rows)])
+            for side in (design.recipient, design.donor)
         )
-        self._description = [prompts, tokens, das, seed] + [
-            part.tolist() for part in (position, *vars(design).values())
-        ]
-
-    def measure(self, journal: Journal, label: str) -> Measurements:
-        design, states = self.design, range(len(self._sites))
-        fits = [(fold, state) for fold in range(design.n_folds) for state in states]
-        if self._das:
-            bases = journal.map(
-                self._fit, fits, experiment=self._description, label=f"{label}: DAS"
-            )
-        else:
-            bases = [self._fit(fit) for fit in fits]
-        by_fold = torch.stack(bases).unflatten(0, (design.n_folds, -1))
-
-        every = torch.arange(len(design.donor)).split(self._engine.readout_rows)
-        before = torch.cat([self._unpatched(pairs, design.recipient) for pairs in every])
-        gaps = torch.cat([self._unpatched(pairs, design.donor) for pairs in every]) - before
-
-        units = [(chunk, state) for chunk in self._chunks for state in states]
+        units = [(chunk, index) for chunk in runs.chunks for index in (*range(n_states), _REFIT)]
+        signature = [part.signature() for part in (runs, design, self._contrast)]
         parts = journal.map(
-            lambda unit: self._patch(*unit, by_fold[:, unit[1]], before),
+            lambda u: self._refit(u[0]) if u[1] == _REFIT else self._patch(*u, before),
             units,
-            experiment=self._description,
+            experiment=[*signature, about, self._readouts, self._seed],
             label=label,
         )
-        effects = torch.empty(len(states), len(parts[0]), *before.shape, dtype=torch.float64)
-        for (chunk, state), part in zip(units, parts, strict=True):
-            effects[state][:, self._pairs_into(chunk)[0]] = part
-        return Measurements(effects, gaps)
-
-    def _split(self, contexts: Sequence[int]) -> list[list[int]]:
-        lengths = [len(self._prompts[context]) for context in contexts]
-        chunks = self._engine.chunks(lengths, len(self._sites))
-        return [[contexts[index] for index in chunk] for chunk in chunks]
-
-    def _baseline(self, chunk: list[int]) -> Recording:
-        if self._latest is None or self._latest[0] != chunk:
-            self._latest = None  # Frees the old baseline before the new one is made.
-            prompts = [self._prompts[context] for context in chunk]
-            self._latest = chunk, self._engine.record(prompts, self._sites)
-        return self._latest[1]
-
-    def _read(self) -> tuple[Tensor, Outputs]:
-        states = torch.empty(len(self._sites), len(self._prompts), self._engine.anatomy.d_model)
-        outputs = []
-        # Backwards, so that the baseline that is left is the first one needed again.
-        for chunk in reversed(self._chunks):
-            at_word = torch.arange(len(chunk)), self._position[chunk]
-            for state, site in enumerate(self._sites):
-                states[state, chunk] = (
-                    self._baseline(chunk).activations[site][at_word].cpu().float()
-                )
-            outputs.append(self._baseline(chunk).outputs)
-        order = torch.tensor([c for chunk in reversed(self._chunks) for c in chunk]).argsort()
-        return states, Outputs(torch.cat([part.rows for part in outputs])[order], outputs[0].head)
-
-    def _fit(self, unit: tuple[int, int]) -> Tensor:
-        """[2, rank, d]: a fold's subspace, from the other folds' true and shuffled labels."""
-        fold, state = unit
-        held_in, true = self.design.fold != fold, self.design.sense
-        generator = derive_generator(self._seed, "shuffled", fold)
-        shuffled = true.masked_scatter(held_in, shuffled_labels(true[held_in], generator))
-        bases = []
-        for labels in (true, shuffled):
-            basis = sense_subspace(self.states[state, held_in], labels[held_in])
-            bases.append(self._refine(basis, fold, state, labels) if self._das else basis)
-        return torch.stack(bases)
-
-    def _refine(self, basis: Tensor, fold: int, state: int, labels: Tensor) -> Tensor:
-        held_in = (self.design.fold != fold).nonzero()[:, 0]
-        generator = derive_generator(self._seed, "das", fold)
-        # One chunk of recipients keeps the search within the budget. Any context may be a donor.
-        chunk = max(self._split(held_in.tolist()), key=len)
-        others = (labels[chunk][:, None] != labels[held_in]).float()
-        donor = held_in[others.multinomial(1, generator=generator)[:, 0]]
-
-        def toward_donor(outputs: Outputs, cells: Tensor) -> Tensor:
-            senses = labels[donor[cells]], labels[chunk][cells]
-            return self.contrast.toward(self.contrast.logits(outputs), torch.tensor(fold), *senses)
-
-        delta = self.states[state, donor] - self.states[state, chunk]
-        arguments = self._baseline(chunk), self._sites[state], self._position[chunk], delta
-        return learn_subspace(self._engine, *arguments, basis, toward_donor)
-
-    def _pairs_into(self, chunk: list[int]) -> tuple[Tensor, Tensor]:
-        """The pairs whose recipient is in the chunk, and where in it."""
-        pairs, place = (self.design.recipient[:, None] == torch.tensor(chunk)).nonzero().T
-        return pairs, place
-
-    def _patch(self, chunk: list[int], state: int, bases: Tensor, before: Tensor) -> Tensor:
-        """[variants, pairs, readouts] effects at one state."""
-        design, vectors, site = self.design, self.states[state], self._sites[state]
-        baseline = self._baseline(chunk)
-        means = torch.stack([vectors[design.fold != f].double().mean(0) for f in range(len(bases))])
-        generator = derive_generator(self._seed, "random", state)
-        noise = torch.randn(len(design.donor), vectors.shape[1], generator=generator)
-        parts = []
-        # The donors' distributions are held while their pairs run.
-        pieces = (part.split(self._engine.readout_rows) for part in self._pairs_into(chunk))
-        for pairs, place in zip(*pieces, strict=True):
-            recipient, donor = design.recipient[pairs], design.donor[pairs]
-            fold, position = design.fold[recipient], self._position[recipient]
-            added = nudges(
-                vectors[recipient],
-                vectors[donor],
-                bases[fold, 0],
-                bases[fold, 1],
-                means[fold].float(),
-                noise[pairs],
+        shape = n_states, len(self._variants), len(self._readouts), len(design.kept)
+        effects = before.new_zeros(*shape[:2], len(every), shape[2])
+        totals, shifts = before.new_zeros(2, *shape)
+        permuted = before.new_zeros(n_states, PERMUTATIONS)
+        for (chunk, index), part in zip(units, parts, strict=True):
+            if index == _REFIT:
+                shifts += part
+                continue
+            own, total, others = part.tensor_split(
+                [-math.prod(shape[1:]) - PERMUTATIONS, -PERMUTATIONS]
             )
-            own = baseline.activations[site][place, position]
-            values = (own + added.to(own.device)).to(own.dtype).flatten(0, 1)
-            edits = Edits.one_each(place.repeat(len(added)), position.repeat(len(added)), values)
-            divergence = Divergence(self.outputs[donor].logits())
-            effects = torch.zeros(len(values), len(READOUTS), dtype=torch.float64)
-            for cells, outputs in self._engine.run(baseline, site, edits):
-                which = cells % len(pairs)
-                effects[cells] = (
-                    self._readouts(outputs, pairs, which, divergence) - before[pairs[which]]
-                )
-            parts.append(effects.unflatten(0, (len(added), -1)))
-        return torch.cat(parts, dim=1)
-
-    def _unpatched(self, pairs: Tensor, context: Tensor) -> Tensor:
-        divergence = Divergence(self.outputs[self.design.donor[pairs]].logits())
-        outputs = self.outputs[context[pairs]]
-        return self._readouts(outputs, pairs, torch.arange(len(pairs)), divergence)
-
-    def _readouts(
-        self, outputs: Outputs, pairs: Tensor, which: Tensor, divergence: Divergence
-    ) -> Tensor:
-        """[n, readouts] for runs of `pairs[which]`. Both rise toward the donor."""
-        design, logits = self.design, outputs.logits()
-        recipient, donor = design.recipient[pairs[which]], design.donor[pairs[which]]
-        contrast = self.contrast.toward(
-            logits[:, self.contrast.token_ids],
-            design.fold[recipient],
-            design.sense[donor],
-            design.sense[recipient],
+            effects[index][:, self._design.pairs_into(chunk)[0]] = own.view(shape[1], -1, shape[2])
+            totals[index] += total.view(shape[1:])
+            permuted[index] += others
+        refitted = bool(shifts.isfinite().all())
+        return Measurements(
+            runs.numbers,
+            self._variants,
+            self._readouts,
+            effects,
+            (after - before)[..., 0],
+            totals + shifts if refitted else totals,
+            design.totals(after - before, every),
+            permuted if self._contrast.can_permute else None,
+            refitted,
         )
-        return torch.stack([contrast, -divergence(logits, which).cpu().double()], dim=1)
+
+    def _patch(self, chunk: Chunk, index: int, before: Tensor) -> Tensor:
+        """One state's effects, totals and permuted totals, end to end for the journal."""
+        runs, contrast, n_variants = self._runs, self._contrast, len(self._variants)
+        parts, permuted = [], before.new_zeros(PERMUTATIONS)
+        for pairs, place in self._pieces(chunk):
+            added = self._nudges(index, pairs).added(self._variants).flatten(0, 1)
+            effects = before.new_zeros(len(added), *before.shape[1:])
+            unpatched = contrast.logits(runs.outputs[self._design.recipient[pairs]]).cpu()
+            change = torch.zeros_like(unpatched)
+            for cells, outputs in runs.nudged(chunk, index, place.repeat(n_variants), added):
+                which = cells % len(pairs)
+                values, logits = self._read(outputs, pairs, which)
+                effects[cells] = values - before[pairs[which]]
+                sense = cells // len(pairs) == self._variants.index(SENSE)
+                change[which[sense]] = logits[sense] - unpatched[which[sense]]
+            permuted += contrast.permuted(change, *self._ends(pairs))
+            parts.append(effects.unflatten(0, (n_variants, -1)))
+        effects = torch.cat(parts, dim=1)
+        totals = self._design.totals(effects.transpose(0, 1), self._design.pairs_into(chunk)[0])
+        return torch.cat([effects[..., 0].flatten(), totals.flatten(), permuted])
+
+    def _refit(self, chunk: Chunk) -> Tensor:
+        """[states, variants, readouts, replicates]: what each refitted subspace adds to a total.
+
+        Leaving out a tenth of the sets turns a subspace only a little, so the readouts' gradients
+        stand in for ten more rounds of patches.
+        """
+        design, runs = self._design, self._runs
+        shape = len(runs.sites), len(self._variants), len(self._readouts), len(design.kept)
+        shifts = torch.zeros(shape, dtype=torch.float64)
+        for pairs, place in self._pieces(chunk):
+            slopes = self._slopes(chunk, pairs, place)
+            fold = design.fold[design.recipient[pairs]]
+            for index, state_slopes in enumerate(slopes):
+                nudges = self._nudges(index, pairs)
+                refits = zip(self._fits.sense[index], self._pooled_means(index), strict=True)
+                moved = [
+                    nudges.shift(self._variants, basis[fold], mean[fold], state_slopes)
+                    for basis, mean in refits
+                ]
+                shifts[index] += design.totals(torch.stack(moved, dim=-1).double(), pairs)
+        return shifts
+
+    def _slopes(self, chunk: Chunk, pairs: Tensor, place: Tensor) -> Tensor:
+        def read(outputs: Outputs, cells: Tensor) -> Tensor:
+            return self._read(outputs, pairs, cells)[0][..., 0]
+
+        try:
+            return self._runs.slopes(chunk, place, read, len(self._readouts))
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError:  # Some quantised and offloaded layers have no backward pass.
+            return torch.full((len(self._runs.sites), len(self._readouts), 1, 1), torch.nan)
+
+    def _nudges(self, index: int, pairs: Tensor) -> Nudges:
+        design, states = self._design, self._runs.states[index]
+        recipient = design.recipient[pairs]
+        fold = design.fold[recipient]
+        generator = derive_generator(self._seed, "random", self._runs.numbers[index])
+        return Nudges(
+            states[recipient],
+            states[design.donor[pairs]],
+            self._fits.sense[index, 0, fold],
+            self._fits.shuffled[index, fold],
+            self._pooled_means(index)[0, fold],
+            torch.randn(len(design.donor), states.shape[1], generator=generator)[pairs],
+        )
+
+    def _pooled_means(self, index: int) -> Tensor:
+        """[replicates, folds, d]"""
+        used = (self._design.fitting >= 0).double()
+        sums = used @ self._runs.states[index].double()
+        return (sums / used.sum(-1, keepdim=True).clamp_min(1)).float()
+
+    def _pieces(self, chunk: Chunk) -> list[tuple[Tensor, Tensor]]:
+        """As many pairs at a time as may have their donors' distributions held."""
+        pieces = (
+            part.split(self._runs.engine.readout_rows) for part in self._design.pairs_into(chunk)
+        )
+        return list(zip(*pieces, strict=True))
+
+    def _ends(self, pairs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        recipient, key = self._design.recipient[pairs], self._contrast.key
+        return self._design.fold[recipient], key[self._design.donor[pairs]], key[recipient]
+
+    def _unpatched(self, pairs: Tensor, side: Tensor) -> Tensor:
+        return self._read(self._runs.outputs[side[pairs]], pairs, torch.arange(len(pairs)))[0]
+
+    def _read(self, outputs: Outputs, pairs: Tensor, which: Tensor) -> tuple[Tensor, Tensor]:
+        """[n, readouts, replicates] for runs of `pairs[which]`, and the logits of the pool."""
+        logits = self._contrast.logits(outputs).cpu()
+        values = [self._contrast.toward(logits, *self._ends(pairs[which]))]
+        if "kl" in self._readouts:
+            kl = self._divergence(pairs)(outputs.logits(), which).cpu().double()
+            values.append(-kl[:, None].expand_as(values[0]))
+        return torch.stack(values, dim=1), logits
+
+    def _divergence(self, pairs: Tensor) -> Divergence:
+        if self._latest is None or not torch.equal(self._latest[0], pairs):
+            self._latest = None  # Frees the old distributions before the new ones are made.
+            self._latest = pairs, Divergence(self._runs.outputs[self._design.donor[pairs]].logits())
+        return self._latest[1]

@@ -8,39 +8,51 @@ import click
 from lenstap.cli import options
 from lenstap.cli.options import ModelChoice
 from lenstap.cli.output import Output
-from lenstap.core.errors import InputError
-from lenstap.readers.contexts import FORMATS
 from lenstap.studies.builtin import load_contexts
 from lenstap.studies.causal.inputs import check_senses
 
 
 @click.command("causal")
 @click.argument("file", type=options.INPUT)
-@click.option("--format", type=click.Choice(FORMATS), help="Layout of FILE.  [default: detected]")
+@options.contexts_format
+@options.contrast
 @click.option(
-    "--contrast",
-    metavar="SENSE=TOKEN",
-    multiple=True,
-    help="A token that the sense makes likely, with its leading space. Repeat it for every sense."
-    "  [default: learned on the other folds]",
+    "--suffix", default="", help="Text to put at the end; logits are read at its last token."
 )
-@click.option("--suffix", default="", help="Text after the word; logits are read at its end.")
+@click.option(
+    "--read",
+    type=click.Choice(("word", "end")),
+    default="word",
+    show_default=True,
+    help="Drop the text after the word, or keep it and read the logits at its end.",
+)
 @click.option(
     "--subspace",
-    type=click.Choice(("means", "das")),
+    type=click.Choice(("means", "probe", "das")),
     default="means",
     show_default=True,
-    help="Differences of the sense means, or a subspace learned from there.",
+    help="Differences of the means, a logistic probe, or a search by gradient descent.",
 )
-@click.option("--folds", type=click.IntRange(2), default=5, show_default=True)
+@click.option("--placebos", is_flag=True, help="Rank the word among 19 plain nouns in its place.")
 @click.option(
-    "--max-per-sense",
-    type=click.IntRange(2),
-    default=100,
-    show_default=True,
-    help="Test a seeded sample of at most this many contexts.",
+    "--components",
+    is_flag=True,
+    help="Find the heads and MLPs that write and read the subspace, where its effect is largest.",
 )
-@click.option("--window", type=click.IntRange(2), help="Keep this many tokens, up to the word.")
+@click.option(
+    "--state", "states", type=int, multiple=True, help="Test only this state. Repeatable."
+)
+@click.option(
+    "--detail/--no-detail",
+    default=True,
+    help="--no-detail runs only what the verdicts rest on, about four times as fast.",
+)
+@options.count("--folds", "Cross-fitting folds.", default=5, least=2)
+@options.count(
+    "--max-per-sense", "Test a seeded sample of at most this many.", default=100, least=2
+)
+@options.count("--window", "Keep this many tokens, up to the word.", least=2)
+@options.columns
 @options.model()
 @options.bos
 @options.seed
@@ -51,19 +63,21 @@ from lenstap.studies.causal.inputs import check_senses
 def command(
     file: Path,
     format: str | None,
-    contrast: tuple[str, ...],
+    contrast: dict[str, list[str]] | None,
+    states: tuple[int, ...],
+    columns: dict[str, str] | None,
     model: ModelChoice,
     skip_bad_rows: bool,
     out: Output,
     **settings: Any,
 ) -> None:
-    """Test whether the separation between senses drives the logits.
+    """Test whether the separation between senses or labels drives the logits.
 
-    FILE has text, word and sense. After an interruption, the same command resumes.
+    FILE has text and sense (or label), and may have word and answer. After an interruption,
+    the same command resumes.
     """
-    tokens = _by_sense(contrast)
-    contexts = load_contexts(file, format=format, skip_bad_rows=skip_bad_rows)
-    contexts = check_senses(contexts, tokens, skip_bad_rows=skip_bad_rows)
+    contexts = load_contexts(file, format=format, columns=columns, skip_bad_rows=skip_bad_rows)
+    contexts = check_senses(contexts, contrast, skip_bad_rows=skip_bad_rows)
     out.check(ignore=options.HOW)
     network, tokenizer = model.load(ranks=True)
 
@@ -72,7 +86,8 @@ def command(
     result = causal(
         network,
         contexts,
-        contrast=tokens,
+        contrast=contrast,
+        states=states or None,
         tokenizer=tokenizer,
         skip_bad_rows=skip_bad_rows,
         checkpoint=out.work_folder(),
@@ -81,13 +96,3 @@ def command(
         **settings,
     )
     out.finish(result)
-
-
-def _by_sense(flags: tuple[str, ...]) -> dict[str, list[str]] | None:
-    tokens: dict[str, list[str]] = {}
-    for flag in flags:
-        sense, _, token = flag.partition("=")
-        if not token:
-            raise InputError(f"--contrast takes SENSE=TOKEN, as in 'metal= pipe'; got {flag!r}")
-        tokens.setdefault(sense.strip(), []).append(token)
-    return tokens or None

@@ -31,7 +31,7 @@ def command(model: ModelChoice, seed: int, out: Output) -> None:
     causal = lt.causal(
         network,
         "builtin:light-causal",
-        # A tokenizer that splits those words gets a learned contrast.
+        # A tokenizer that splits those words leaves no independent readout, as the report says.
         contrast=_CONTRAST if all(len(ids) == 1 for ids in spelled) else None,
         suffix=_SUFFIX,
         tokenizer=tokenizer,

@@ -55,7 +55,11 @@ def test_causal_writes_the_python_twins_table_and_states_the_finding(planted, tm
 
 
 def test_two_ranks_give_one_processs_result_for_several_words(planted, tmp_path):
-    rows = [c for n, word in enumerate(WORDS) for c in planted_contexts(10, word=word, seed=n)]
+    rows = [
+        c
+        for n, word in enumerate(WORDS)
+        for c in planted_contexts(10, word=word, seed=n, go_on=True)
+    ]
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
     launch += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
     launch += ["--local-addr", "127.0.0.1", "-m", "lenstap"]

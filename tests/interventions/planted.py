@@ -52,12 +52,14 @@ def planted_model(*, read):
     return model
 
 
-def planted_contexts(per_sense=20, senses=SENSES[:2], *, word="light", seed=0):
+def planted_contexts(per_sense=20, senses=SENSES[:2], *, word="light", seed=0, go_on=False):
+    """With `go_on`, each text goes on after the word with a filler and its sense's own token."""
     rng = np.random.default_rng(seed)
     return [
         {
             "text": " ".join(
                 [*(f"w{n}" for n in rng.integers(0, 300, rng.integers(2, 5))), cue, word]
+                + [f"w{number % 3}", f"says{cue}"] * go_on
             ),
             "word": word,
             "sense": cue,

@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -6,6 +8,7 @@ from scipy.stats import binom, spearmanr
 from transformer_lens.tools.analysis.interchange import SubspaceInterchange, mean_difference_basis
 
 import lenstap as lt
+from lenstap.interventions.causal import das
 from tests.interventions.planted import (
     SENSES,
     WORDS,
@@ -29,12 +32,28 @@ def at(result, state, readout="contrast"):
     return table[(table.state == state) & (table.readout == readout)].set_index("intervention")
 
 
-@pytest.mark.parametrize("contrast", [CONTRAST, None])
-def test_a_read_direction_is_found_and_an_equally_separated_unread_one_is_not(contrast):
+def with_answers(contexts):
+    return [context | {"answer": f"says{context['sense']}"} for context in contexts]
+
+
+@pytest.mark.parametrize(
+    ("source", "contexts", "contrast"),
+    [
+        ("given", with_answers(planted_contexts(go_on=True)), CONTRAST),
+        ("answers", with_answers(planted_contexts(go_on=True)), None),
+        ("text", planted_contexts(go_on=True), None),
+    ],
+)
+def test_a_read_direction_is_found_and_an_equally_separated_unread_one_is_not(
+    source, contexts, contrast
+):
     read, unread = (
-        causal(planted_model(read=read), planted_contexts(), contrast=contrast, suffix=" then")
+        causal(planted_model(read=read), contexts, contrast=contrast, suffix=" then", states=[0, 1])
         for read in (True, False)
     )
+    assert set(read.verdicts.readout_source) == {source}
+    assert list(read.verdicts.accuracy) == list(unread.verdicts.accuracy) == [0.5, 1]
+    assert read.verdicts.share_of_full[1] == pytest.approx(1, rel=0.1)
     assert read.verdicts.separation[1] == pytest.approx(unread.verdicts.separation[1])
     assert list(read.verdicts.verdict[:2]) == ["not separated", "drives the logits"]
     assert list(unread.verdicts.verdict[:2]) == ["not separated", "separated but not used"]
@@ -61,7 +80,7 @@ def test_meaningless_labels_give_false_verdicts_in_at_most_5_percent_of_runs(mod
         contexts = pd.DataFrame(planted_contexts(12, seed=seed))
         # A stream of its own, or the labels would echo the test's own shuffles.
         contexts["sense"] = np.random.default_rng([seed, 1]).permutation(contexts.sense.to_numpy())
-        verdicts = causal(model, contexts, seed=seed).verdicts
+        verdicts = causal(model, contexts, seed=seed, detail=False).verdicts
         false_verdicts += (verdicts.verdict != "not separated").any()
         false_effects += (verdicts.p < 0.05).any()
     print(f"of {runs} runs: {false_verdicts} false verdicts, {false_effects} false effects")
@@ -120,8 +139,12 @@ def test_states_that_are_fixed_by_construction_are_marked():
     later = causal(model, contexts, contrast=CONTRAST, suffix=" then")
     assert list(later.verdicts.by_construction) == [False, False, True, True]
     assert (at(later, 2).effect == 0).all()
+    assert list(later.verdicts.verdict[2:]) == ["no path to the readout"] * 2
+    given = causal(model, contexts, contrast=CONTRAST, detail=False)
+    assert list(given.verdicts.by_construction) == [False, False, True, True]
     assert at(later, 2).note.str.startswith("zero by construction").all()
     learned = causal(model, contexts)
+    assert list(learned.verdicts.verdict[1:]) == ["no independent readout"] * 3
     assert at(learned, 3).note.str.startswith("high by construction").all()
     for readout in ("contrast", "kl"):
         assert at(learned, 3, readout).recovery["full"] == pytest.approx(1, abs=1e-4)
@@ -141,10 +164,10 @@ def test_three_senses_and_several_words():
     contexts = [
         context
         for seed, word in enumerate(WORDS)
-        for context in planted_contexts(12, SENSES, word=word, seed=seed)
+        for context in planted_contexts(12, SENSES, word=word, seed=seed, go_on=True)
     ]
     lonely = {"text": "w1 a w2", "word": "w2", "sense": "a"}
-    result = causal(model, [*contexts, lonely], suffix=" then")
+    result = causal(model, [*contexts, lonely], suffix=" then", states=[1], detail=False)
     first = result.verdicts[result.verdicts.state == 1]
     assert list(first.word) == list(WORDS)
     assert (first.verdict == "drives the logits").all()
@@ -157,7 +180,7 @@ def test_groups_and_duplicates_stay_in_one_set_and_fold():
     contexts = pd.DataFrame(planted_contexts(24))
     contexts["group"] = [f"g{n % 24 // 2}" if n % 24 < 12 else f"h{n // 2}" for n in range(48)]
     contexts.loc[47, "text"] = contexts.text[40]
-    pairs = causal(planted_model(read=True), contexts).causal_pairs
+    pairs = causal(planted_model(read=True), contexts, states=[0], detail=False).causal_pairs
     place = pairs.groupby("recipient")[["set", "fold"]].first().loc[contexts.id]
     assert (place.groupby(contexts.group.to_numpy()).nunique() == 1).all().all()
     assert place.set.iloc[47] == place.set.iloc[40]
@@ -182,9 +205,32 @@ def test_sampling_windows_and_words_without_left_context():
 @pytest.mark.parametrize("options", [{"memory_mb": 0.1}, {"fast": False}])
 def test_how_it_is_computed_does_not_change_the_result(options):
     model, contexts = tiny_model("gpt_neox"), planted_contexts(8)
-    expected = causal(model, contexts, suffix=" then").effects.effect
-    actual = causal(model, contexts, suffix=" then", **options).effects.effect
+    run = partial(causal, model, contexts, suffix=" then", states=[1, 3])
+    expected, actual = (run(**how).effects[["effect", "low", "high"]] for how in ({}, options))
     np.testing.assert_allclose(actual, expected, atol=1e-4)
+
+
+def test_the_budget_has_no_say_in_what_das_learns(monkeypatch):
+    monkeypatch.setattr(das, "_STEPS", 3)
+    options = {"contrast": CONTRAST, "subspace": "das", "folds": 2, "states": [1], "detail": False}
+    ample, tight = (
+        causal(tiny_model("llama"), planted_contexts(8), memory_mb=memory_mb, **options)
+        for memory_mb in (None, 0.4)
+    )
+    np.testing.assert_allclose(tight.effects.effect, ample.effects.effect, atol=1e-4)
+    torch.testing.assert_close(
+        tight.direction(1).basis, ample.direction(1).basis, atol=1e-4, rtol=0
+    )
+
+
+def test_without_detail_and_under_inference_mode_the_verdicts_are_the_same():
+    run = partial(causal, tiny_model(), planted_contexts(12, go_on=True))
+    whole = run().verdicts
+    with torch.inference_mode():
+        brief = run(detail=False).verdicts
+    extra = ["accuracy", "kl_recovery"]
+    assert brief[extra].isna().all(axis=None)
+    pd.testing.assert_frame_equal(brief.drop(columns=extra), whole.drop(columns=extra), atol=1e-5)
 
 
 def test_das_finds_a_read_direction_that_the_means_miss():
@@ -192,11 +238,11 @@ def test_das_finds_a_read_direction_that_the_means_miss():
     # A far larger separation that nothing reads, whose size varies from text to text.
     first = model.model.layers[0].self_attn.o_proj.weight.data
     first[20, :2], first[20, 9] = torch.tensor([20.0, -20.0]), 40
-    means, das = (
-        causal(model, planted_contexts(), contrast=CONTRAST, suffix=" then", folds=2, subspace=kind)
-        for kind in ("means", "das")
+    options = {"contrast": CONTRAST, "suffix": " then", "folds": 2, "states": [1]}
+    means, learned = (
+        causal(model, planted_contexts(), subspace=k, **options) for k in ("means", "das")
     )
-    assert at(das, 1).effect["sense"] > 1.5 * at(means, 1).effect["sense"] > 0
+    assert at(learned, 1).effect["sense"] > 1.5 * at(means, 1).effect["sense"] > 0
     assert all(parameter.grad is None for parameter in model.parameters())
 
 
@@ -230,6 +276,17 @@ def test_it_resumes_without_repeating_finished_work(tmp_path):
         (planted_contexts(3), {"contrast": {"a": "w1", "b": "w1"}}, "same tokens"),
         (planted_contexts(3), {"suffix": " w1" * 200}, "context length"),
         (planted_contexts(3), {"folds": 1}, "at least 2"),
+        (planted_contexts(3), {"read": "start"}, "read must be one of"),
+        (planted_contexts(3), {"states": [9]}, "states must be"),
+        (planted_contexts(3), {"placebos": "w1"}, "list of words"),
+        (planted_contexts(3), {"placebos": ["w1"], "subspace": "das"}, "means or probe"),
+        (planted_contexts(3), {"components": 4}, "only to states 0 to 3"),
+        (
+            planted_contexts(3) + with_answers(planted_contexts(1, word="bank")),
+            {},
+            "answer is empty",
+        ),
+        ([c | {"answer": "w1"} for c in planted_contexts(3)], {}, "same token"),
     ],
 )
 def test_bad_input_names_the_cause(contexts, options, cause):
@@ -238,11 +295,17 @@ def test_bad_input_names_the_cause(contexts, options, cause):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("subspace", ["means", "das"])
-def test_cuda_gives_the_cpus_effects(subspace):
+@pytest.mark.parametrize("subspace", ["probe", "das"])
+def test_cuda_gives_the_cpus_effects(subspace, monkeypatch):
+    monkeypatch.setattr(das, "_STEPS", 2)
+    options = {"subspace": subspace, "folds": 2, "states": [1], "suffix": " then"}
+    options |= {"placebos": ["bank"], "components": True} if subspace == "probe" else {}
     on_cpu, on_gpu = (
-        causal(planted_model(read=True).to(device), planted_contexts(), subspace=subspace)
+        causal(planted_model(read=True).to(device), planted_contexts(10, go_on=True), **options)
         for device in ("cpu", "cuda")
     )
+    for name in {"verdicts", "placebos", "components"} & set(on_cpu.tables):
+        numbers = (r.tables[name].filter(["effect", "low", "high"]) for r in (on_cpu, on_gpu))
+        np.testing.assert_allclose(*numbers, rtol=0.02, atol=1e-3)
     assert list(on_gpu.verdicts.verdict) == list(on_cpu.verdicts.verdict)
     assert at(on_gpu, 1).effect["sense"] == pytest.approx(at(on_cpu, 1).effect["sense"], rel=0.02)

@@ -1,53 +1,63 @@
+from dataclasses import replace
 from math import nan
-from types import SimpleNamespace
 
 import pytest
 import torch
 
 import lenstap as lt
-from lenstap.interventions.causal.estimates import verdict
+from lenstap.interventions.causal.verdicts import Evidence, Interval, verdict
 from tests.interventions.planted import SENSES, planted_contexts, planted_model
 from tests.interventions.test_causal import CONTRAST, causal
 from tests.models import tiny_model
 
-
-@pytest.mark.parametrize(
-    ("effect", "low", "high", "p", "expected"),
-    [
-        (0.01, -0.03, 0.05, 0.9, "separated but not used"),
-        (1.5, -0.5, 3.5, 0.3, "too little data"),
-        (-1.5, -2.0, -1.0, 0.001, "too little data"),
-        (1.5, 1.0, 2.0, 0.001, "drives the logits"),
-        (nan, nan, nan, nan, "too little data"),
-    ],
+CONVINCING = Evidence(
+    sets=20,
+    readout_source="text",
+    separation_p=0.001,
+    has_path=True,
+    gap=2.0,
+    gap_is_clear=True,
+    sense=Interval(0.8, 0.6, 1.0),
+    recovery=Interval(0.4, 0.3, 0.5),
+    p=0.001,
+    specificity_p=0.002,
+    full=Interval(1.0, 0.7, 1.3),
+    full_p=0.001,
+    controls=(0.01, -0.05),
 )
-def test_without_a_gap_not_used_needs_an_interval_that_rules_out_an_effect(
-    effect, low, high, p, expected
-):
-    nothing = SimpleNamespace(effect=0.0, recovery=0.0, recovery_low=0.0)
-    rows = {(n, r): nothing for n in ("sense", "random", "shuffled") for r in ("contrast", "kl")}
-    rows["sense", "contrast"] = SimpleNamespace(
-        effect=effect, low=low, high=high, p=p, recovery=nan
-    )
-    assert verdict(20, 0.001, rows)[0] == expected
+NO_GAP = {"gap_is_clear": False, "recovery": Interval(nan, nan, nan)}
+TINY = {"sense": Interval(0.08, 0.07, 0.09), "recovery": Interval(0.04, 0.02, 0.06)}
 
 
 @pytest.mark.parametrize(
-    ("low", "high", "p", "expected"),
+    ("change", "expected"),
     [
-        (0.02, 0.06, 0.001, "separated but not used"),
-        (-0.05, 0.4, 0.3, "too little data"),
-        (-0.5, -0.3, 0.001, "too little data"),
-        (0.3, 0.5, 0.001, "drives the logits"),
+        ({}, "drives the logits"),
+        ({"specificity_p": nan}, "drives the logits"),
+        ({"sets": 7}, "too little data"),
+        ({"separation_p": 0.05}, "not separated"),
+        ({"has_path": False}, "no path to the readout"),
+        ({"readout_source": "model"}, "no independent readout"),
+        ({"gap": -2.0, "sense": Interval(-0.8, -1, -0.6)}, "gap of the wrong sign"),
+        ({"sense": Interval(-0.8, -1, -0.6)}, "too little data"),
+        ({"sense": Interval(nan, nan, nan)}, "too little data"),
+        ({"p": 0.3}, "too little data"),
+        ({"controls": (0.0, -0.9)}, "too little data"),
+        ({"specificity_p": 0.2}, "not specific"),
+        (TINY, "small effect"),
+        (TINY | {"p": 0.3}, "separated but not used"),
+        (TINY | {"specificity_p": 0.3}, "separated but not used"),
+        ({"full": Interval(0.0, -0.1, 0.1), "full_p": 0.9}, "steerable only"),
+        ({"full": Interval(0.05, 0.04, 0.06)}, "steerable only"),
+        ({"full": Interval(0.5, -0.5, 1.5), "full_p": 0.4}, "too little data"),
+        (NO_GAP, "too little data"),
+        (TINY | NO_GAP | {"p": 0.9}, "too little data"),
+        (TINY | NO_GAP | {"p": 0.9, "readout_source": "given"}, "separated but not used"),
+        (NO_GAP | {"p": 0.9, "readout_source": "given"}, "too little data"),
     ],
 )
-def test_with_a_gap_the_recoverys_interval_decides(low, high, p, expected):
-    rows = {(name, "contrast"): SimpleNamespace(effect=0.0) for name in ("random", "shuffled")}
-    middle = (low + high) / 2
-    rows["sense", "contrast"] = SimpleNamespace(
-        effect=middle, recovery=middle, recovery_low=low, recovery_high=high, p=p
-    )
-    assert verdict(20, 0.001, rows)[0] == expected
+def test_each_condition_alone_changes_the_verdict(change, expected):
+    assert verdict(replace(CONVINCING, **change))[0] == expected
 
 
 def test_das_where_the_means_span_less_than_the_full_rank():
@@ -56,7 +66,7 @@ def test_das_where_the_means_span_less_than_the_full_rank():
     for context in contexts:
         words = context["text"].split()[-4:]
         context["text"] = " ".join(["w9"] * (context["sense"] == "a") + words)
-    result = causal(tiny_model(num_hidden_layers=1), contexts, subspace="das", folds=2)
+    result = causal(tiny_model(num_hidden_layers=1), contexts, subspace="das", folds=2, states=[0])
     assert result.effects.effect.notna().all()
 
 

@@ -17,6 +17,19 @@ def noise(*shape, seed=0):
     return torch.randn(*shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
 
 
+def across_groups(vectors, senses, groups, metric):
+    """(within, between, separation) from one pair at a time."""
+    pairs = [
+        list(pair)
+        for pair in combinations(range(len(senses)), 2)
+        if len(set(groups[list(pair)])) > 1
+    ]
+    values = np.array([gap(vectors[pair], [0, 0], metric)[0] for pair in pairs])
+    same = np.array([senses[a] == senses[b] for a, b in pairs])
+    within, between = values[same].mean(), values[~same].mean()
+    return within, between, within - between if metric == "cosine" else between - within
+
+
 @pytest.mark.parametrize("width", [5, 60], ids=["sums", "table"])
 @pytest.mark.parametrize("metric", METRICS)
 def test_value_and_interval_equal_a_jackknife_by_hand(metric, width):
@@ -24,13 +37,24 @@ def test_value_and_interval_equal_a_jackknife_by_hand(metric, width):
     groups = np.arange(21) * 7 // 21 + (np.arange(21) == 20)
     table = separation_with_interval(vectors, senses, groups, metric=metric, permutations=9)
     for row, state in zip(table.itertuples(), vectors.numpy(), strict=True):
-        whole = gap(state, senses, metric)
-        parts = [gap(state[groups != g], senses[groups != g], metric)[2] for g in range(8)]
+        whole = across_groups(state, senses, groups, metric)
+        kept = [groups != g for g in range(8)]
+        parts = [across_groups(state[k], senses[k], groups[k], metric)[2] for k in kept]
         margin = stats.t.ppf(0.975, 7) * np.sqrt(7 * np.var(parts))
         assert (row.within, row.between, row.separation) == pytest.approx(whole)
         assert (row.low, row.high) == pytest.approx((whole[2] - margin, whole[2] + margin))
         one_shot = getattr(separations, f"{metric}_separation")(torch.tensor(state), senses)
-        assert one_shot[:3] == pytest.approx(whole)
+        assert one_shot[:3] == pytest.approx(gap(state, senses, metric))
+
+
+@pytest.mark.parametrize("width", [5, 100], ids=["sums", "table"])
+def test_matched_sentences_do_not_bias_the_separation_below_zero(width):
+    groups = torch.arange(40) // 2
+    vectors = noise(50, 20, width)[:, groups] + 0.1 * noise(50, 40, width, seed=1)
+    senses = torch.arange(40) % 2
+    assert separation_with_interval(vectors, senses, permutations=9).separation.mean() < -0.04
+    matched = separation_with_interval(vectors, senses, groups, permutations=9)
+    assert matched[["separation", "chance"]].mean().abs().max() < 1e-4
 
 
 def test_p_approaches_that_of_every_labelling():

@@ -1,10 +1,9 @@
 """The figures of the causal test."""
 
-from collections.abc import Sequence
-
 import pandas as pd
 from matplotlib.axes import Axes
 
+from lenstap.interventions.causal import verdicts as said
 from lenstap.report.page import Chart
 from lenstap.report.style import COLORS, GREY, color, heat_map, label, new_figure, state_axis
 
@@ -21,51 +20,67 @@ _LINES = {
 }
 #: Marker, fill and edge of each verdict.
 _MARKS = {
-    "drives the logits": ("o", COLORS[1], COLORS[1]),
-    "separated but not used": ("s", "white", COLORS[0]),
-    "not separated": ("X", GREY, GREY),
-    "too little data": ("D", "white", GREY),
+    said.DRIVES: ("o", COLORS[1], COLORS[1]),
+    said.SMALL: ("o", "white", COLORS[1]),
+    said.STEERABLE: ("^", "white", COLORS[3]),
+    said.NOT_SPECIFIC: ("v", "white", COLORS[4]),
+    said.UNUSED: ("s", "white", COLORS[0]),
+    said.WRONG_SIGN: ("v", "#000000", "#000000"),
+    said.NOT_SEPARATED: ("X", GREY, GREY),
+    said.NO_READOUT: ("p", "white", "#000000"),
+    said.NO_PATH: ("s", GREY, GREY),
+    said.TOO_LITTLE: ("D", "white", GREY),
 }
 _READOUTS = {"contrast": "contrast", "kl": "KL to the donor"}
 _MOST_WORDS = 40
 
 
-def key_figure(name: str, verdicts: pd.DataFrame, effects: pd.DataFrame, n_layers: int) -> Chart:
-    word = verdicts.word.iloc[0]
-    figure, axes = new_figure(2, height=5.8, width=8.2, sharex=True)
-    above, below = axes[:, 0]
+def key_figure(
+    name: str, subject: str, verdicts: pd.DataFrame, effects: pd.DataFrame, n_layers: int
+) -> Chart:
+    figure, axes = new_figure(2, 2, height=7.0, sharex=True)
+    (apart, decoded), (moved, share) = axes
     bounds = verdicts.separation_low, verdicts.separation_high
-    above.fill_between(verdicts.state, *bounds, color=COLORS[0], alpha=0.15, linewidth=0)
-    above.plot(verdicts.state, verdicts.separation, color=COLORS[0])
-    above.plot(verdicts.state, verdicts.separation_chance, ":", color=GREY, label="shuffled labels")
-    for said, rows in verdicts.groupby("verdict"):
-        marker, fill, edge = _MARKS[said]
-        above.plot(rows.state, rows.separation, marker, mfc=fill, mec=edge, ms=7, label=said)
-    above.set(title=f"How far apart are the senses of “{label(word)}”?", ylabel="cosine separation")
+    apart.fill_between(verdicts.state, *bounds, color=COLORS[0], alpha=0.15, linewidth=0)
+    apart.plot(verdicts.state, verdicts.separation, ".-", color=COLORS[0])
+    apart.set(title="How far apart are they?", ylabel="cosine separation")
+    decoded.plot(verdicts.state, verdicts.accuracy, ".-", color=COLORS[0])
+    decoded.axhline(verdicts.accuracy_chance.iloc[0], color=GREY, linestyle=":")
+    decoded.set(title="Can a probe decode them?", ylabel="held-out accuracy", ylim=(0, 1.03))
     contrast = effects[effects.readout == "contrast"]
-    _curves(below, contrast, ("full", "sense", "rest", "random", "shuffled"))
-    below.set_title("Does patching them move the logits?")
-    for ax in (above, below):
+    for kind in ("full", "sense", "random", "shuffled"):
+        rows = contrast[contrast.intervention == kind]
+        _band(moved, rows.state, rows, kind, *_LINES[kind], in_logits=True)
+    for verdict, rows in verdicts.groupby("verdict"):
+        marker, fill, edge = _MARKS[verdict]
+        moved.plot(rows.state, rows.effect, marker, mfc=fill, mec=edge, ms=7, label=verdict)
+    moved.set_title(f"Are they used? The gap is {verdicts.gap.iloc[0]:z.2f} logits")
+    share.plot(verdicts.state, verdicts.share_of_full, ".-", color=COLORS[1])
+    share.axhline(1, color=GREY, linestyle=":")
+    share.set(title="How much of the whole state's effect?", ylabel="sense as a share of full")
+    fixed = verdicts.state[verdicts.by_construction]
+    for ax in axes.flat:
         ax.axhline(0, color=GREY, linewidth=0.8)
         state_axis(ax, n_layers)
-        marked = verdicts.state[verdicts.by_construction]
-        if ax is below and len(marked):
-            span = marked.min() - 0.5, n_layers + 1.4
+        ax.set_xlabel(ax.get_xlabel() if ax in (moved, share) else "")
+        if ax in (moved, share) and len(fixed):
             hatch = {"fill": False, "hatch": "///", "edgecolor": "#C9CED6", "linewidth": 0}
-            ax.axvspan(*span, label="by construction", zorder=0.5, **hatch)
-        ax.legend(loc="upper left", bbox_to_anchor=(1, 1))
-    above.set_xlabel("")
+            ax.axvspan(
+                fixed.min() - 0.5, n_layers + 1.4, label="by construction", zorder=0.5, **hatch
+            )
+    figure.legend(*moved.get_legend_handles_labels(), loc="outside lower center", ncols=5)
+    figure.suptitle(label(f"T{subject[1:]}", 90), weight="bold")
     return Chart(
         name,
         figure,
-        f"Separation of {word!r} with each state's verdict (above), and what patching that state "
-        "does to the contrast (below). full adds the whole difference to the donor; sense, its "
-        "part in the sense subspace; rest, the remainder. random and shuffled are controls. Bands "
-        "are 95% intervals over contexts.",
+        f"Whether {subject} lie apart, can be decoded and are used. full gives a context its "
+        "donor's whole state, and sense only the part in the subspace; random and shuffled are "
+        "controls. Both full and sense fall where less attention is left to carry them, so the "
+        "last panel divides one by the other. Bands are 95% intervals.",
     )
 
 
-def all_interventions(name: str, effects: pd.DataFrame, n_layers: int) -> Chart:
+def interventions(name: str, effects: pd.DataFrame, n_layers: int) -> Chart:
     figure, axes = new_figure(2, 2, sharex=True)
     families = (
         ("full", "sense", "rest", "erase"),
@@ -73,7 +88,11 @@ def all_interventions(name: str, effects: pd.DataFrame, n_layers: int) -> Chart:
     )
     for row, names in zip(axes, families, strict=True):
         for ax, (readout, title) in zip(row, _READOUTS.items(), strict=True):
-            _curves(ax, effects[effects.readout == readout], names)
+            for kind in names:
+                rows = effects[(effects.readout == readout) & (effects.intervention == kind)]
+                middle = _band(ax, rows.state, rows, kind, *_LINES[kind])
+                if kind == "sense":
+                    ax.plot(rows.state, middle / 2, ":", color=COLORS[2], label="half of sense")
             ax.set_title(title)
             state_axis(ax, n_layers)
         row[1].legend(loc="upper left", bbox_to_anchor=(1, 1))
@@ -81,15 +100,17 @@ def all_interventions(name: str, effects: pd.DataFrame, n_layers: int) -> Chart:
         ax.set_xlabel("")
     caption = (
         f"All eight interventions on {effects.word.iloc[0]!r}, under both readouts. erase moves "
-        "the sense coordinates to their pooled mean; direction and magnitude take only the "
-        "donor's direction or only its length."
+        "the subspace to its pooled mean, which a linear response makes half of sense, so it shows "
+        "no necessity. direction and magnitude take only the donor's direction or only its length; "
+        "the first dominates in untrained models too."
     )
     return Chart(name, figure, caption)
 
 
-def dose_curves(name: str, dose: pd.DataFrame, n_layers: int) -> Chart:
+def dose_curves(name: str, dose: pd.DataFrame) -> Chart:
     figure, axes = new_figure(1, 2)
-    states = sorted({max(1, round(n_layers * share)) for share in (0.2, 0.4, 0.6, 0.8)})
+    tested = sorted(dose.state.unique())
+    states = sorted({tested[int((len(tested) - 1) * share)] for share in (0.2, 0.4, 0.6, 0.8)})
     for ax, (readout, title) in zip(axes[0], _READOUTS.items(), strict=True):
         for index, state in enumerate(states):
             rows = dose[(dose.readout == readout) & (dose.state == state)]
@@ -109,37 +130,25 @@ def across_words(verdicts: pd.DataFrame) -> list[Chart]:
         ax.set(xlabel="state", ylabel="word")
     axes[0, 0].set_title("Cosine separation")
     axes[1, 0].set_title("Share of the contrast's gap that the sense patch recovers")
-    scatter, panels = new_figure(1, 2)
-    shown = verdicts[~verdicts.by_construction & (verdicts.state > 0)]
-    for ax, column, title in zip(
-        panels[0], ("recovery", "kl_recovery"), _READOUTS.values(), strict=True
-    ):
-        dots = ax.scatter(shown.separation, shown[column], c=shown.state, cmap="viridis", s=16)
-        ax.set(title=title, xlabel="cosine separation", ylabel="share of the gap recovered")
-    scatter.colorbar(dots, ax=panels[0, 1], label="state")
-    return [
-        Chart("causal_words", figure, f"Separation and causal effect for {len(words)} words."),
-        Chart(
-            "causal_prediction",
-            scatter,
-            "One dot for each word and state, without those that are fixed by construction.",
-        ),
-    ]
+    return [Chart("causal_words", figure, f"Separation and causal effect for {len(words)} words.")]
 
 
-def _curves(ax: Axes, effects: pd.DataFrame, names: Sequence[str]) -> None:
-    for name in names:
-        rows = effects[effects.intervention == name]
-        _band(ax, rows.state, rows, name, *_LINES[name])
-
-
-def _band(ax: Axes, x: pd.Series, rows: pd.DataFrame, name: str, ink: str, line: str) -> None:
-    """Recovery where there is a gap to recover, and otherwise the raw effect."""
-    if rows.recovery.notna().any():
+def _band(
+    ax: Axes,
+    x: pd.Series,
+    rows: pd.DataFrame,
+    name: str,
+    ink: str,
+    line: str,
+    in_logits: bool = False,
+) -> pd.Series:
+    """Draws recovery where there is a gap to recover, and otherwise the raw effect."""
+    if rows.recovery.notna().any() and not in_logits:
         middle, low, high = rows.recovery, rows.recovery_low, rows.recovery_high
         ax.set_ylabel("share of the gap recovered")
     else:
         middle, low, high = rows.effect, rows.low, rows.high
-        ax.set_ylabel("effect (there is no clear gap)")
+        ax.set_ylabel(f"effect, in {'nats' if rows.readout.iloc[0] == 'kl' else 'logits'}")
     ax.fill_between(x, low, high, color=ink, alpha=0.13, linewidth=0)
     ax.plot(x, middle, line, color=ink, label=name, linewidth=2.6 if name == "sense" else 1.5)
+    return middle

@@ -12,13 +12,20 @@ from lenstap.readers.rows import gather
 def check_senses(
     contexts: Contexts, contrast: Mapping[str, Any] | None, *, skip_bad_rows: bool
 ) -> Contexts:
-    """The contexts that have a sense."""
+    """The contexts that have a sense, and an answer if those are the readout."""
     if all(context.sense is None for context in contexts):
-        raise InputError(f"{contexts.name} has no senses; the causal test needs a sense column")
+        raise InputError(
+            f"{contexts.name} has no senses; the causal test needs a sense or label column"
+        )
+    has_answers = contrast is None and any(context.answer for context in contexts)
 
     def labelled(index: int) -> int:
         if contexts[index].sense is None:
-            raise contexts[index].error("sense is empty")
+            raise contexts[index].error(
+                f"{'sense' if contexts[index].marked else 'label'} is empty"
+            )
+        if has_answers and not contexts[index].answer:
+            raise contexts[index].error("answer is empty, but other rows have one")
         return index
 
     indices = range(len(contexts))

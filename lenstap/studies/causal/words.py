@@ -1,24 +1,31 @@
 """Choosing the contexts of each word that the causal test can use."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from lenstap.core.errors import InputError
-from lenstap.instrument.text.words import WordInContext
+from lenstap.core.errors import InputError, require_count
+from lenstap.interventions.causal.contrast import Clues
 from lenstap.interventions.causal.design import Design, Indices, make_design
+from lenstap.readers.contexts import Contexts
+from lenstap.studies.causal.uses import Use
 
 
-@dataclass(frozen=True)
-class Use:
-    context: WordInContext
-    #: Up to the word's last token, and no further: a causal model cannot see what follows.
-    token_ids: tuple[int, ...]
-    has_left_context: bool
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    folds: int
+    max_per_sense: int | None
+    seed: int
+
+    def __post_init__(self) -> None:
+        require_count("folds", self.folds, least=2)
+        require_count("seed", self.seed, least=0)
+        if self.max_per_sense is not None:
+            require_count("max_per_sense", self.max_per_sense, least=2)
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,21 +37,45 @@ class Word:
     design: Design
     caveats: list[str]
 
+    def clues(self, contrast: Mapping[str, list[int]] | None) -> Clues:
+        return Clues(
+            None if contrast is None else [contrast[sense] for sense in self.senses],
+            [use.answer[0] for use in self.uses] if self.uses[0].answer else None,
+            [use.continuation for use in self.uses],
+        )
 
-def prepare_word(
-    name: str, uses: Sequence[Use], *, max_per_sense: int | None, folds: int, seed: int
-) -> Word:
-    caveats = []
-    kept = [use for use in uses if use.has_left_context]
+
+def prepare_words(
+    contexts: Contexts, uses: Sequence[Use], sampling: Sampling
+) -> tuple[list[Word], list[str]]:
+    """The words that can be tested, and why each of the others cannot."""
+    by_word: dict[str | None, list[Use]] = defaultdict(list)
+    for use in uses:
+        by_word[use.context.lemma].append(use)
+    words, left_out = [], []
+    for name in contexts.by_word():
+        try:
+            words.append(_prepare(name, by_word[name], sampling))
+        except InputError as error:
+            left_out.append(f"{name!r} cannot be tested: {error}.")
+    if not words:
+        raise InputError(f"{contexts.name}: {' '.join(left_out[:3])}")
+    return words, left_out
+
+
+def _prepare(name: str, uses: Sequence[Use], sampling: Sampling) -> Word:
+    most, seed, caveats = sampling.max_per_sense, sampling.seed, []
+    noun = "sense" if all(use.context.marked for use in uses) else "label"
+    kept = [use for use in uses if use.has_clue]
     if len(kept) < len(uses):
         caveats.append(
             f"{len(uses) - len(kept)} context(s) start with {name!r} and were left out: a causal "
             "model has read nothing there that could show the sense."
         )
-    if max_per_sense is not None and len(sample := _sample(kept, max_per_sense, seed)) < len(kept):
+    if most is not None and len(sample := _sample(kept, most, seed)) < len(kept):
         caveats.append(
             f"A seeded sample of {len(sample)} of the {len(kept)} contexts of {name!r} was tested, "
-            f"at most {max_per_sense} for each sense."
+            f"at most {most} for each {noun}."
         )
         kept = sample
     sense_groups = {(str(use.context.sense), g) for use, g in zip(kept, _groups(kept), strict=True)}
@@ -53,15 +84,17 @@ def prepare_word(
     if len(senses) < 2:
         found = ", ".join(f"{sense!r} has {counts[sense]}" for sense in sorted(counts)) or "none"
         raise InputError(
-            "it needs two senses that each have two independent contexts with text before the "
-            f"word, and about twenty for a verdict ({found})"
+            f"it needs two {noun}s that each have two independent contexts"
+            f"{' with text before the word' * (noun == 'sense')}, and about twenty for a verdict "
+            f"({found})"
         )
     for sense in sorted(counts.keys() - senses):
-        caveats.append(f"The sense {sense!r} of {name!r} was left out: nothing can be held out.")
+        caveats.append(f"The {noun} {sense!r} of {name!r} was left out: nothing can be held out.")
     kept = [use for use in kept if use.context.sense in senses]
     group = _groups(kept)
     labels = np.array([senses.index(str(use.context.sense)) for use in kept])
-    return Word(name, kept, senses, group, make_design(labels, group, folds, seed), caveats)
+    design = make_design(labels, group, sampling.folds, seed)
+    return Word(name, kept, senses, group, design, caveats)
 
 
 def _sample(uses: Sequence[Use], most: int, seed: int) -> list[Use]:
@@ -85,7 +118,7 @@ def _groups(uses: Sequence[Use]) -> Indices:
     links = [
         (index, first.setdefault(key, index))
         for index, use in enumerate(uses)
-        for key in (use.token_ids, use.context.group)
+        for key in ((use.seen, use.last), use.context.group)
         if key is not None
     ]
     graph = coo_array((np.ones(len(links)), tuple(np.transpose(links))), shape=(len(uses),) * 2)

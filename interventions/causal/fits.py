@@ -1,0 +1,68 @@
+"""Every subspace that the causal test of one word needs."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from transformer_lens.utilities.statistics import derive_generator
+
+from lenstap.interventions.causal.contrast import Contrast
+from lenstap.interventions.causal.das import Search, orthonormal
+from lenstap.interventions.causal.design import Design, shuffled_labels
+from lenstap.interventions.causal.runs import Runs
+from lenstap.interventions.causal.subspaces import mean_subspaces, probe_subspaces
+from lenstap.interventions.engine.journal import Journal
+
+#: How each kind of subspace is found. DAS goes on from the means.
+SUBSPACES = {"means": mean_subspaces, "probe": probe_subspaces, "das": mean_subspaces}
+
+
+@dataclass(frozen=True, eq=False)
+class Fits:
+    #: [states, replicates, folds, rank, d], each from the other folds.
+    sense: Tensor
+    #: [states, folds, rank, d], from the other folds with their labels shuffled.
+    shuffled: Tensor
+    #: [states, rank, d], from all contexts. No test uses it.
+    whole: Tensor
+
+
+def fit_subspaces(
+    runs: Runs, design: Design, contrast: Contrast, kind: str, seed: int, journal: Journal
+) -> Fits:
+    n_folds, true = design.n_folds, design.fitting[0]
+    shuffled = true.clone()
+    for fold, labels in enumerate(shuffled):
+        generator = derive_generator(seed, "shuffled", fold)
+        labels[true[fold] >= 0] = shuffled_labels(labels[labels >= 0], generator)
+    main = torch.cat([true, shuffled, design.sense[None]])
+    every = torch.cat([main, design.fitting[1:].flatten(0, 1)])
+    bases = torch.stack([SUBSPACES[kind](s, every, design.n_senses) for s in runs.states])
+    first, refitted = bases[:, : len(main)], bases[:, len(main) :].unflatten(1, (-1, n_folds))
+    if kind == "das":
+
+        def search(unit: tuple[int, int]) -> Tensor:
+            fit, index = unit
+            if index == 0:
+                runs.forget()
+            fold = fit % n_folds
+            generator = derive_generator(seed, "das", fold)
+            found = Search(runs, design, contrast, fold, main[fit], generator)
+            return found.improve(first[index, fit], index)
+
+        units = [(fit, index) for fit in range(len(main)) for index in range(len(bases))]
+        about = [runs.signature(), design.signature(), contrast.signature(), seed]
+        parts = journal.map(search, units, experiment=about, label="Searching for subspaces")
+        learned = torch.stack(parts).unflatten(0, (len(main), -1)).transpose(0, 1)
+        runs.forget()
+        refitted = _carried(refitted, first[:, None, :n_folds], learned[:, None, :n_folds])
+        first = learned
+    sense = torch.cat([first[:, None, :n_folds], refitted], dim=1)
+    return Fits(sense, first[:, n_folds:-1], first[:, -1])
+
+
+def _carried(refitted: Tensor, start: Tensor, learned: Tensor) -> Tensor:
+    """Learned bases, moved as refitting moved their start. New searches would take 6× as long."""
+    moved = start @ refitted.mT @ refitted - start
+    turned = (learned @ start.mT).sign() * torch.eye(start.shape[-2])
+    return orthonormal(learned + turned @ moved) * learned.any(-1, keepdim=True)

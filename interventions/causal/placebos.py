@@ -1,0 +1,200 @@
+"""Is it the word's sense, or only its context? Other nouns take the word's place."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lenstap.core.errors import InputError
+from lenstap.instrument.hooks.reading import read_sites
+from lenstap.instrument.model.running import run_trunk
+from lenstap.instrument.model.sites import state_sites
+from lenstap.instrument.text.batching import pad_right
+from lenstap.instrument.text.encoding import encode_after
+from lenstap.interventions.causal.contrast import Contrast
+from lenstap.interventions.causal.design import Design
+from lenstap.interventions.causal.fits import SUBSPACES
+from lenstap.interventions.causal.nudges import project
+from lenstap.interventions.causal.runs import Chunk, Runs
+from lenstap.interventions.engine.edits import Edits, Outputs, Prompt
+from lenstap.interventions.engine.journal import Journal
+
+# With 19 of them, a word that comes first has p = 0.05.
+_COUNT = 19
+_NOUNS = [
+    "thing",
+    "object",
+    "item",
+    "piece",
+    "part",
+    "unit",
+    "place",
+    "area",
+    "group",
+    "person",
+    "house",
+    "table",
+    "road",
+    "paper",
+    "window",
+    "door",
+    "box",
+    "city",
+    "story",
+    "idea",
+    "book",
+    "room",
+    "wall",
+    "chair",
+    "garden",
+    "letter",
+    "picture",
+    "village",
+    "office",
+    "hand",
+]
+
+
+def placebo_tokens(
+    tokenizer: Any, wanted: bool | Sequence[str], words: Sequence[str]
+) -> dict[str, list[int]]:
+    """The user's nouns, or the 19 of ours with the fewest tokens that are not being tested."""
+    if wanted is False:
+        return {}
+    nouns = _NOUNS if wanted is True else wanted
+    if isinstance(nouns, str) or not all(isinstance(noun, str) and noun.strip() for noun in nouns):
+        raise InputError(f"placebos must be True, False or a list of words; got {wanted!r}")
+    tested = {word.lower() for word in words}
+    nouns = [noun.strip() for noun in nouns if noun.strip().lower() not in tested]
+    tokens = {noun: encode_after(tokenizer, "a", f" {noun}") for noun in nouns}
+    known = [noun for noun, ids in tokens.items() if ids and tokenizer.unk_token_id not in ids]
+    if not known or (wanted is not True and len(known) < len(tokens)):
+        raise InputError("placebos must be words that the tokenizer knows, and not those tested")
+    known.sort(key=lambda noun: len(tokens[noun]))
+    return {noun: tokens[noun] for noun in known[: _COUNT if wanted is True else None]}
+
+
+def stand_in_prompts(
+    prompts: Iterable[Prompt], spans: Iterable[tuple[int, int]], tokens: Sequence[int]
+) -> list[tuple[int, ...]]:
+    """With `tokens` in the place of each word, which runs from its first token to its last."""
+    pairs = zip(prompts, spans, strict=True)
+    return [(*prompt[:first], *tokens, *prompt[last + 1 :]) for prompt, (first, last) in pairs]
+
+
+class Placebos:
+    """Each placebo gets a subspace of its own, and the word's pairs and readout.
+
+    Placebos of one length share a baseline, over which their embeddings are patched, so the text
+    before the word is computed once for all of them.
+    """
+
+    def __init__(
+        self, word: Runs, first: Tensor, design: Design, contrast: Contrast, subspace: str
+    ) -> None:
+        self._word, self._first, self._design = word, first, design
+        self._contrast, self._subspace = contrast, subspace
+        self._embedding = state_sites(word.engine.anatomy.n_layers)[0]
+        self._latest: tuple[int, Runs] | None = None
+
+    def effects(self, nouns: Mapping[str, Sequence[int]], journal: Journal) -> dict[str, Tensor]:
+        """Each noun's mean `sense` effect, [states]."""
+        about = [part.signature() for part in (self._word, self._design, self._contrast)]
+        about.append([self._first.tolist(), self._subspace])
+        found = journal.map(self._effect, list(nouns.values()), experiment=about, label="Placebos")
+        return dict(zip(nouns, found, strict=True))
+
+    def _effect(self, tokens: Sequence[int]) -> Tensor:
+        design, runs = self._design, self._runs(tokens)
+        embedded = torch.empty(len(runs.prompts), len(tokens), runs.states.shape[-1])
+        states, before = (
+            torch.empty_like(runs.states),
+            torch.empty(len(embedded), len(self._contrast.pool)),
+        )
+        for chunk in runs.chunks:
+            embedded[chunk] = self._embed(runs, chunk, tokens)
+            for context, state, logits in self._unpatched(runs, chunk, embedded):
+                states[:, context], before[context] = state, logits
+        totals = torch.zeros(len(states), dtype=torch.float64)
+        chosen = [runs.numbers.index(number) for number in self._word.numbers]
+        fit = partial(SUBSPACES[self._subspace], labels=design.fitting[0], n_senses=design.n_senses)
+        bases = {index: fit(states[index]) for index in chosen}
+        for chunk in runs.chunks:
+            pairs, place = design.pairs_into(chunk)
+            recipient, donor = design.recipient[pairs], design.donor[pairs]
+            fold, key = design.fold[recipient], self._contrast.key
+            for index, basis in bases.items():
+                own = states[index, recipient]
+                added = project(states[index, donor] - own, basis[fold])
+                if not added.any():
+                    continue
+                for cells, outputs in self._patched(
+                    runs, chunk, place, embedded, index, own + added
+                ):
+                    change = self._contrast.logits(outputs).cpu() - before[recipient[cells]]
+                    ends = fold[cells], key[donor[cells]], key[recipient[cells]]
+                    totals[index] += self._contrast.toward(change, *ends)[:, 0].sum()
+        return totals[chosen] / len(design.donor)
+
+    def _prompts(self, tokens: Sequence[int]) -> list[tuple[int, ...]]:
+        spans = zip(self._first.tolist(), self._word.position.tolist(), strict=True)
+        return stand_in_prompts(self._word.prompts, spans, tokens)
+
+    def _runs(self, tokens: Sequence[int]) -> Runs:
+        if self._latest is None or self._latest[0] != len(tokens):
+            self._latest = None  # Frees the old baselines before the new ones are made.
+            position, numbers = self._first + len(tokens) - 1, sorted({0, *self._word.numbers})
+            runs = Runs(self._word.engine, self._prompts(tokens), position, numbers)
+            self._latest = len(tokens), runs
+        return self._latest[1]
+
+    def _embed(self, runs: Runs, chunk: Chunk, tokens: Sequence[int]) -> Tensor:
+        """[contexts, tokens, d]: state 0 of the placebo, which may depend on its position."""
+        anatomy, every = runs.engine.anatomy, self._prompts(tokens)
+        forward = partial(run_trunk, anatomy, *pad_right([every[c] for c in chunk], anatomy.device))
+        at = self._slots(torch.arange(len(chunk)), self._first[chunk], len(tokens))
+        [found] = read_sites(anatomy, [self._embedding], forward, at, stop_early=True).values()
+        return found.cpu().float().unflatten(0, (len(chunk), -1))
+
+    def _unpatched(
+        self, runs: Runs, chunk: Chunk, embedded: Tensor
+    ) -> list[tuple[Tensor, Tensor, Tensor]]:
+        """Contexts, their states at the placebo, and their logits of the pool."""
+        edits = self._swap(runs, chunk, torch.arange(len(chunk)), embedded)
+        baseline, parts = runs.baseline(chunk), []
+        with runs.tapped() as seen:
+            for cells, outputs in runs.engine.run_together(baseline, {self._embedding: edits}):
+                assert outputs.place is not None
+                row, slot = outputs.place.T
+                states = torch.stack([state[row, slot + embedded.shape[1] - 1] for state in seen])
+                logits = self._contrast.logits(outputs).cpu()
+                parts.append((torch.tensor(chunk)[cells], states.cpu().float(), logits))
+        return parts
+
+    def _patched(
+        self, runs: Runs, chunk: Chunk, place: Tensor, embedded: Tensor, index: int, values: Tensor
+    ) -> Iterator[tuple[Tensor, Outputs]]:
+        anatomy, baseline, site = runs.engine.anatomy, runs.baseline(chunk), runs.sites[index]
+        position = runs.position[chunk][place]
+        patches = {site: Edits.one_each(place, position, values.to(baseline.activations[site]))}
+        is_last = anatomy.causal and bool((position == baseline.lengths[place] - 1).all())
+        # Where the placebo is one token at the very end, nothing below the patch can matter.
+        if not (is_last and embedded.shape[1] == 1):
+            swap = self._swap(runs, chunk, place, embedded)
+            if index == 0:
+                swap.values.unflatten(0, (len(place), -1))[:, -1] = patches[site].values
+            patches[self._embedding] = swap
+        return runs.engine.run_together(baseline, patches)
+
+    def _swap(self, runs: Runs, chunk: Chunk, place: Tensor, embedded: Tensor) -> Edits:
+        """Cells that put the placebo's embeddings over the baseline's."""
+        count, like = embedded.shape[1], runs.baseline(chunk).activations[self._embedding]
+        cell, position = self._slots(torch.arange(len(place)), self._first[chunk][place], count)
+        values = embedded[chunk][place].flatten(0, 1).to(like)
+        return Edits(place, cell, position, torch.zeros_like(cell), values)
+
+    @staticmethod
+    def _slots(row: Tensor, first: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        return row.repeat_interleave(count), (first[:, None] + torch.arange(count)).flatten()

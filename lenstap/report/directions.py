@@ -1,0 +1,32 @@
+"""Directions from a folder of results."""
+
+import hashlib
+import os
+from pathlib import Path
+
+from lenstap.core.errors import InputError
+from lenstap.interventions.causal.direction import Direction
+from lenstap.report.folder import read_manifest
+from lenstap.studies.causal.result import DIRECTIONS, pick_direction, read_directions
+
+
+def load_direction(
+    folder: str | os.PathLike[str], state: int, word: str | None = None
+) -> Direction:
+    """`result.direction(state, word)` of the causal test that was saved in this folder."""
+    folder = Path(folder).expanduser()
+    results = (read_manifest(folder) or {}).get("results", [])
+    files = [
+        r["attachments"][DIRECTIONS] for r in results if DIRECTIONS in r.get("attachments", {})
+    ]
+    if not files:
+        raise InputError(f"{folder} holds no directions; save the result of a causal test there")
+    directions = []
+    for entry in files:
+        path = folder / entry["file"]
+        if not path.is_file() or hashlib.sha256(path.read_bytes()).hexdigest() != entry["sha256"]:
+            raise InputError(f"{path} is missing, or has been changed since it was saved")
+        directions += read_directions(str(path))
+    if len({(one.word, one.state) for one in directions}) < len(directions):
+        raise InputError(f"{folder} holds several tests of one word; save each in its own folder")
+    return pick_direction(directions, state, word)
