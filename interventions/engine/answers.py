@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from lenstap.core.errors import InputError
-from lenstap.interventions.engine.prompts import Speller
+from lenstap.instrument.model.anatomy import Anatomy
+from lenstap.instrument.text.speller import Prompt, Speller
 
 Answer = tuple[int, ...]
 #: The right answers and the wrong ones.
@@ -16,7 +18,7 @@ Sides = tuple[list[Answer], list[Answer]]
 
 
 def read_answers(
-    speller: Speller, given: Any, prompts: Sequence[Any], *, paired: bool
+    anatomy: Anatomy, speller: Speller, given: Any, prompts: Sequence[Prompt], *, paired: bool
 ) -> list[Sides]:
     """For each prompt, a (right, wrong) pair or, if not `paired`, the right side alone.
 
@@ -35,23 +37,36 @@ def read_answers(
     for number, (prompt, item) in enumerate(zip(prompts, listed, strict=True), 1):
         if paired and not (isinstance(item, list) and len(item) == 2):
             raise InputError(f"answer {number} must be {shape}; got {item!r}")
-        name = f"an answer of prompt {number}"
-        right = _side(speller, prompt, item[0] if paired else item, name)
-        sides.append((right, _side(speller, prompt, item[1], name) if paired else []))
+        read = partial(read_side, anatomy, speller, prompt, name=f"an answer of prompt {number}")
+        sides.append((read(item[0]), read(item[1])) if paired else (read(item), []))
     return sides
 
 
-def _side(speller: Speller, prompt: Any, side: Any, name: str) -> list[Answer]:
+def read_side(
+    anatomy: Anatomy, speller: Speller, prompt: Prompt, side: Any, *, name: str
+) -> list[Answer]:
     members = side if isinstance(side, list) else [side]
     if not members:
         raise InputError(f"{name} is an empty set")
-    return list(dict.fromkeys(tuple(_tokens(speller, prompt, one, name)) for one in members))
+    if has_classes(anatomy):
+        answers: list[Answer] = [(_class(anatomy, one, name),) for one in members]
+    elif anatomy.predicts == "mask":
+        answers = [(speller.token(one, name, after=prompt),) for one in members]
+    else:
+        answers = [tuple(speller.answer(prompt, one, name)) for one in members]
+    return list(dict.fromkeys(answers))
 
 
-def _tokens(speller: Speller, prompt: Any, answer: Any, name: str) -> list[int]:
-    if isinstance(answer, str):
-        return speller.checked(speller.tokenizer(answer, add_special_tokens=False).input_ids, name)
-    return speller.checked(answer if isinstance(answer, list) else [answer], name)
+def has_classes(anatomy: Anatomy) -> bool:
+    return anatomy.predicts in ("classes", "tags")
+
+
+def _class(anatomy: Anatomy, given: Any, name: str) -> int:
+    labels: dict[int, str] = anatomy.model.config.id2label
+    for number, label in labels.items():
+        if given in (number, label):
+            return number
+    raise InputError(f"{name} must be one of the classes {labels}; got {given!r}")
 
 
 def _is_one(answer: Any) -> bool:

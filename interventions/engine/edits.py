@@ -7,9 +7,30 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from lenstap.core.devices import to_device
+from lenstap.instrument.model.sites import BLOCK_SITES
 from lenstap.instrument.model.unembedding import Unembedding
 
 Prompt = Sequence[int]
+
+
+def pick(tensor: Tensor, *index: Tensor) -> Tensor:
+    """`tensor[index]`, without the wait for the device that an index on the CPU would cause."""
+    return tensor[tuple(to_device(part, tensor.device) for part in index)]
+
+
+def fitted(tensor: Tensor, width: int) -> Tensor:
+    """Cut, or filled up with zeros, along its last axis."""
+    return torch.nn.functional.pad(tensor, (0, width - tensor.shape[-1]))
+
+
+def is_pattern(site: str) -> bool:
+    return site.endswith(BLOCK_SITES["pattern"])
+
+
+def by_token(site: str, tensor: Tensor) -> Tensor:
+    """Between a hook's tensor and [row, slot, ...], either way. A pattern has its heads first."""
+    return tensor.transpose(1, 2) if is_pattern(site) else tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +49,8 @@ class Outputs:
 
     def __getitem__(self, index: Tensor | slice) -> "Outputs":
         place = None if self.place is None else self.place[index]
-        return Outputs(self.rows[index], self.head, place)
+        rows = pick(self.rows, index) if isinstance(index, Tensor) else self.rows[index]
+        return Outputs(rows, self.head, place)
 
     def logits(self) -> Tensor:
         return self.rows.float() if self.head is None else self.head.logits(self.rows)
@@ -36,7 +58,7 @@ class Outputs:
     def logits_of(self, token_ids: Tensor) -> Tensor:
         """[n, k] logits of the [n, k] tokens."""
         if self.head is None:
-            return self.rows.gather(1, token_ids.to(self.rows.device)).float()
+            return self.rows.gather(1, to_device(token_ids, self.rows.device)).float()
         return self.head.logits_of(self.rows, token_ids)
 
 
@@ -63,7 +85,7 @@ class Recording:
         if any(tuple(prompt) not in places for prompt in prompts):
             return None
         order = torch.tensor([places[tuple(prompt)] for prompt in prompts])
-        activations = {site: tensor[order] for site, tensor in self.activations.items()}
+        activations = {site: pick(tensor, order) for site, tensor in self.activations.items()}
         return Recording(prompts, activations, self.outputs[order])
 
 
@@ -85,9 +107,9 @@ class Edits:
 
     def vectors(self, keep: Tensor) -> "Edits":
         """The same cells, with only some of their vectors."""
-        return Edits(
-            self.prompt, self.cell[keep], self.position[keep], self.part[keep], self.values[keep]
-        )
+        kept = keep.nonzero()[:, 0]
+        places = self.cell[kept], self.position[kept], self.part[kept]
+        return Edits(self.prompt, *places, pick(self.values, kept))
 
     def cells(self, chosen: Tensor) -> "Edits":
         """Only the cells with these indices, numbered in that order."""
@@ -99,15 +121,19 @@ class Edits:
     def overwritten(self, activation: Tensor) -> Tensor:
         """The vectors that these would replace in a baseline's activation."""
         parts: Tensor = activation.unflatten(-1, (-1, self.values.shape[-1]))
-        return parts[self.prompt[self.cell], self.position, self.part]
+        return pick(parts, self.prompt[self.cell], self.position, self.part)
 
-    def hook(self, row: Tensor, slot: Tensor) -> Callable[..., Tensor]:
+    def hook(self, site: str, row: Tensor, slot: Tensor) -> Callable[..., Tensor]:
         """A TransformerLens hook that writes each vector at its row and slot."""
 
         def write(tensor: Tensor, hook: object) -> Tensor:
-            parts = tensor.reshape(*tensor.shape[:2], -1, self.values.shape[-1])
-            written: Tensor = parts.index_put((row, slot, self.part), self.values.to(parts))
-            return written.view_as(tensor)
+            where = [to_device(index, tensor.device) for index in (row, slot, self.part)]
+            values = self.values.to(tensor)
+            if is_pattern(site):  # It has a key for each slot of the batch.
+                keys = fitted(values, tensor.shape[-1])
+                return by_token(site, by_token(site, tensor).index_put(tuple(where), keys))
+            parts = tensor.reshape(*tensor.shape[:2], -1, values.shape[-1])
+            return parts.index_put(tuple(where), values).view_as(tensor)
 
         return write
 

@@ -5,8 +5,10 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from lenstap.core.errors import warn
+from lenstap.core.errors import InputError, warn
+from lenstap.instrument.hooks.hooks import hooked_by_others
 from lenstap.instrument.model.anatomy import Anatomy
+from lenstap.instrument.model.running import require_head
 from lenstap.instrument.model.sites import find_site
 from lenstap.instrument.model.unembedding import Unembedding
 from lenstap.instrument.text.batching import by_length
@@ -14,7 +16,7 @@ from lenstap.interventions.engine.edits import Edits, Outputs, Patches, Prompt, 
 from lenstap.interventions.engine.execution import Execution
 from lenstap.interventions.engine.hooked import HookedRunner, SiteHook
 from lenstap.interventions.engine.replay import ReplayRunner
-from lenstap.interventions.engine.self_check import head_is_faithful, replay_objection
+from lenstap.interventions.engine.self_check import replay_objection
 
 DEFAULT_MEMORY_MB = 1024
 # Larger batches are no faster, and only delay progress and checkpoints.
@@ -36,6 +38,7 @@ class Engine:
         prompts: All that will be run.
         sites: Those that will be patched. The self-check covers one of each kind.
         tail: How many of each prompt's last tokens are read.
+        mask_token_id: Where a masked model's logits are read.
     """
 
     def __init__(
@@ -46,14 +49,21 @@ class Engine:
         *,
         sites: Sequence[str] = (),
         tail: int = 1,
+        mask_token_id: int | None = None,
         memory_mb: float | None = None,
         fast: bool = True,
     ) -> None:
         how = how or Execution(memory_mb=memory_mb, fast=fast)
+        require_head(anatomy)
         self.anatomy, self._tail = anatomy, tail
+        self._other_hooks = hooked_by_others(anatomy.trunk)
+        #: Whether a token's activations depend on the tokens up to it, and on nothing else.
+        self.is_causal = anatomy.causal and not (self._other_hooks or anatomy.depends_on_batch)
         self._budget = how.budget_mb(anatomy.device) * 2**20
         self._vector_bytes = anatomy.d_model * anatomy.dtype.itemsize
         self._useful_tokens = _USEFUL_TOKENS.get(anatomy.device.type, _USEFUL_TOKENS["cpu"])
+        if anatomy.depends_on_batch:
+            self._useful_tokens = 1
         scores = 2 * 4 * max(anatomy.n_heads, 1) * (max(map(len, prompts)) + 128)
         self._working_bytes = _WORKING_VECTORS * self._vector_bytes + scores
         self._batch_tokens = self._tokens_within(self._budget / 4, self._working_bytes)
@@ -62,7 +72,13 @@ class Engine:
         self.readout_rows = max(1, int(self._budget / 4 / readout_bytes))
         #: Why replay is not in use, if it was asked for.
         self.fallback: str | None = None
-        self._hooked, self._runner = self._choose_runner(prompts, sites, how.fast)
+        head = _head(anatomy)
+        self._hooked = HookedRunner(anatomy, head, tail, mask_token_id, self._other_hooks)
+        reads_the_end = {len(prompt) - self._hooked.last_read(prompt) for prompt in prompts} == {1}
+        self._skips_unread = self.is_causal and reads_the_end and head is not None
+        self._runner: HookedRunner | ReplayRunner = self._hooked
+        if how.fast and reads_the_end and anatomy.causal and not anatomy.adapted:
+            self._try_replay(prompts, sites)
         if self.fallback:
             warn(self.caveats[0])
 
@@ -162,7 +178,8 @@ class Engine:
     def _in_reach(self, baseline: Recording, site: str, edits: Edits) -> Edits:
         """Past the last attention, nothing moves to the tokens that are read."""
         found = find_site(self.anatomy, site)
-        if found.layer < self.anatomy.n_layers - 1 or found.kind in _REACH_OTHER_TOKENS:
+        attends_later = found.layer < self.anatomy.n_layers - 1 or found.kind in _REACH_OTHER_TOKENS
+        if attends_later or not self._skips_unread:
             return edits
         first_read = baseline.lengths[edits.prompt[edits.cell]] - self._tail
         return edits.vectors(edits.position >= first_read)
@@ -173,18 +190,22 @@ class Engine:
     def _tokens_within(self, budget: float, bytes_per_token: int) -> int:
         return max(1, min(self._useful_tokens, int(budget / bytes_per_token)))
 
-    def _choose_runner(
-        self, prompts: Sequence[Prompt], sites: Sequence[str], fast: bool
-    ) -> tuple[HookedRunner, HookedRunner | ReplayRunner]:
-        head = Unembedding.of(self.anatomy)
-        if not head_is_faithful(self.anatomy, head, prompts[0]):
-            if fast:
-                self.fallback = "its logits are more than an unembedding of the final state"
-            hooked = HookedRunner(self.anatomy, None, self._tail)
-            return hooked, hooked
-        hooked = HookedRunner(self.anatomy, head, self._tail)
-        if not fast:
-            return hooked, hooked
-        replay = ReplayRunner(hooked)
-        self.fallback = replay_objection(replay, prompts, self._batch_tokens)
-        return hooked, hooked if self.fallback else replay
+    def _try_replay(self, prompts: Sequence[Prompt], sites: Sequence[str]) -> None:
+        if self._hooked.head is None:
+            self.fallback = "its logits are more than an unembedding of the final state"
+        elif self.anatomy.depends_on_batch:
+            self.fallback = "its quantisation depends on the batch, so each run goes alone"
+        else:
+            replay = ReplayRunner(self._hooked)
+            self.fallback = replay_objection(
+                replay, prompts, sites, self._batch_tokens, other_hooks=self._other_hooks
+            )
+            if self.fallback is None:
+                self._runner = replay
+
+
+def _head(anatomy: Anatomy) -> Unembedding | None:
+    try:
+        return Unembedding.of(anatomy)
+    except InputError:  # Its logits cannot be had from the final state, so it must give them.
+        return None

@@ -1,7 +1,7 @@
 """Patched runs the ordinary way: one whole hooked forward for each cell."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -12,19 +12,25 @@ from lenstap.core.errors import LenstapError
 from lenstap.instrument.hooks.hooks import Hooks
 from lenstap.instrument.hooks.taps import Taps
 from lenstap.instrument.model.anatomy import Anatomy
+from lenstap.instrument.model.running import read_position, run_model, run_trunk
 from lenstap.instrument.model.sites import FINAL
 from lenstap.instrument.model.unembedding import Unembedding
-from lenstap.instrument.text.batching import by_length, pad_right
+from lenstap.instrument.text.batching import by_length, pad_for, pad_right
 from lenstap.interventions.engine.edits import (
     Outputs,
     Patches,
     Prompt,
     Recording,
+    by_token,
     first_positions,
+    fitted,
+    pick,
     prompts_of,
 )
 
 SiteHook = tuple[str, Callable[..., Tensor | None]]
+#: Rows and slots of a batch.
+Places = tuple[Tensor, Tensor]
 
 
 def run_hooked(anatomy: Anatomy, hooks: Sequence[SiteHook], forward: Callable[[], Any]) -> Any:
@@ -47,16 +53,21 @@ def run_hooked(anatomy: Anatomy, hooks: Sequence[SiteHook], forward: Callable[[]
 
 def keeper(store: dict[str, Tensor], site: str) -> SiteHook:
     def keep(tensor: Tensor, hook: object) -> None:
-        store[site] = tensor.flatten(2).clone()
+        store[site] = by_token(site, tensor).clone(memory_format=torch.contiguous_format).flatten(2)
 
     return site, keep
 
 
+@dataclass(frozen=True, eq=False)
 class HookedRunner:
     """Right for any model. Without a head, it reads the logits that the model itself returns."""
 
-    def __init__(self, anatomy: Anatomy, head: Unembedding | None, tail: int = 1) -> None:
-        self.anatomy, self.head, self.tail = anatomy, head, tail
+    anatomy: Anatomy
+    head: Unembedding | None
+    tail: int = 1
+    mask_token_id: int | None = None
+    #: Pad no further than the longest prompt, as somebody else's hooks may expect.
+    exact_width: bool = False
 
     def record(
         self,
@@ -76,17 +87,20 @@ class HookedRunner:
         for batch in by_length(baseline.lengths[prompt].tolist(), max_tokens):
             cells = torch.tensor(batch)
             parts = {site: edits.cells(cells) for site, edits in patches.items()}
-            hooks = [(site, part.hook(part.cell, part.position)) for site, part in parts.items()]
+            hooks = [(site, e.hook(site, e.cell, e.position)) for site, e in parts.items()]
             prompts = [baseline.prompts[index] for index in prompt[cells].tolist()]
-            noise = None if baseline.noise is None else baseline.noise[prompt[cells]]
+            noise = None if baseline.noise is None else pick(baseline.noise, prompt[cells])
             place = torch.stack([torch.arange(len(cells)), first[cells]], dim=1)
             yield cells, replace(self.forward(prompts, hooks, noise), place=place)
 
-    def read_at(self, row: Tensor, first: Tensor, length: Tensor) -> tuple[Tensor, Tensor]:
-        """The rows and slots that are read, of runs that begin at the slots `first`."""
+    def last_read(self, prompt: Prompt) -> int:
+        return read_position(self.anatomy, prompt, self.mask_token_id)
+
+    def read_at(self, row: Tensor, first: Tensor, last: Tensor) -> Places:
+        """What is read of runs that begin at the slots `first`, and are read up to `last`."""
         if self.tail == 1:
-            return row, first + length - 1
-        slot = first[:, None] + (length[:, None] + torch.arange(-self.tail, 0)).clamp_min(0)
+            return row, last
+        slot = (last[:, None] + torch.arange(1 - self.tail, 1)).maximum(first[:, None])
         return row[:, None].expand_as(slot), slot
 
     def forward(
@@ -96,38 +110,46 @@ class HookedRunner:
         noise: Tensor | None = None,
         cache: Any = None,
     ) -> Outputs:
-        token_ids, mask = pad_right(prompts, self.anatomy.device)
-        length = torch.tensor([len(prompt) for prompt in prompts])
-        read = self.read_at(torch.arange(len(prompts)), torch.zeros_like(length), length)
-        inputs: dict[str, Any] = {"input_ids": token_ids, "attention_mask": mask}
-        inputs |= {"use_cache": False} if cache is None else with_cache(cache)
+        anatomy = self.anatomy
+        batch = (
+            pad_right(prompts, anatomy.device) if self.exact_width else pad_for(anatomy, prompts)
+        )
+        last = torch.tensor([self.last_read(prompt) for prompt in prompts])
+        read = self.read_at(torch.arange(len(prompts)), torch.zeros_like(last), last)
         with Hooks() as noising:
             if noise is not None:
-                added = noise[:, : token_ids.shape[1]]
-                noising.after(self.anatomy.embedding, lambda _, output: output + added.to(output))
+                added = fitted(noise.mT, batch[0].shape[1]).mT
+                noising.after(anatomy.embedding, lambda _, output: output + added.to(output))
             if self.head is None:
-                return Outputs(self._own_logits(inputs, hooks, read), None)
+                return Outputs(self._own_logits(batch, hooks, read), None)
             kept: dict[str, Tensor] = {}
-            forward = partial(self.anatomy.trunk, **inputs)
-            run_hooked(self.anatomy, [*hooks, keeper(kept, FINAL)], forward)
-        return Outputs(kept[FINAL][read], self.head)
+            inputs = {} if cache is None else with_cache(cache)
+            forward = partial(run_trunk, anatomy, *batch, **inputs)
+            run_hooked(anatomy, [*hooks, keeper(kept, FINAL)], forward)
+        return Outputs(pick(kept[FINAL], *read), self.head)
 
     def _own_logits(
-        self, inputs: dict[str, Any], hooks: Sequence[SiteHook], last: tuple[Tensor, Tensor]
+        self, batch: tuple[Tensor, Tensor], hooks: Sequence[SiteHook], read: Places
     ) -> Tensor:
-        shape = len(last[0]), self.tail, -1
+        anatomy, grid, narrowed = self.anatomy, batch[0].shape, []
+
+        def narrow(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            if args and args[0].shape[:-1] == grid:
+                narrowed.append(True)
+                return (pick(args[0], *read).view(grid[0], self.tail, -1),), kwargs
+            return None
+
         with Hooks() as narrowing:
-            if self.anatomy.unembedding is not None:
-                narrowing.before(
-                    self.anatomy.unembedding,
-                    lambda args, kwargs: (
-                        (args[0][last].view(*shape),),
-                        kwargs,
-                    ),
-                )
-            result = run_hooked(self.anatomy, hooks, partial(self.anatomy.model, **inputs))
-        logits: Tensor = result.logits
-        return logits.squeeze(1) if self.anatomy.unembedding is not None else logits[last]
+            if anatomy.unembedding is not None and anatomy.predicts != "classes":
+                narrowing.before(anatomy.unembedding, narrow)
+            logits: Tensor = run_hooked(anatomy, hooks, partial(run_model, anatomy, *batch))
+        if anatomy.predicts == "classes":
+            return logits
+        if narrowed:
+            return logits.squeeze(1)
+        if logits.shape[:-1] != grid:
+            raise LenstapError(f"{anatomy.name} must return logits for every token to be patched")
+        return pick(logits, *read)
 
 
 def with_cache(cache: Any) -> dict[str, Any]:

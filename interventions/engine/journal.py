@@ -14,16 +14,17 @@ from lenstap.core.errors import InputError, LenstapError, warn
 from lenstap.core.files import sealed
 from lenstap.core.result import digest
 from lenstap.instrument.model.anatomy import Anatomy
-from lenstap.instrument.model.provenance import weights_fingerprint
+from lenstap.instrument.model.provenance import fingerprint
+from lenstap.instrument.model.rounding import relative_error, tolerance
 
 Unit = TypeVar("Unit")
 
 # Raise this when a saved unit comes to mean something else: old ones are then computed afresh.
-_FORMAT = 1
+_FORMAT = 2
 
 
 class Journal:
-    """Saved units sit under a hash of the experiment and the weights, so none is ever misused."""
+    """Saved units sit under a hash of the experiment and the model, so none is ever misused."""
 
     def __init__(
         self,
@@ -33,8 +34,9 @@ class Journal:
         progress: bool = False,
         split_ranks: bool = False,
     ) -> None:
+        self._anatomy = anatomy
         self._folder = None if folder is None else Path(folder)
-        self._model = folder and [weights_fingerprint(anatomy), _settings(anatomy)]
+        self._model = folder and fingerprint(anatomy)
         self._progress = progress and ranks.rank() == 0
         self._split = split_ranks
 
@@ -53,12 +55,19 @@ class Journal:
         *,
         experiment: object,
         label: str,
+        witness: Callable[[], Tensor] | None = None,
     ) -> list[Tensor]:
-        """`compute` of each unit, in order. `experiment` and `units` are plain JSON values."""
+        """`compute` of each unit, in order. `experiment` and `units` are plain JSON values.
+
+        No hash sees a user's own hooks, so saved work must also agree with `witness()`, which
+        gives some of the model's outputs.
+        """
         folder = None
         if self._folder is not None:
             name = digest([_FORMAT, self._model, experiment, units])[:24]
             folder = self.make_folder(self._folder / name)
+            if witness is not None:
+                folder = self._agreeing(folder, witness().float().cpu())
         indices = range(len(units))
         mine = indices[ranks.rank() :: ranks.world_size()] if self._split else indices
         done = {}
@@ -73,6 +82,16 @@ class Journal:
         if self._split:
             done = {index: value for part in ranks.gather(done) for index, value in part.items()}
         return [done[index] for index in indices]
+
+    def _agreeing(self, parent: Path, outputs: Tensor) -> Path:
+        """The subfolder whose work began with these outputs, but for rounding."""
+        for mark in sorted(parent.glob("*/witness")):
+            saved = _read(mark)
+            if saved is not None and relative_error(outputs, saved) <= tolerance(self._anatomy):
+                return mark.parent
+        folder = self.make_folder(parent / digest(outputs.tolist())[:12])
+        _write(folder / "witness", outputs)
+        return folder
 
 
 def _read(path: Path) -> Tensor | None:
@@ -92,9 +111,3 @@ def _write(path: Path, value: Tensor) -> None:
             np.savez(file, value=value.numpy())
     except OSError as error:
         raise LenstapError(f"cannot write {path}: {error}. Earlier work is kept.") from error
-
-
-def _settings(anatomy: Anatomy) -> list[str]:
-    """The model's config, less the line that an upgrade of transformers would change."""
-    lines = anatomy.config.to_json_string().splitlines()
-    return [line for line in lines if "transformers_version" not in line]

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from lenstap.core.devices import to_device
 from lenstap.core.errors import InputError
 from lenstap.interventions.engine.edits import Outputs
 
@@ -24,9 +25,9 @@ def answer_score(outputs: Outputs, token_ids: Tensor, weights: Tensor, *, in_log
         scores = outputs.logits_of(token_ids[:, 0].clamp_min(0))
     else:
         log_p = outputs.logits().log_softmax(-1).view(*token_ids.shape[:2], -1)
-        token_ids = token_ids.to(log_p.device)
+        token_ids = to_device(token_ids, log_p.device)
         scores = log_p.gather(2, token_ids.clamp_min(0)).where(token_ids >= 0, 0).sum(1)
-    return ((scores if in_logs else scores.exp()) * weights.to(scores.device)).sum(-1)
+    return ((scores if in_logs else scores.exp()) * to_device(weights, scores.device)).sum(-1)
 
 
 class Divergence:
@@ -37,13 +38,13 @@ class Divergence:
         self._p = self._log_p.exp()
 
     def __call__(self, logits: Tensor, reference: Tensor) -> Tensor:
-        reference = reference.to(logits.device)
+        reference = to_device(reference, logits.device)
         difference = self._log_p.index_select(0, reference).sub_(logits.log_softmax(-1))
         return difference.mul_(self._p.index_select(0, reference)).sum(-1)
 
 
 def call_metric(metric: UserMetric, logits: Tensor, pair: Tensor) -> Tensor:
-    values = metric(logits, pair.to(logits.device))
+    values = metric(logits, to_device(pair, logits.device))
     if not isinstance(values, Tensor) or values.shape != (len(logits),):
         got = tuple(values.shape) if isinstance(values, Tensor) else type(values).__name__
         raise InputError(

@@ -7,6 +7,8 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from lenstap.core.devices import to_device
+
 # Attention within a row is quadratic in its width, so rows stay narrow unless one cell is wider.
 _ROW_WIDTHS = (128, 64, 32, 16, 8, 1)
 # Relative to one token through one block of a small model.
@@ -55,3 +57,35 @@ def _first_fit(by_prompt: dict[int, list[int]], lengths: tuple[int, ...], width:
             if offset[cell] + lengths[cell] < width:
                 used[row[cell]] = offset[cell] + lengths[cell]
     return Packing(width, torch.tensor(row_prompt), torch.tensor(row), torch.tensor(offset))
+
+
+@dataclass(frozen=True, eq=False)
+class Grid:
+    """What each [row, slot] of a batch holds. Padding is a cell of its own, with no prefix."""
+
+    cell: Tensor
+    position: Tensor
+    #: The baseline's positions below this one are visible.
+    start: Tensor
+
+    @classmethod
+    def of(
+        cls, shape: tuple[int, int], row: Tensor, offset: Tensor, start: Tensor, length: Tensor
+    ) -> "Grid":
+        cell = torch.repeat_interleave(length)
+        step = torch.arange(len(cell)) - (length.cumsum(0) - length)[cell]
+        where = row[cell], offset[cell] + step
+        zeros = torch.zeros(shape, dtype=torch.long)
+        return cls(
+            (zeros - 1).index_put(where, cell),
+            zeros.index_put(where, start[cell] + step),
+            zeros.index_put(where, start[cell]),
+        )
+
+    def mask(self, prefix: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+        """Additive, [rows, 1, slots, prefix + slots]."""
+        cell, start = to_device(self.cell, device), to_device(self.start, device)
+        earlier = torch.arange(prefix, device=device) < start[:, :, None]
+        own = (cell[:, :, None] == cell[:, None, :]).tril()
+        hidden = ~torch.cat([earlier, own], dim=-1)[:, None]
+        return hidden.to(dtype) * torch.finfo(dtype).min

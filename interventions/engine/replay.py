@@ -5,38 +5,43 @@ and values before that. Cells lie side by side in a row, kept apart by the atten
 model's own forward does the work, while the blocks below the patch hand their input on.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import DynamicCache
-from transformers.activations import NewGELUActivation
 
+from lenstap.core.devices import to_device
 from lenstap.core.errors import LenstapError
 from lenstap.instrument.hooks.hooks import Hooks
-from lenstap.instrument.hooks.taps import hidden_input
+from lenstap.instrument.model.running import run_trunk
 from lenstap.instrument.model.sites import FINAL, block_site, find_site
-from lenstap.instrument.text.batching import pad_right
+from lenstap.instrument.text.batching import pad_right, padded_width
 from lenstap.interventions.engine.edits import (
     Outputs,
     Patches,
     Prompt,
     Recording,
     first_positions,
+    fitted,
+    is_pattern,
+    pick,
     prompts_of,
 )
 from lenstap.interventions.engine.hooked import (
     HookedRunner,
+    Places,
     SiteHook,
     keeper,
     run_hooked,
     with_cache,
 )
-from lenstap.interventions.engine.packing import pack
+from lenstap.interventions.engine.packing import Grid, pack
+from lenstap.interventions.engine.shortcuts import fused_activations, hand_on, only_at, standing_in
 
 LayerCache = dict[int, tuple[Tensor, Tensor]]
 
@@ -59,7 +64,7 @@ class _Prefix(DynamicCache):
         self._recorded, self._length = recorded, length
         # Moved once, since each move waits for the device.
         devices = {keys.device for keys, _ in recorded.values()}
-        self._row_prompt = {device: row_prompt.to(device) for device in devices}
+        self._row_prompt = {device: to_device(row_prompt, device) for device in devices}
 
     def update(self, keys: Tensor, values: Tensor, layer: int, *_: Any, **__: Any) -> Any:  # type: ignore[override]
         return tuple(
@@ -69,38 +74,6 @@ class _Prefix(DynamicCache):
 
     def get_seq_length(self, *_: Any, **__: Any) -> int:
         return self._length
-
-
-@dataclass(frozen=True, eq=False)
-class _Grid:
-    """What each [row, slot] of a batch holds. Padding is a cell of its own, with no prefix."""
-
-    cell: Tensor
-    position: Tensor
-    #: Recording positions below this one are visible.
-    start: Tensor
-
-    @classmethod
-    def of(
-        cls, shape: tuple[int, int], row: Tensor, offset: Tensor, start: Tensor, length: Tensor
-    ) -> "_Grid":
-        cell = torch.repeat_interleave(length)
-        step = torch.arange(len(cell)) - (length.cumsum(0) - length)[cell]
-        where = row[cell], offset[cell] + step
-        zeros = torch.zeros(shape, dtype=torch.long)
-        return cls(
-            (zeros - 1).index_put(where, cell),
-            zeros.index_put(where, start[cell] + step),
-            zeros.index_put(where, start[cell]),
-        )
-
-    def mask(self, prefix: int, like: Tensor) -> Tensor:
-        """Additive, [rows, 1, slots, prefix + slots]."""
-        cell, start = self.cell.to(like.device), self.start.to(like.device)
-        earlier = torch.arange(prefix, device=like.device) < start[:, :, None]
-        own = (cell[:, :, None] == cell[:, None, :]).tril()
-        hidden = ~torch.cat([earlier, own], dim=-1)[:, None]
-        return like.new_zeros(hidden.shape).masked_fill_(hidden, torch.finfo(like.dtype).min)
 
 
 class ReplayRunner:
@@ -115,6 +88,8 @@ class ReplayRunner:
         self.most_keys: int | None = None
         if isinstance(window := getattr(anatomy.config, "window_size", None), int) and window > 0:
             self.most_keys = min(window, anatomy.context_length or window)
+        # cuDNN plans attention anew for every shape, which costs more than some padding.
+        self._few_shapes = anatomy.device.type == "cuda" and self.most_keys is None
 
     def record(
         self, prompts: Sequence[Prompt], sites: Sequence[str], noise: Tensor | None = None
@@ -132,58 +107,82 @@ class ReplayRunner:
     def run(
         self, baseline: Recording, patches: Patches, max_tokens: int
     ) -> Iterator[tuple[Tensor, Outputs]]:
+        if not any(map(is_pattern, patches)):
+            return self._run(baseline, patches, max_tokens)
+        if len(patches) > 1:  # Another patch may change the values that the pattern mixes.
+            return self.hooked.run(baseline, patches, max_tokens)
+        return self._run(baseline, self._as_head_patch(baseline, patches, max_tokens), max_tokens)
+
+    def _as_head_patch(self, baseline: Recording, patches: Patches, max_tokens: int) -> Patches:
+        """A head's output is its pattern times its values, and those are the baseline's."""
+        ((site, edits),) = patches.items()
+        layer = find_site(self.anatomy, site).layer
+        values = baseline.cache[layer][1]
+        source = edits.prompt[edits.cell], edits.part // (self.anatomy.n_heads // values.shape[1])
+        pattern = fitted(edits.values.to(values), values.shape[2])[:, None]
+        at_once = max(1, 8 * max_tokens * self.anatomy.n_heads // values.shape[2])
+        pieces = zip(*(part.split(at_once) for part in (pattern, *source)), strict=True)
+        mixed = torch.cat([weights @ pick(values, *where) for weights, *where in pieces])[:, 0]
+        return {block_site("head", layer): replace(edits, values=mixed)}
+
+    def _run(
+        self, baseline: Recording, patches: Patches, max_tokens: int
+    ) -> Iterator[tuple[Tensor, Outputs]]:
         prompt, first = prompts_of(patches), first_positions(patches)
         start = first.minimum((baseline.lengths[prompt] - self.hooked.tail).clamp_min(0))
         length = baseline.lengths[prompt] - start
         keys = int(start.max())
         widest = max_tokens if self.most_keys is None else min(max_tokens, self.most_keys - keys)
         packing = pack(tuple(prompt.tolist()), tuple(length.tolist()), keys, widest)
+        width = padded_width(self.anatomy, packing.width) if self._few_shapes else packing.width
         # Each row also holds a copy of its prefix's keys and values, for one layer at a time.
-        most_rows = max(1, max_tokens // (packing.width + keys // 4))
+        most_rows = max(1, max_tokens // (width + keys // 4))
         rows = torch.arange(len(packing.row_prompt))
         for batch in rows.tensor_split(-(len(rows) // -most_rows)):
             cells = ((packing.row >= batch[0]) & (packing.row <= batch[-1])).nonzero()[:, 0]
             row, offset = packing.row[cells] - batch[0], packing.offset[cells]
-            grid = _Grid.of((len(batch), packing.width), row, offset, start[cells], length[cells])
+            height = min(_round_up(len(batch)), most_rows) if self._few_shapes else len(batch)
+            grid = Grid.of((height, width), row, offset, start[cells], length[cells])
             shift, writes = offset - start[cells], []
             for site, edits in patches.items():
                 part = edits.cells(cells)
-                writes.append((site, part.hook(row[part.cell], shift[part.cell] + part.position)))
-            read = self.hooked.read_at(row, offset, length[cells])
-            final = self._forward(baseline, packing.row_prompt[batch], grid, writes, read)
-            yield (
-                cells,
-                Outputs(final, self.hooked.head, torch.stack([row, shift + first[cells]], 1)),
-            )
+                slot = shift[part.cell] + part.position
+                writes.append((site, part.hook(site, row[part.cell], slot)))
+            read = self.hooked.read_at(row, offset, offset + length[cells] - 1)
+            row_prompt = fitted(packing.row_prompt[batch], height)
+            final = self._forward(baseline, row_prompt, grid, writes, read)
+            place = torch.stack([row, shift + first[cells]], dim=1)
+            yield cells, Outputs(final, self.hooked.head, place)
 
     def _forward(
         self,
         baseline: Recording,
         row_prompt: Tensor,
-        grid: _Grid,
+        grid: Grid,
         writes: Sequence[SiteHook],
-        read: tuple[Tensor, Tensor],
+        read: Places,
     ) -> Tensor:
-        sites = [site for site, _ in writes]
+        anatomy, sites = self.anatomy, [site for site, _ in writes]
         entry, first_block = min(map(self._entry, sites), key=lambda entry: entry[1])
-        device, where = self.anatomy.device, (row_prompt[:, None], grid.position)
-        stream = baseline.activations[entry][where]
-        prefix = int(grid.start.max())
+        where = row_prompt[:, None], grid.position
+        stream = pick(baseline.activations[entry], *where)
+        prefix = baseline.activations[entry].shape[1] if self._few_shapes else int(grid.start.max())
         forward = partial(
-            self.anatomy.trunk,
-            input_ids=pad_right(baseline.prompts, device)[0][where],
-            attention_mask=grid.mask(prefix, next(self.anatomy.embedding.parameters())),
-            position_ids=grid.position.to(device),
+            run_trunk,
+            anatomy,
+            pick(pad_right(baseline.prompts, anatomy.device)[0], *where),
+            grid.mask(prefix, anatomy.dtype, anatomy.device),
+            position_ids=to_device(grid.position, anatomy.device),
             **with_cache(_Prefix(baseline.cache, row_prompt, prefix)),
         )
         kept: dict[str, Tensor] = {}
         hooks = [(entry, lambda tensor, hook: stream), *writes, keeper(kept, FINAL)]
         with self._shortcuts(first_block, sites, read):
-            run_hooked(self.anatomy, hooks, forward)
-        return kept[FINAL][read]
+            run_hooked(anatomy, hooks, forward)
+        return pick(kept[FINAL], *read)
 
     def _shortcuts(
-        self, first_block: int, sites: Sequence[str], read: tuple[Tensor, Tensor]
+        self, first_block: int, sites: Sequence[str], read: Places
     ) -> AbstractContextManager[None]:
         blocks, forwards = self.anatomy.blocks, dict(self._fused)
         for layer in range(first_block):
@@ -208,41 +207,7 @@ class ReplayRunner:
         self._extra_outputs[layer] = None if isinstance(output, Tensor) else len(output) - 1
 
 
-Forward = Callable[..., Any]
-
-
-@contextmanager
-def standing_in(forwards: Mapping[nn.Module, Forward]) -> Iterator[None]:
-    """Shadow each module's forward, minding one that accelerate has already put there."""
-    before = {module: vars(module).get("forward") for module in forwards}
-    try:
-        for module, forward in forwards.items():
-            vars(module)["forward"] = forward
-        yield
-    finally:
-        for module, earlier in before.items():
-            vars(module).pop("forward", None)
-            if earlier is not None:
-                vars(module)["forward"] = earlier
-
-
-def hand_on(extra_outputs: int | None, /, *args: Any, **kwargs: Any) -> Any:
-    """For a block below the patch. Some blocks return a tuple, with this many further items."""
-    hidden = hidden_input(args, kwargs)
-    return hidden if extra_outputs is None else (hidden, *[None] * extra_outputs)
-
-
-def only_at(read: tuple[Tensor, Tensor], forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-    """For the last MLP, whose output matters only at the tokens that are read."""
-    if kwargs or len(args) != 1 or args[0].ndim != 3:
-        return forward(*args, **kwargs)
-    output = forward(args[0][read].flatten(0, -2)[None])
-    values = output if isinstance(output, Tensor) else output[0]
-    spread = values.new_zeros(args[0].shape).index_put(read, values.reshape(*read[0].shape, -1))
-    return spread if isinstance(output, Tensor) else (spread, *output[1:])
-
-
-def fused_activations(model: nn.Module) -> dict[nn.Module, Forward]:
-    """GPT-2's GELU makes eight passes over its input, and torch has the same function in one."""
-    fused = partial(torch.nn.functional.gelu, approximate="tanh")
-    return {module: fused for module in model.modules() if type(module) is NewGELUActivation}
+def _round_up(rows: int) -> int:
+    """To one of two sizes in each doubling."""
+    step = 1 << max(rows.bit_length() - 2, 0)
+    return -(rows // -step) * step

@@ -12,14 +12,19 @@ from torch import Tensor
 from lenstap.core.errors import InputError, require_choice, warn
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.provenance import make_manifest
+from lenstap.instrument.text import speller as text
+from lenstap.instrument.text.speller import Speller
 from lenstap.interventions.engine.answers import (
     Continuation,
     Sides,
     answer_table,
     continuations,
+    has_classes,
     read_answers,
 )
 from lenstap.interventions.engine.edits import Outputs, Prompt
+from lenstap.interventions.engine.engine import Engine
+from lenstap.interventions.engine.execution import Execution
 from lenstap.interventions.engine.metrics import (
     Divergence,
     Readout,
@@ -27,7 +32,6 @@ from lenstap.interventions.engine.metrics import (
     answer_score,
     call_metric,
 )
-from lenstap.interventions.engine.prompts import Speller
 from lenstap.interventions.statistics import Array, ratio_interval, recovery
 
 METRICS = ("logit_diff", "kl", "prob_diff", "prob")
@@ -46,7 +50,7 @@ class Task:
     anatomy: Anatomy
     speller: Speller
     #: The clean and the corrupt prompt of each pair.
-    prompts: Sequence[tuple[Prompt, Prompt]]
+    prompts: Sequence[tuple[text.Prompt, text.Prompt]]
     answers: Sequence[Sides] | None
     metric: str | UserMetric
 
@@ -70,13 +74,13 @@ class Task:
             raise InputError(f'the metric {metric} needs answers; or choose metric="kl"')
         anatomy = Anatomy.of(model)
         speller = Speller(model, anatomy, tokenizer, bos)
-        clean = speller.prompts(clean, "clean")
-        corrupt = clean if corrupt is None else speller.prompts(corrupt, "corrupt")
+        clean = speller.read_all(clean, "clean")
+        corrupt = clean if corrupt is None else speller.read_all(corrupt, "corrupt")
         if len(clean) != len(corrupt):
             raise InputError(f"got {len(clean)} clean prompts and {len(corrupt)} corrupt ones")
         sides = None
         if needs_answers:
-            sides = read_answers(speller, answers, clean, paired=metric != "prob")
+            sides = read_answers(anatomy, speller, answers, clean, paired=metric != "prob")
         task = cls(anatomy, speller, list(zip(clean, corrupt, strict=True)), sides, metric)
         if task.tail > 1:
             speller.checked(max(task.every_run, key=len), "a prompt with its answer")
@@ -94,11 +98,11 @@ class Task:
     @cached_property
     def clean(self) -> list[Prompt]:
         """The token ids of each clean run."""
-        return [[*self.prompts[pair][0], *after.tokens] for pair, after in self._runs]
+        return [[*self.prompts[pair][0].token_ids, *after.tokens] for pair, after in self._runs]
 
     @cached_property
     def corrupt(self) -> list[Prompt]:
-        return [[*self.prompts[pair][1], *after.tokens] for pair, after in self._runs]
+        return [[*self.prompts[pair][1].token_ids, *after.tokens] for pair, after in self._runs]
 
     @property
     def every_run(self) -> list[Prompt]:
@@ -107,6 +111,14 @@ class Task:
     @cached_property
     def tail(self) -> int:
         return 1 + max(len(after.tokens) for _, after in self._runs)
+
+    def engine(self, how: Execution, sites: Sequence[str]) -> Engine:
+        """An engine for these runs, checked at the sites that will be patched."""
+        masked = self.anatomy.predicts == "mask"
+        mask = self.speller.tokenizer.mask_token_id if masked else None
+        return Engine(
+            self.anatomy, self.every_run, how, sites=sites, tail=self.tail, mask_token_id=mask
+        )
 
     def runs_of(self, pairs: Sequence[int]) -> list[int]:
         wanted = set(pairs)
@@ -134,22 +146,28 @@ class Task:
     def signature(self) -> list[Any]:
         """Plain values that tell this task from any other, for a journal."""
         if not callable(self.metric):
-            return [self.prompts, self.answers, self.metric]
+            return [*self._inputs, self.metric]
         # A function cannot be hashed, but its values on fixed logits tell it from another.
-        noise = torch.randn(1, self.anatomy.vocab_size, generator=torch.Generator().manual_seed(0))
-        logits, pairs = noise.to(self.anatomy.device), torch.arange(self.n_pairs)[:, None]
-        return [self.prompts, [float(call_metric(self.metric, logits.clone(), p)) for p in pairs]]
+        anatomy = self.anatomy
+        width = anatomy.model.config.num_labels if has_classes(anatomy) else anatomy.vocab_size
+        noise = torch.randn(1, width, generator=torch.Generator().manual_seed(0))
+        logits, pairs = noise.to(anatomy.device), torch.arange(self.n_pairs)[:, None]
+        return [*self._inputs, [float(call_metric(self.metric, logits.clone(), p)) for p in pairs]]
 
     def manifest(self, **settings: Any) -> dict[str, Any]:
         metric = self.metric
         return make_manifest(
             self.anatomy,
-            [self.prompts, self.answers],
+            self._inputs,
             metric=metric if isinstance(metric, str) else getattr(metric, "__name__", "custom"),
             pairs=self.n_pairs,
             bos=self.speller.added_bos,
             **settings,
         )
+
+    @property
+    def _inputs(self) -> list[Any]:
+        return [[[prompt.token_ids for prompt in pair] for pair in self.prompts], self.answers]
 
     @cached_property
     def _runs(self) -> list[tuple[int, Continuation]]:
@@ -166,15 +184,16 @@ class Task:
         return answer_table([after for _, after in self._runs], self.tail)
 
 
-def gap_caveats(clean: Array, corrupt: Array | None, patched: Array, seed: int) -> list[str]:
-    """What a reader must know of each pair's unpatched metrics. It warns of the grave ones."""
+def gap_caveats(
+    clean: Array, corrupt: Array | None, patched: Array, seed: int, *, warn_of_all: bool = False
+) -> list[str]:
+    """What a reader must know of each pair's metrics. The grave ones are also warnings."""
     caveats = []
     if not all(np.isfinite(part).all() for part in (clean, corrupt, patched) if part is not None):
         caveats.append(
             "The metric is not finite in some runs, so their cells are empty. If the model "
             "overflows, use float32."
         )
-        warn(caveats[-1])
     elif corrupt is not None:
         means = clean.mean(keepdims=True), corrupt.mean(keepdims=True)
         low, high = ratio_interval((clean - corrupt)[None], np.ones(1), seed)
@@ -182,13 +201,14 @@ def gap_caveats(clean: Array, corrupt: Array | None, patched: Array, seed: int) 
             caveats.append(
                 "The clean and corrupt runs have the same mean metric: recovery is empty."
             )
-            warn(caveats[-1])
         elif low[0] <= 0 <= high[0]:
             caveats.append(
                 "The interval of the gap between the clean and corrupt runs includes zero, so "
                 "recovery is unstable: read effect instead."
             )
-            warn(caveats[-1])
-    if len(clean) < _FEW_PAIRS:
-        caveats.append(f"Intervals from only {len(clean)} pair(s) are rough, and too narrow.")
+    grave = len(caveats)
+    if 1 < len(clean) < _FEW_PAIRS:
+        caveats.append(f"Intervals from only {len(clean)} pairs are rough, and too narrow.")
+    for caveat in caveats if warn_of_all else caveats[:grave]:
+        warn(caveat)
     return caveats

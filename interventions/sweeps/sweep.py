@@ -1,30 +1,35 @@
 """Activation patching over a grid of layers, positions and heads."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from lenstap.core.errors import InputError, require_choice, require_count, warn
 from lenstap.core.result import Result
 from lenstap.instrument.model.anatomy import Anatomy
-from lenstap.instrument.model.provenance import make_manifest
-from lenstap.instrument.model.running import evaluating
-from lenstap.instrument.model.sites import BLOCK_SITES, find_site
-from lenstap.interventions.engine.edits import Prompt
-from lenstap.interventions.engine.engine import DEFAULT_MEMORY_MB, Engine
-from lenstap.interventions.engine.journal import Journal
-from lenstap.interventions.engine.metrics import UserMetric, call_metric
-from lenstap.interventions.engine.prompts import Speller, answer_ids
-from lenstap.interventions.engine.task import Task
-from lenstap.interventions.sweeps.grid import Grid, GridRunner
+from lenstap.instrument.model.running import cpu_by_default, evaluating
+from lenstap.instrument.model.sites import BLOCK_SITES, block_site, find_site
+from lenstap.interventions.engine.engine import Engine
+from lenstap.interventions.engine.execution import Execution
+from lenstap.interventions.engine.metrics import UserMetric
+from lenstap.interventions.engine.task import Task, gap_caveats
+from lenstap.interventions.sweeps.columns import Columns
+from lenstap.interventions.sweeps.grid import Grid, Parts, some_of
+from lenstap.interventions.sweeps.running import GridRunner
 from lenstap.interventions.sweeps.tables import SweepValues
 
-_FEW_PAIRS = 10
+_FIRST_ORDER = (
+    "Attribution patching is a first-order estimate, and poor for large changes such as the early "
+    "residual stream. Confirm what it finds with exact patches."
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -34,199 +39,199 @@ class SweepResult(Result):
     patching_pairs: pd.DataFrame
 
 
+@cpu_by_default()
 def sweep(
-    model: nn.Module,
+    model: nn.Module | Anatomy,
     clean: Any,
-    corrupt: Any,
+    corrupt: Any = None,
     *,
     answers: Any = None,
     site: str = "resid_pre",
-    direction: str = "denoise",
+    direction: str | None = None,
+    ablate: str | None = None,
     metric: str | UserMetric = "logit_diff",
     method: str = "exact",
-    layers: Iterable[int] | None = None,
+    layers: Iterable[int] | slice | None = None,
+    positions: Any = None,
+    heads: Any = None,
+    neurons: Any = None,
     by_position: bool | None = None,
+    span_tokens: str = "last",
     align: str | None = None,
     details: bool = False,
     tokenizer: Any = None,
     bos: bool | None = None,
     seed: int = 0,
-    memory_mb: float = DEFAULT_MEMORY_MB,
+    memory_mb: float | None = None,
     fast: bool = True,
     checkpoint: str | Path | None = None,
     progress: bool = False,
+    split_ranks: bool = False,
 ) -> Any:
-    """Patch each cell from one run into the other, and read the last token's logits.
+    """Patch each cell from one run into the other, or ablate it, and read the logits.
 
         table = lt.sweep(model, clean, corrupt, answers=[(" Mary", " John"), ...])
 
     Returns a DataFrame with one row for each cell; with `details`, a result that also holds
-    each pair's values and that `lt.save` can draw.
+    each pair's values. `lt.save` draws either.
 
     Args:
-        clean, corrupt: Texts, token ids or a tokenizer's output, pair by pair.
-        answers: A (right, wrong) pair of single tokens for each prompt, for "logit_diff".
-        site: "resid_pre", "resid_post", "attn_out", "mlp_out" or "head".
+        clean, corrupt: Texts, dicts of named spans, token ids or a tokenizer's output, pair by
+            pair. An ablation needs no corrupt prompts.
+        answers: A (right, wrong) pair for each prompt. Each is a text, an id or a list of them.
+        site: "resid_pre", "resid_mid", "resid_post", "attn_out", "mlp_out", "neurons", "head",
+            "q", "k", "v" or "pattern".
         direction: "denoise" puts clean activations into the corrupt run; "noise" the reverse.
-        metric: "logit_diff", "kl" from the clean run, or `metric(logits, pair)`, which gets
-            float32 logits [n, vocabulary] and each row's pair [n], and returns [n] values.
+        ablate: Put "zero" into the clean run, or the "mean" over the corrupt prompts (without
+            them, over the clean ones) at that position or span.
+        metric: "logit_diff", "prob_diff", "prob", "kl" from the clean run, or `metric(logits,
+            pair)`, from float32 logits [n, vocabulary] and each row's pair [n] to [n] values.
         method: "exact", or "attribution" for a first-order estimate from one gradient.
-        by_position: One cell for each position, or all at once. Heads default to all at once.
+        positions: Numbers and slices, or names of spans.
+        heads, neurons: Those that get a cell each. By default all heads, and no single neuron.
+        by_position: One cell for each position or span, or all at once, as heads default to.
+        span_tokens: Patch a span at its "last" token, or at "all".
         align: Count positions from the "start" or, as negative numbers, from the "end".
-        memory_mb: Memory to stay within, beside the model.
+        memory_mb: Memory to stay within, beside the model. By default it follows the device.
         fast: False runs an ordinary hooked forward for every cell.
         checkpoint: A folder for finished work. The same call resumes from it.
+        split_ranks: Share the work among torch.distributed's ranks, which must all call this.
     """
-    require_choice("site", site, tuple(BLOCK_SITES))
-    require_choice("direction", direction, ("denoise", "noise"))
-    require_choice("method", method, ("exact", "attribution"))
+    site = _short_name(site)
+    direction = _direction(direction, ablate, corrupt is not None)
+    _check_method(method, metric, direction)
     require_count("seed", seed, least=0)
-    _check_metric(metric, answers, method, direction)
+    exact = method == "exact"
+    how = Execution(
+        memory_mb=memory_mb,
+        fast=fast and exact,
+        checkpoint=checkpoint,
+        progress=progress,
+        split_ranks=split_ranks,
+    )
     task = Task.of(
         model, clean, corrupt, answers=answers, metric=metric, tokenizer=tokenizer, bos=bos
     )
-    if task.tail > 1:
-        raise InputError("an answer must be one token")
-    anatomy = Anatomy.of(model)
-    speller = Speller(model, anatomy, tokenizer, bos)
-    clean, corrupt = speller.prompts(clean, "clean"), speller.prompts(corrupt, "corrupt")
-    if len(clean) != len(corrupt):
-        raise InputError(f"got {len(clean)} clean prompts and {len(corrupt)} corrupt ones")
-    answers = answer_ids(speller, answers, len(clean)) if metric == "logit_diff" else None
-    grid = Grid(
-        clean,
-        corrupt,
-        site,
-        _layers(layers, anatomy.n_layers),
-        n_parts=anatomy.n_heads if site == "head" else 1,
-        by_position=site != "head" if by_position is None else by_position,
-        from_end=_aligns_at_end(align, clean, corrupt),
-        denoise=direction == "denoise",
+    layers = some_of("layers", layers, task.anatomy.n_layers)
+    parts = _parts(task.anatomy, site, layers, heads, neurons)
+    apart = parts.axis is None if by_position is None else by_position
+    columns = Columns.of(
+        task.prompts, apart=apart, positions=positions, align=align, span_tokens=span_tokens
     )
-    for name in grid.sites:
-        find_site(anatomy, name)
-    settings = {
-        "site": site,
-        "direction": direction,
-        "metric": metric if isinstance(metric, str) else getattr(metric, "__name__", "custom"),
-        "method": method,
-        "by_position": grid.by_position,
-        "align": "end" if grid.from_end else "start",
-    }
+    grid = Grid(task, site, layers, columns, parts, denoise=direction == "denoise")
+    _check_pattern(grid, ablate)
+    settings = {"direction": direction, "ablate": ablate, "method": method, "seed": seed}
 
-    with evaluating(anatomy.model):
-        exact = method == "exact"
-        engine = Engine(anatomy, [*clean, *corrupt], memory_mb=memory_mb, fast=fast and exact)
-        runner = GridRunner(engine, grid, task, exact=exact)
-        units = runner.units()
-        signature = _signature(metric, anatomy, len(clean)) if checkpoint else None
-        parts = Journal(anatomy, checkpoint, progress=progress).map(
-            runner, units, experiment=[clean, corrupt, answers, settings, signature], label=site
-        )
-        values = _assemble(grid, units, parts)
-        caveats = engine.caveats + _caveats(values, method, seed)
-        if anatomy.dtype.itemsize < 4:
-            gap = float((values.clean - values.corrupt).mean())
-            caveats += engine.precision_caveats(runner.some_outputs(), gap)
+    with engine_for(grid, how) as engine:
+        runner = GridRunner(engine, grid, exact=exact, ablate=ablate)
+        values = runner.measure(how.journal(task.anatomy), [ablate, method])
+        if corrupt is None:
+            values = replace(values, corrupt=np.full_like(values.corrupt, np.nan))
+        notes = [] if exact else [_FIRST_ORDER]
+        notes += _thin_means(grid) if ablate == "mean" and corrupt is None else []
+        settings |= {"span_tokens": span_tokens} if columns.axis == "span" else {}
+        return conclude(runner, values, settings, notes, details=details)
 
-    table = values.summary(seed)
-    if grid.by_position:
-        table.insert(len(table.columns), "token", _tokens(table, grid, speller))
-    manifest = make_manifest(
-        anatomy,
-        [clean, corrupt, answers],
+
+@contextmanager
+def engine_for(grid: Grid, how: Execution) -> Iterator[Engine]:
+    for site in grid.sites:
+        find_site(grid.task.anatomy, site)
+    # Attribution needs gradients, whatever mode the caller is in.
+    with torch.inference_mode(False), evaluating(grid.task.anatomy):
+        yield grid.task.engine(how, grid.sites)
+
+
+def conclude(
+    runner: GridRunner,
+    values: SweepValues,
+    settings: dict[str, Any],
+    notes: list[str],
+    *,
+    details: bool,
+) -> Any:
+    """The result, or its plain table. A table shows no caveats, so then each is a warning."""
+    grid, seed = runner.grid, settings["seed"]
+    paired = runner.ablate is None or not np.isnan(values.corrupt).all()
+    for caveat in grid.columns.caveats:
+        warn(caveat)
+    corrupt = values.corrupt if paired else None
+    gaps = gap_caveats(values.clean, corrupt, values.patched, seed, warn_of_all=not details)
+    for note in () if details else notes:
+        warn(note)
+    gap = values.clean - values.corrupt if paired else values.clean
+    in_logits = grid.task.metric not in ("prob", "prob_diff")
+    rounding = runner.precision_caveats(float(gap.mean())) if in_logits else []
+    manifest = grid.task.manifest(
+        site=grid.site,
         **settings,
-        pairs=len(clean),
-        engine=engine.name,
-        bos=speller.added_bos,
-        seed=seed,
+        by_position=grid.columns.axis is not None,
+        align="end" if grid.columns.from_end else "start",
+        engine=runner.engine.name,
     )
-    table.attrs.update(manifest)
-    if not details:
-        return table
-    return SweepResult(
-        patching=table, patching_pairs=values.per_pair(), manifest=manifest, caveats=tuple(caveats)
+    result = SweepResult(
+        patching=values.summary(seed),
+        patching_pairs=values.per_pair() if details else pd.DataFrame(),
+        manifest=manifest,
+        caveats=(*runner.engine.caveats, *grid.columns.caveats, *gaps, *notes, *rounding),
     )
+    table = result.plain_table("patching")
+    return replace(result, patching=table) if details else table
 
 
-def _check_metric(metric: str | UserMetric, answers: Any, method: str, direction: str) -> None:
-    if not callable(metric):
-        require_choice("metric", metric, ("logit_diff", "kl"))
-    if metric == "logit_diff" and answers is None:
-        raise InputError('a logit difference needs answers; or choose metric="kl"')
+def _short_name(site: str) -> str:
+    """A site's short name, from that or from TransformerLens's, such as "attn.hook_z"."""
+    site = {name: short for short, name in BLOCK_SITES.items()}.get(site, site)
+    require_choice("site", site, tuple(BLOCK_SITES))
+    return site
+
+
+def _direction(direction: str | None, ablate: str | None, has_corrupt: bool) -> str:
+    require_choice("direction", direction, (None, "denoise", "noise"))
+    require_choice("ablate", ablate, (None, "zero", "mean"))
+    if ablate is None and not has_corrupt:
+        raise InputError('a sweep needs corrupt prompts, or else ablate="zero" or "mean"')
+    if ablate is not None and direction == "denoise":
+        raise InputError("an ablation changes the clean run, so it cannot denoise")
+    return direction or ("noise" if ablate else "denoise")
+
+
+def _check_method(method: str, metric: str | UserMetric, direction: str) -> None:
+    require_choice("method", method, ("exact", "attribution"))
     if (metric, method, direction) == ("kl", "attribution", "noise"):
         raise InputError("KL has no slope at the clean run, so attribution cannot estimate noising")
 
 
-def _layers(layers: Iterable[int] | None, n_layers: int) -> list[int]:
-    chosen = list(range(n_layers) if layers is None else layers)
-    if not chosen or any(layer not in range(n_layers) for layer in chosen):
-        raise InputError(f"layers must be some of 0 to {n_layers - 1}; got {chosen}")
-    return sorted(set(map(int, chosen)))
+def _parts(anatomy: Anatomy, site: str, layers: list[int], heads: Any, neurons: Any) -> Parts:
+    found = [Parts.of(find_site(anatomy, block_site(site, n)), heads, neurons) for n in layers]
+    if any(parts != found[0] for parts in found):
+        raise InputError(
+            f"the blocks differ in their {found[0].axis}s; choose like ones by layers="
+        )
+    return found[0]
 
 
-def _aligns_at_end(align: str | None, clean: Sequence[Prompt], corrupt: Sequence[Prompt]) -> bool:
-    require_choice("align", align, (None, "start", "end"))
-    if align is not None:
-        return align == "end"
-    for number, (one, other) in enumerate(zip(clean, corrupt, strict=True), 1):
-        if len(one) != len(other):
-            warn(
-                f"the prompts of pair {number} have {len(one)} and {len(other)} tokens, so "
-                'positions count back from the end; choose with align="start" or "end"'
-            )
-            return True
-    return False
+def _check_pattern(grid: Grid, ablate: str | None) -> None:
+    """A pattern says which position a token attends to, so it means nothing at another."""
+    if grid.site != "pattern" or ablate == "zero":
+        return
+    tokens, task = grid.tokens(range(len(grid.targets))), grid.task
+    fits = all(len(one) == len(other) for one, other in zip(task.clean, task.corrupt, strict=True))
+    places = set(zip(tokens.role.tolist(), tokens.read.tolist(), strict=True))
+    if not fits or (tokens.read != tokens.written).any():
+        raise InputError(
+            "patching attention patterns needs the two prompts of each pair, and their spans, "
+            "to have the same number of tokens"
+        )
+    if ablate and len(places) > len(grid.roles):
+        raise InputError("a mean attention pattern needs each span or position at one place")
 
 
-def _signature(metric: str | UserMetric, anatomy: Anatomy, n_pairs: int) -> list[float] | None:
-    """A function cannot be hashed, but its answers on fixed logits tell it from another."""
-    if not callable(metric):
-        return None
-    noise = torch.randn(1, anatomy.vocab_size, generator=torch.Generator().manual_seed(0))
-    logits = noise.to(anatomy.device)
+def _thin_means(grid: Grid) -> list[str]:
+    counts = Counter(slot.role for own in grid.columns.slots for slot in own)
+    if not (alone := sum(count == 1 for count in counts.values())):
+        return []
     return [
-        float(call_metric(metric, logits.clone(), pair)) for pair in torch.arange(n_pairs)[:, None]
+        f"{alone} of {len(counts)} positions occur in one prompt only. There the mean is the "
+        "prompt's own activation, and ablating it changes nothing."
     ]
-
-
-def _assemble(grid: Grid, units: list[tuple[list[int], str]], parts: list[Tensor]) -> SweepValues:
-    values = torch.empty(len(grid.layers), len(grid.clean), parts[0].shape[1])
-    for (pairs, site), part in zip(units, parts, strict=True):
-        values[grid.sites.index(site), pairs] = part
-    clean, corrupt = values[0, :, :2].double().numpy().T
-    return SweepValues(grid, clean, corrupt, values[:, :, 2:].mT.flatten(0, 1).double().numpy())
-
-
-def _tokens(table: pd.DataFrame, grid: Grid, speller: Speller) -> Any:
-    """The clean tokens of the first pair that has every position."""
-    prompt = grid.clean[grid.overlaps.index(max(grid.overlaps))]
-    return table.position.map({at: speller.spell(prompt[at]) for at in grid.positions})
-
-
-def _caveats(values: SweepValues, method: str, seed: int) -> list[str]:
-    caveats = []
-    if not values.is_finite:
-        caveats.append(
-            "The metric is not finite in some runs, so their cells are empty. If the model "
-            "overflows, use float32."
-        )
-        warn(caveats[-1])
-    elif not values.has_gap:
-        caveats.append("The clean and corrupt runs have the same mean metric: recovery is empty.")
-        warn(caveats[-1])
-    elif values.gap_may_be_zero(seed):
-        caveats.append(
-            "The interval of the gap between the clean and corrupt runs includes zero, so "
-            "recovery is unstable: read effect instead."
-        )
-    if len(values.clean) < _FEW_PAIRS:
-        caveats.append(
-            f"Intervals from only {len(values.clean)} pair(s) are rough, and too narrow."
-        )
-    if method == "attribution":
-        caveats.append(
-            "Attribution patching is a first-order estimate, and poor for large changes such as "
-            "the early residual stream. Confirm what it finds with exact patches."
-        )
-    return caveats

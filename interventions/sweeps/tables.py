@@ -2,46 +2,26 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from lenstap.interventions.statistics import Array, ratio_interval
+from lenstap.instrument.model.sites import block_site
+from lenstap.interventions.statistics import Array, ratio_interval, recovery
 from lenstap.interventions.sweeps.grid import Grid
-
-# A gap this small beside the metric itself is rounding.
-_NO_GAP = 1e-6
-
-
-def recovery(patched: Array, clean: Array, corrupt: Array) -> Array:
-    """(patched − corrupt) / (clean − corrupt), or NaN where there is no gap to recover."""
-    gap = clean - corrupt
-    usable = np.abs(gap) > _NO_GAP * np.maximum(1, np.abs(clean))
-    return (patched - corrupt) / np.where(usable, gap, np.nan)
 
 
 @dataclass(frozen=True, eq=False)
 class SweepValues:
     grid: Grid
     clean: Array  # [pairs]
-    corrupt: Array  # [pairs]
-    patched: Array  # [cells, pairs], with cells in the order [layer, position, head]
-
-    @property
-    def has_gap(self) -> bool:
-        clean, corrupt = self.clean.mean(keepdims=True), self.corrupt.mean(keepdims=True)
-        return not np.isnan(recovery(clean, clean, corrupt)).any()
-
-    @property
-    def is_finite(self) -> bool:
-        return all(np.isfinite(part).all() for part in (self.clean, self.corrupt, self.patched))
-
-    def gap_may_be_zero(self, seed: int) -> bool:
-        low, high = ratio_interval((self.clean - self.corrupt)[None], np.ones(1), seed)
-        return bool(low[0] <= 0 <= high[0])
+    #: [pairs]. NaN for an ablation without corrupt prompts.
+    corrupt: Array
+    patched: Array  # [cells, pairs], with cells in the order [layer, column, part]
 
     def summary(self, seed: int) -> pd.DataFrame:
-        """One row for each cell, over the pairs that have its position."""
+        """One row for each cell, over the pairs that have its position or span."""
         weight, count = self._present.astype(np.float64), self._present.sum(1)
         patched, clean, corrupt, effect = (
             (values * weight).sum(1) / count
@@ -52,7 +32,7 @@ class SweepValues:
         bounds = ratio_interval(
             (self.patched - self.corrupt) * weight, (self.clean - self.corrupt) * weight, seed
         )
-        return self._cells.assign(
+        table = self._cells.assign(
             recovery=share,
             recovery_low=np.where(np.isnan(share), np.nan, bounds[0]),
             recovery_high=np.where(np.isnan(share), np.nan, bounds[1]),
@@ -64,6 +44,8 @@ class SweepValues:
             corrupt=corrupt,
             n=count,
         )
+        axis = self.grid.columns.axis
+        return table if axis is None else table.assign(token=table[axis].map(self._tokens()))
 
     def per_pair(self) -> pd.DataFrame:
         cell, pair = self._present.nonzero()
@@ -77,23 +59,34 @@ class SweepValues:
             corrupt=corrupt,
         )
 
+    def _tokens(self) -> dict[Any, str]:
+        """Each column's last token, in the clean prompt of the pair that has the most columns."""
+        task, slots = self.grid.task, self.grid.columns.slots
+        token_ids: dict[Any, int] = {}
+        for pair in sorted(range(task.n_pairs), key=lambda pair: -len(slots[pair])):
+            for slot in slots[pair]:
+                token_ids.setdefault(slot.column, task.prompts[pair][0].token_ids[slot.clean])
+        return {column: task.speller.spell(token_id) for column, token_id in token_ids.items()}
+
     @cached_property
     def _effect(self) -> Array:
         return self.patched - (self.corrupt if self.grid.denoise else self.clean)
 
     @cached_property
     def _cells(self) -> pd.DataFrame:
-        axes = {"layer": self.grid.layers}
-        if self.grid.by_position:
-            axes["position"] = self.grid.positions
-        if self.grid.site == "head":
-            axes["head"] = range(self.grid.n_parts)
-        cells = pd.MultiIndex.from_product(axes.values(), names=axes).to_frame(index=False)
-        return cells.assign(site=np.repeat(self.grid.sites, np.prod(self.grid.shape)))
+        grid = self.grid
+        axes = ("layer", grid.layers), (grid.columns.axis, grid.columns.names)
+        named = {
+            name: values for name, values in (*axes, (grid.parts.axis, grid.parts.chosen)) if name
+        }
+        cells = pd.MultiIndex.from_product(named.values(), names=named).to_frame(index=False)
+        sites = [block_site(grid.site, layer) for layer in grid.layers]
+        return cells.assign(site=np.repeat(sites, grid.cells_per_layer))
 
     @cached_property
     def _present(self) -> np.typing.NDArray[np.bool_]:
-        if not self.grid.by_position:
-            return np.ones(self.patched.shape, dtype=bool)
-        by_position = self.grid.present(range(len(self.clean))).numpy().T
-        return np.tile(by_position.repeat(self.grid.n_parts, axis=0), (len(self.grid.layers), 1))
+        columns = self.grid.columns
+        had = [{columns.axis and slot.column for slot in own} for own in columns.slots]
+        by_column = np.array([[name in own for own in had] for name in columns.names])
+        by_cell = by_column.repeat(len(self.grid.parts.chosen), axis=0)
+        return np.tile(by_cell, (len(self.grid.layers), 1))

@@ -16,6 +16,7 @@ COMMANDS = {
     "drift": "Follow marked words through every state of a model.",
     "causal": "Test whether the separation of senses drives the logits.",
     "patch": "Sweep patches between clean and corrupt prompts.",
+    "trace": "Trace where a model recalls facts, under noise.",
     "capture": "Store the states of a corpus as HDF5, resumably.",
     "corpus": "Measure anisotropy and drift over a whole corpus.",
     "inspect": "Describe and verify a stored run.",

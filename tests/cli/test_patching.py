@@ -75,9 +75,9 @@ def test_two_ranks_give_one_processs_result_for_several_words(planted, tmp_path)
 @pytest.mark.parametrize(
     ("flags", "finding"),
     [
-        ([], "layer 0, position 1 ('w3')"),
-        (["--align", "end"], "layer 0, position -2 ('b') restores the most: 100%"),
-        (["--site", "head", "--direction", "noise"], "head 0 removes the most"),
+        ([], "entering block 0 at position 1 ('w3')"),
+        (["--align", "end"], "block 0 at position -2 ('b') restores the most: 100%"),
+        (["--site", "head", "--direction", "noise"], "head 0 of block 0 removes the most"),
         (["--site", "head", "--by-position", "--metric", "kl"], "KL divergence"),
         (["--site", "attn_out", "--all-positions", "--method", "attribution"], "first-order"),
     ],
@@ -85,26 +85,26 @@ def test_two_ranks_give_one_processs_result_for_several_words(planted, tmp_path)
 def test_patch(flags, finding, planted, tmp_path):
     result = run("patch", PAIRS, tmp_path, planted, *flags)
     assert result.exit_code == 0, result.output
-    assert finding in result.output
+    assert finding in " ".join(result.output.split())
     assert {"layer", "recovery"} <= set(pd.read_csv(tmp_path / "out" / "patching.csv"))
 
 
 def test_patch_reports_skipped_rows_stray_spaces_and_thin_cells(planted, tmp_path):
-    rows = pd.concat([PAIRS, PAIRS.assign(right=["", " w1 w2"])])
+    rows = pd.concat([PAIRS, PAIRS.assign(right=["", " w1" * 500])])
     rows.iloc[0, :2] = "w1 a", "w1 a"
     rows.iloc[1, :2] = "w2 w3 b light ", "w2 w3 a light"
     result = run("patch", rows, tmp_path, planted, "--skip-bad-rows")
     assert result.exit_code == 0, result.output
     said = " ".join(result.output.split())
     assert "row 3: a prompt ends with a space" in said
-    assert "in the 1 pair(s) that long" in said
+    assert "in the 1 pair(s) that have it" in said
     assert "2 bad row(s) were skipped" in (tmp_path / "out" / "report.html").read_text()
 
 
-def test_patch_names_the_row_whose_answer_is_not_one_token(planted, tmp_path):
-    result = run("patch", PAIRS.assign(right=[" saysa", " w1 w2"]), tmp_path, planted)
+def test_patch_names_the_row_that_does_not_fit_the_model(planted, tmp_path):
+    result = run("patch", PAIRS.assign(right=[" saysa", " w1" * 500]), tmp_path, planted)
     assert result.exit_code == 2
-    assert "in.csv, row 3: an answer must be one token" in result.output
+    assert "in.csv, row 3: an answer has 500 tokens" in result.output
     assert not (tmp_path / "out").exists()
 
 

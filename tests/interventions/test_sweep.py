@@ -10,7 +10,7 @@ from transformers import BatchEncoding
 
 import lenstap as lt
 from lenstap.instrument.model.sites import block_site
-from lenstap.interventions.engine import replay
+from lenstap.interventions.engine import packing
 from lenstap.studies.builtin import load_contexts
 from tests.interventions.test_patch import activation
 from tests.models import (
@@ -129,8 +129,8 @@ def test_soft_capped_logits():
 
 
 def test_the_self_check_catches_a_wrong_replay(monkeypatch):
-    right = replay._Grid.mask
-    monkeypatch.setattr(replay._Grid, "mask", lambda *args: torch.zeros_like(right(*args)))
+    right = packing.Grid.mask
+    monkeypatch.setattr(packing.Grid, "mask", lambda *args: torch.zeros_like(right(*args)))
     with pytest.warns(lt.LenstapWarning, match="differ from an ordinary forward"):
         assert_equals_oracle(tiny_model("llama"), "resid_pre")
 
@@ -291,7 +291,16 @@ def test_low_precision_is_named_when_it_swamps_the_gap():
         ({"corrupt": CORRUPT[:2]}, "3 clean prompts and 2"),
         ({"answers": None}, "needs answers"),
         ({"answers": ANSWERS[:2]}, "2 answers for 3"),
-        ({"answers": [(" zebra", " bank")] * 3}, "one token"),
+        ({"answers": [([], " bank")] * 3}, "empty set"),
+        ({"corrupt": None}, "needs corrupt prompts"),
+        ({"ablate": "zero", "direction": "denoise"}, "cannot denoise"),
+        ({"heads": [0]}, "a site that has heads"),
+        ({"site": "head", "heads": [4]}, "heads must be from 0 to 3"),
+        ({"neurons": [0]}, 'needs site="neurons"'),
+        ({"positions": [2, 7]}, "positions must be from 0 to 6"),
+        ({"positions": "subject"}, "no span is called 'subject'"),
+        ({"clean": [{"a": prompt} for prompt in CLEAN]}, "must name the same spans"),
+        ({"site": "pattern", "corrupt": [[1], [2], [3]], "align": "end"}, "same number of tokens"),
         ({"clean": [[5], [], [6]]}, "clean prompt 2 is empty"),
         ({"clean": [[5], [9999], [6]]}, "outside the model's"),
         ({"clean": random_tokens(3, 200)}, "context length"),
@@ -370,7 +379,7 @@ def test_a_tokenizers_padding_is_removed(side):
 @pytest.mark.parametrize(
     ("clean", "cause"),
     [
-        ({"tokens": CLEAN}, "clean has no input_ids"),
+        ({"attention_mask": CLEAN}, "clean has no input_ids"),
         ({"input_ids": CLEAN, "attention_mask": [1, 1, 1]}, "shaped as its input_ids"),
     ],
 )

@@ -1,6 +1,7 @@
-"""A sweep: where patching moves the metric."""
+"""A sweep or a causal trace: where patching moves the metric."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
@@ -8,79 +9,160 @@ import pandas as pd
 from lenstap.report.page import Chart, Page, Table
 from lenstap.report.style import heat_map, new_figure
 
+# Each site in a title, and one cell of it in a sentence.
 _SITES = {
-    "resid_pre": "the residual stream entering a block",
-    "resid_post": "the residual stream leaving a block",
-    "attn_out": "attention outputs",
-    "mlp_out": "MLP outputs",
-    "head": "attention heads",
+    "resid_pre": ("the residual stream entering a block", "the stream entering block {layer}"),
+    "resid_mid": ("the residual stream inside a block", "the stream inside block {layer}"),
+    "resid_post": ("the residual stream leaving a block", "the stream leaving block {layer}"),
+    "attn_out": ("attention outputs", "the attention output of block {layer}"),
+    "mlp_out": ("MLP outputs", "the MLP output of block {layer}"),
+    "neurons": ("MLP neurons", "{neuron} of block {layer}"),
+    "head": ("attention heads", "head {head} of block {layer}"),
+    "q": ("queries", "the queries of head {head} of block {layer}"),
+    "k": ("keys", "the keys of head {head} of block {layer}"),
+    "v": ("values", "the values of head {head} of block {layer}"),
+    "pattern": ("attention patterns", "the attention pattern of head {head} of block {layer}"),
 }
-_METRICS = {"logit_diff": "logit difference", "kl": "KL divergence"}
-_AXES = ("layer", "head", "position")
+_METRICS = {
+    "logit_diff": "logit difference",
+    "prob_diff": "probability difference",
+    "prob": "answer's probability",
+    "kl": "KL divergence",
+}
+_AXES = ("layer", "head", "neuron", "position", "span")
 _MOST_ROWS = 40
+_LONG_PREFIX = 4
+
+
+@dataclass(frozen=True)
+class _Words:
+    """What this experiment's parts are called."""
+
+    verb: str
+    site: str
+    metric: str
+    restores: bool
+    corrupt: str
+    window: int
+
+    @classmethod
+    def of(cls, manifest: Mapping[str, Any]) -> "_Words":
+        traced = manifest.get("method") == "trace"
+        ablating = {"zero": "Zeroing", "mean": "Mean-ablating"}
+        return cls(
+            "Restoring" if traced else ablating.get(manifest.get("ablate") or "", "Patching"),
+            manifest["site"],
+            _METRICS.get(manifest["metric"], "metric"),
+            manifest["direction"] == "denoise",
+            f"with noise on the {manifest['span']}" if traced else "on the corrupt ones",
+            manifest.get("window", 1),
+        )
+
+    def action(self, cell: Any, most_pairs: int) -> str:
+        numbers = {axis: int(cell[axis]) for axis in ("layer", "head") if axis in cell}
+        neuron = f"neuron {int(cell.neuron)}" if "neuron" in cell else "the neurons"
+        place = _SITES[self.site][1].format(**numbers, neuron=neuron)
+        if self.window > 1:
+            place += f", in a window of {self.window} blocks,"
+        if "span" in cell:
+            place += f" at the span {cell.span!r}"
+        elif "position" in cell:
+            place += f" at position {int(cell.position)} ({cell.token!r})"
+        few = f", in the {int(cell.n)} pair(s) that have it," if cell.n < most_pairs else ""
+        return f"{self.verb} {place}{few}"
 
 
 def page(tables: Mapping[str, pd.DataFrame], manifest: Mapping[str, Any]) -> Page:
-    cells, denoise = tables["patching"], manifest["direction"] == "denoise"
-    metric = _METRICS.get(manifest["metric"], "metric")
+    cells, words = tables["patching"].reset_index(drop=True), _Words.of(manifest)
     has_gap = cells.recovery.notna().any()
     if has_gap:
-        shown = cells.recovery if denoise else 1 - cells.recovery
-        meaning = f"share of the gap {'restored' if denoise else 'lost'}"
+        shown = cells.recovery if words.restores else 1 - cells.recovery
+        meaning = f"share of the gap {'restored' if words.restores else 'lost'}"
     else:
-        shown, meaning = cells.effect, f"change in the {metric}"
+        shown, meaning = cells.effect, f"change in the {words.metric}"
     cells = cells.assign(shown=shown)
     ranked = cells.sort_values("shown", key=abs, ascending=False, kind="stable")
-    axes = [axis for axis in _AXES if axis in cells]
-    columns = [*axes, *(["token"] if "token" in cells else [])]
-    columns += ["recovery", "recovery_low", "recovery_high", "effect", "n"]
+    known = ranked.dropna(subset="shown")
+    if known.empty:
+        findings = [f"The {words.metric} is not finite on some prompts, so there is no result."]
+    elif has_gap:
+        findings = _gap_findings(known, words)
+    elif manifest.get("ablate"):
+        findings = _ablation_findings(known, words)
+    else:
+        findings = [f"The clean and corrupt prompts have the same {words.metric}: there is no gap."]
+    figures = ["recovery", "recovery_low", "recovery_high", "effect"]
+    columns = [name for name in (*_AXES, "token") if name in cells]
+    columns += [*(figures if has_gap else ["effect", "low", "high"]), "n"]
+    title = "Causal trace: restoring" if words.verb == "Restoring" else words.verb
     return Page(
-        f"Patching {_SITES[manifest['site']]}",
-        _findings(ranked.dropna(subset="shown"), axes, metric, denoise, has_gap),
+        f"{title} {_SITES[words.site][0]}",
+        findings,
         [_heat_map(cells, meaning)],
         [Table("Largest effects", ranked[columns].head(10), "Intervals are 95%, over pairs.")],
     )
 
 
-def _findings(
-    ranked: pd.DataFrame, axes: list[str], metric: str, denoise: bool, has_gap: bool
-) -> list[str]:
-    if not has_gap:
-        if ranked.empty:
-            return [f"The {metric} is not finite on some prompts, so there is no result."]
-        return [f"The clean and corrupt prompts have the same {metric}, so there is no gap."]
-
-    def place(cell: Any) -> str:
-        token = f" ({cell.token!r})" if "token" in cell else ""
-        few = f", in the {int(cell.n)} pair(s) that long," if cell.n < ranked.n.max() else ""
-        return ", ".join(f"{axis} {int(cell[axis])}" for axis in axes) + token + few
-
+def _gap_findings(ranked: pd.DataFrame, words: _Words) -> list[str]:
     most, least = (ranked.loc[at] for at in (ranked.shown.idxmax(), ranked.shown.idxmin()))
+    moves, pairs = "restores" if words.restores else "removes", ranked.n.max()
     findings = [
-        f"Patching {place(most)} {'restores' if denoise else 'removes'} the most: "
-        f"{most.shown:.0%} of the gap in {metric}, which is {most.clean:.3g} on the clean prompts "
-        f"and {most.corrupt:.3g} on the corrupt ones.",
-        f"{(ranked.shown.abs() >= 0.1).sum()} of {len(ranked)} cells move it by a tenth of the "
-        "gap or more.",
+        f"{words.action(most, pairs)} {moves} the most: {most.shown:.0%} of the gap.",
+        f"The gap is the difference between the {words.metric} on the clean prompts, "
+        f"{most.clean:.3g}, and {words.corrupt}, {most.corrupt:.3g}.",
     ]
+    if "span" in ranked:  # The last span wins at the top of any model, so each gets a sentence.
+        peaks = ranked.loc[ranked.groupby("span", sort=False).shown.idxmax()]
+        findings += [
+            f"{words.action(peak, pairs)} {moves} {peak.shown:.0%}, the most at that span."
+            for _, peak in peaks[(peaks.span != most.span) & (peaks.shown >= 0.1)]
+            .head(3)
+            .iterrows()
+        ]
+    findings.append(
+        f"{(ranked.shown.abs() >= 0.1).sum()} of the {len(ranked)} places that were tried move the "
+        f"{words.metric} by a tenth of the gap or more."
+    )
     if least.shown <= -0.1:
-        findings.append(f"Patching {place(least)} works the other way, by {-least.shown:.0%}.")
+        findings.append(f"{words.action(least, pairs)} works the other way, by {-least.shown:.0%}.")
+    return findings
+
+
+def _ablation_findings(ranked: pd.DataFrame, words: _Words) -> list[str]:
+    most = ranked.iloc[0]
+    if not most.shown:
+        return [f"No ablation changes the {words.metric}."]
+    findings = [
+        f"{words.action(most, ranked.n.max())} changes the {words.metric} the most: from "
+        f"{most.clean:.3g} to {most.patched:.3g}."
+    ]
+    for _, cell in ranked[ranked.shown / most.shown <= -0.1].head(1).iterrows():
+        findings.append(
+            f"{words.action(cell, ranked.n.max())} works the other way, to {cell.patched:.3g}."
+        )
     return findings
 
 
 def _heat_map(cells: pd.DataFrame, meaning: str) -> Chart:
-    caption = f"The {meaning} when one cell is patched."
-    rows, row_label = cells.layer, "layer"
-    if "position" in cells and "head" in cells:
-        rows, row_label = cells.layer.astype(str) + "." + cells["head"].astype(str), "layer.head"
+    caption = f"The {meaning} when one place is changed."
+    rows, row_label = cells.layer, "block"
+    part = next((axis for axis in ("head", "neuron") if axis in cells), None)
+    if part and ("position" in cells or "span" in cells):
+        rows, row_label = cells.layer.astype(str) + "." + cells[part].astype(str), f"block.{part}"
         strongest = cells.shown.abs().groupby(rows).max().nlargest(_MOST_ROWS).index
         cells = cells[rows.isin(strongest)]
-        caption += f" The {len(strongest)} heads with the largest effects are shown."
+        caption += f" The {len(strongest)} {part}s with the largest effects are shown."
     if "position" in cells:
         columns = cells.position.astype(str) + " " + cells.token.astype(str)
         column_label = "position, and one clean prompt's token there"
-    elif "head" in cells:
-        columns, column_label = cells["head"], "head"
+        if len(idle := _idle_prefix(cells)) >= _LONG_PREFIX:
+            columns = columns.mask(cells.position.isin(idle), f"{idle[0]} to {idle[-1]} …")
+            caption += (
+                f" The first {len(idle)} positions, where a patch changes nothing, "
+                "are folded into one column."
+            )
+    elif axis := "span" if "span" in cells else part:
+        columns, column_label = cells[axis], axis
     else:
         columns, column_label = pd.Series("all", cells.index), "position"
     grid = cells.assign(row=rows, column=columns).pivot_table(
@@ -90,3 +172,9 @@ def _heat_map(cells: pd.DataFrame, meaning: str) -> Chart:
     heat_map(axes[0, 0], grid, rows=list(grid.index), columns=list(grid), value_label=meaning)
     axes[0, 0].set(xlabel=column_label, ylabel=row_label)
     return Chart("patching", figure, caption)
+
+
+def _idle_prefix(cells: pd.DataFrame) -> list[int]:
+    """The leading positions at which every effect is exactly zero, unless that is all of them."""
+    idle = (cells.effect == 0).groupby(cells.position, sort=False).all()
+    return [] if idle.all() else list(idle.index[idle.cummin()])

@@ -1,0 +1,228 @@
+"""Running a sweep's cells, a layer and a chunk of prompts at a time."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lenstap.core.devices import to_device
+from lenstap.instrument.model.sites import find_sites
+from lenstap.interventions.engine.edits import (
+    Edits,
+    Outputs,
+    Prompt,
+    Recording,
+    by_token,
+    fitted,
+    pick,
+)
+from lenstap.interventions.engine.engine import Engine
+from lenstap.interventions.engine.hooked import SiteHook
+from lenstap.interventions.engine.journal import Journal
+from lenstap.interventions.engine.metrics import Readout
+from lenstap.interventions.sweeps.grid import Grid, Tokens
+from lenstap.interventions.sweeps.tables import SweepValues
+
+#: From (run, sample) pairs to [n, position, width] noise for their embeddings.
+Noise = Callable[[Sequence[tuple[int, int]]], Tensor]
+
+
+@dataclass(frozen=True, eq=False)
+class _Chunk:
+    items: list[int]
+    tokens: Tokens
+    source: Recording
+    target: Recording
+    readout: Readout
+    #: [items, 2], the metric on the clean and the corrupt run.
+    ends: Tensor
+    gradients: dict[str, Tensor] | None
+
+
+@dataclass(eq=False)
+class GridRunner:
+    """An item is one run of the task or, with noise, one sample of it."""
+
+    engine: Engine
+    grid: Grid
+    exact: bool = True
+    #: "zero" or "mean", in place of the other run's activations.
+    ablate: str | None = None
+    noise: Noise | None = None
+    samples: int = 1
+    _chunk: _Chunk | None = None
+
+    def measure(self, journal: Journal, settings: Any) -> SweepValues:
+        grid, task = self.grid, self.grid.task
+        units = [(items, layer) for items in self._chunks for layer in grid.layers]
+        experiment = [task.signature(), grid.signature(), settings]
+        longest = [max(grid.targets, key=len)]
+        parts = journal.map(
+            self._patch,
+            units,
+            experiment=experiment,
+            label=grid.site,
+            witness=lambda: self.engine.forward(longest, []).rows,
+        )
+        values = torch.empty(len(task.pair) * self.samples, len(grid.layers), parts[0].shape[1])
+        for (items, layer), part in zip(units, parts, strict=True):
+            values[items, grid.layers.index(layer)] = part
+        by_pair = task.by_pair(values.unflatten(0, (-1, self.samples)).double().mean(1))
+        clean, corrupt = by_pair[:, 0, :2].numpy().T
+        return SweepValues(grid, clean, corrupt, by_pair[:, :, 2:].flatten(1).T.numpy())
+
+    def precision_caveats(self, gap: float) -> list[str]:
+        if self.engine.anatomy.dtype.itemsize >= 4:
+            return []
+        return self.engine.precision_caveats(self._some_outputs(), gap)
+
+    def _some_outputs(self) -> Outputs:
+        if self._chunk is None:
+            return self.engine.record(self.grid.targets[:1], []).outputs
+        return self._chunk.target.outputs
+
+    @cached_property
+    def _chunks(self) -> list[list[int]]:
+        grid, anatomy = self.grid, self.engine.anatomy
+        longer = [max(map(len, pair)) for pair in zip(grid.sources, grid.targets, strict=True)]
+        widths = (
+            site.width or site.heads * max(longer) for site in find_sites(anatomy, grid.sites)
+        )
+        vectors = math.ceil(sum(widths) / anatomy.d_model)
+        lengths = [length for length in longer for _ in range(self.samples)]
+        # A gradient keeps every block's working memory, which is many baselines' worth.
+        return self.engine.chunks(lengths, vectors, copies=2 if self.exact else 12)
+
+    def _patch(self, unit: tuple[list[int], int]) -> Tensor:
+        """[items, 2 + cells]: the metric on the clean, the corrupt and each patched run."""
+        items, layer = unit
+        if self._chunk is None or self._chunk.items != items:
+            self._chunk = None  # Frees the old baselines before the new ones are made.
+            self._chunk = self._prepare(items)
+        chunk, engine = self._chunk, self.engine
+        patches = {site: self._edits(chunk, site) for site in self.grid.sites_of(layer)}
+        site, edits = next(iter(patches.items()))
+        values = chunk.ends[:, int(self.grid.denoise)][edits.prompt]
+        if chunk.gradients is not None:
+            values += _first_order(edits, chunk.target.activations[site], chunk.gradients[site])
+        else:
+            if len(patches) == 1:
+                batches = engine.run(chunk.target, site, edits)
+            else:
+                batches = engine.run_together(chunk.target, patches)
+            found = [(cells, chunk.readout(out, edits.prompt[cells])) for cells, out in batches]
+            if found:  # One wait for the device, however many batches there were.
+                cells, metrics = (torch.cat(part) for part in zip(*found, strict=True))
+                values[cells] = metrics.cpu()
+        return torch.cat([chunk.ends, values.view(len(items), -1)], dim=1)
+
+    def _prepare(self, items: list[int]) -> _Chunk:
+        grid, engine = self.grid, self.engine
+        runs = [item // self.samples for item in items]
+        noise = self.noise and self.noise([divmod(item, self.samples) for item in items])
+        target = engine.record([grid.targets[run] for run in runs], grid.sites, noise)
+        sources = [grid.sources[run] for run in runs]
+        # In a counterbalanced set, each clean prompt is another pair's corrupt one.
+        source = None if self.noise else target.lookup(sources)
+        source = source or self._record_once(sources, [] if self.ablate else grid.sites)
+        clean, corrupt = (source, target) if grid.denoise else (target, source)
+        read, every = grid.task.readout(runs, clean.outputs), torch.arange(len(items))
+        ends = torch.stack([read(run.outputs, every) for run in (clean, corrupt)], dim=1).cpu()
+        slopes = None if self.exact else _gradients(engine, target, grid.sites, read)
+        return _Chunk(items, self._live_tokens(runs, noise), source, target, read, ends, slopes)
+
+    def _record_once(self, prompts: Sequence[Prompt], sites: Sequence[str]) -> Recording:
+        distinct = list(dict.fromkeys(map(tuple, prompts)))
+        recording = self.engine.record(distinct, sites).lookup(prompts)
+        assert recording is not None
+        return recording
+
+    def _live_tokens(self, runs: list[int], noise: Tensor | None) -> Tokens:
+        """While two runs agree, so do their activations, but for rounding."""
+        tokens = self.grid.tokens(runs)
+        if self.ablate or not self.engine.is_causal:
+            return tokens
+        keep = ~tokens.same_so_far
+        if noise is not None:
+            keep |= noise.any(-1).cumsum(1).bool().cpu()[tokens.run, tokens.written]
+        return Tokens(*(field[keep] for field in vars(tokens).values()))
+
+    def _edits(self, chunk: _Chunk, site: str) -> Edits:
+        """Cells in the order [item, column, part]."""
+        grid, tokens = self.grid, chunk.tokens
+        chosen = torch.tensor(grid.parts.chosen)
+        target = chunk.target.activations[site].unflatten(-1, (grid.parts.total, -1))
+        if self.ablate == "zero":
+            values = target.new_zeros(len(tokens.run), len(chosen), target.shape[-1])
+        elif self.ablate == "mean":
+            values = pick(self._means[site], tokens.role[:, None], chosen).to(target)
+        else:
+            source = chunk.source.activations[site].unflatten(-1, (grid.parts.total, -1))
+            values = pick(source, tokens.run[:, None], tokens.read[:, None], chosen)
+        first_cell = tokens.run * grid.cells_per_layer + tokens.column * len(chosen)
+        return Edits(
+            torch.arange(len(chunk.items)).repeat_interleave(grid.cells_per_layer),
+            (first_cell[:, None] + torch.arange(len(chosen))).flatten(),
+            tokens.written.repeat_interleave(len(chosen)),
+            chosen.repeat(len(tokens.run)),
+            fitted(values.flatten(0, 1), target.shape[-1]),
+        )
+
+    @cached_property
+    def _means(self) -> dict[str, Tensor]:
+        """[role, part, width] by site, over all pairs, each of which counts once."""
+        grid, longest = self.grid, max(map(len, self.grid.sources))
+        pair = torch.tensor(grid.task.pair)
+        share = 1 / pair.bincount()[pair].double()
+        sums: dict[str, Tensor] = {}
+        counts = torch.zeros(len(grid.roles), dtype=torch.float64)
+        for runs in self._chunks:
+            tokens = grid.tokens(runs)
+            weight = share[runs][tokens.run]
+            counts.index_add_(0, tokens.role, weight)
+            recording = self.engine.record([grid.sources[run] for run in runs], grid.sites)
+            for site in grid.sites:
+                vectors = pick(recording.activations[site], tokens.run, tokens.read).double()
+                vectors = vectors.unflatten(-1, (grid.parts.total, -1))
+                vectors = fitted(vectors, longest) if grid.site == "pattern" else vectors
+                if site not in sums:
+                    sums[site] = vectors.new_zeros(len(counts), *vectors.shape[1:])
+                role, weights = (to_device(part, vectors.device) for part in (tokens.role, weight))
+                sums[site].index_add_(0, role, vectors * weights[:, None, None])
+        return {
+            site: (total / to_device(counts, total.device)[:, None, None]).float()
+            for site, total in sums.items()
+        }
+
+
+def _gradients(
+    engine: Engine, baseline: Recording, sites: Sequence[str], readout: Readout
+) -> dict[str, Tensor]:
+    """Of each prompt's metric, [prompt, position, width] by site."""
+    nudges: dict[str, Tensor] = {}
+
+    def nudging(site: str) -> SiteHook:
+        # A leaf of our own, since a frozen model builds no graph by itself.
+        def add(tensor: Tensor, hook: object) -> Tensor:
+            nudges[site] = torch.zeros_like(tensor, requires_grad=True)
+            return tensor + nudges[site]
+
+        return site, add
+
+    with torch.enable_grad():
+        outputs = engine.forward(baseline.prompts, [nudging(site) for site in sites])
+        total = readout(outputs, torch.arange(len(outputs))).sum()
+        slopes = torch.autograd.grad(total, list(nudges.values()), materialize_grads=True)
+    return {
+        site: by_token(site, slope).flatten(2) for site, slope in zip(nudges, slopes, strict=True)
+    }
+
+
+def _first_order(edits: Edits, activation: Tensor, gradient: Tensor) -> Tensor:
+    change = (edits.values - edits.overwritten(activation)).float()
+    effects = (change * edits.overwritten(gradient)).sum(-1).cpu()
+    return torch.zeros(len(edits.prompt)).index_add(0, edits.cell, effects)

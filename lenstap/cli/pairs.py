@@ -1,0 +1,165 @@
+"""What the commands that work on a file of prompt pairs share."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import click
+
+from lenstap.cli import options
+from lenstap.cli.options import Command, ModelChoice
+from lenstap.cli.output import Output
+from lenstap.core.errors import InputError, warn
+from lenstap.core.result import Result
+from lenstap.readers.prompt_pairs import PromptPair, read_prompt_pairs
+from lenstap.readers.rows import gather
+
+#: Raises InputError for clean and corrupt token ids that a study cannot take.
+Check = Callable[[Sequence[int], Sequence[int]], None]
+
+
+def shared_options(command: Command) -> Command:
+    """All that `run_on_pairs` takes from the command line, but for --metric."""
+    limit = click.option(
+        "--limit", type=click.IntRange(1), help="Only the first N rows.", metavar="N"
+    )
+    reading = (options.columns, options.where, limit, options.skip_bad_rows)
+    running = (options.model(), options.bos, options.seed, options.memory_mb, options.fast)
+    file = click.argument("file", type=options.INPUT)
+    for flag in reversed((file, *reading, *running, options.output)):
+        command = flag(command)
+    return command
+
+
+def run_on_pairs(
+    study: Callable[..., Result],
+    *,
+    file: Path,
+    columns: dict[str, str] | None,
+    where: dict[str, str] | None,
+    limit: int | None,
+    skip_bad_rows: bool,
+    model: ModelChoice,
+    out: Output,
+    usable: Check | None = None,
+    needs_corrupt: bool = True,
+    **settings: Any,
+) -> None:
+    """Read the file, load the model, call `study(model, clean, corrupt, answers=, ...)`, and save.
+
+    The settings, `metric` and `bos` among them, go on to the study.
+    """
+    metric = settings["metric"]
+    pairs, unread = read_prompt_pairs(
+        file, with_answers=metric != "kl", columns=columns, where=where, skip_bad_rows=skip_bad_rows
+    )
+    pairs = pairs[:limit]
+    if needs_corrupt and pairs[0].corrupt is None:
+        raise InputError(f"{file} has no corrupt prompts; name their column with --columns")
+    if metric in ("logit_diff", "prob_diff") and len(pairs[0].answers) < 2:
+        raise InputError(f"{file} has no wrong answers, which {metric} needs")
+    _warn_about_spaces(pairs)
+    out.check(ignore=options.HOW)
+    network, tokenizer = model.load(ranks=True)
+
+    fits = _fit_check(network, tokenizer, settings["bos"], usable)
+    pairs, unfit = gather(pairs, fits, name=str(file), skip_bad_rows=skip_bad_rows)
+    answers = [pair.answers[0] if metric == "prob" else pair.answers for pair in pairs]
+    result = study(
+        network,
+        [pair.clean for pair in pairs],
+        None if pairs[0].corrupt is None else [pair.corrupt for pair in pairs],
+        answers=None if metric == "kl" else answers,
+        tokenizer=tokenizer,
+        checkpoint=out.work_folder(),
+        progress=out.progress,
+        split_ranks=True,
+        **settings,
+    )
+    if n_skipped := len(unread) + len(unfit):
+        caveat = f"{n_skipped} bad row(s) were skipped, and pair numbers count only the others."
+        result = replace(result, caveats=(*result.caveats, caveat))
+    out.finish(result)
+
+
+def _fit_check(
+    network: Any, tokenizer: Any, bos: bool | None, usable: Check | None
+) -> Callable[[PromptPair], PromptPair]:
+    from lenstap.instrument.model.anatomy import Anatomy
+    from lenstap.instrument.text.speller import Speller
+    from lenstap.interventions.engine.answers import read_side
+
+    anatomy = Anatomy.of(network)
+    speller = Speller(network, anatomy, tokenizer, bos)
+
+    def fits_model(pair: PromptPair) -> PromptPair:
+        try:
+            clean = speller.read(pair.clean, "clean")
+            corrupt = clean if pair.corrupt is None else speller.read(pair.corrupt, "corrupt")
+            for side in pair.answers:
+                read_side(anatomy, speller, clean, side, name="an answer")
+            if usable is not None:
+                usable(clean.token_ids, corrupt.token_ids)
+        except InputError as error:
+            raise InputError(f"{pair.origin}: {error}") from None
+        return pair
+
+    return fits_model
+
+
+def choice(name: str, choices: tuple[str, ...], help: str) -> Callable[[Command], Command]:
+    """An option whose first choice is its default."""
+    kind = click.Choice(choices)
+    return click.option(name, type=kind, default=choices[0], show_default=True, help=help)
+
+
+def as_positions(given: tuple[str, ...]) -> list[int | slice | str] | None:
+    def one(text: str) -> int | slice | str:
+        try:
+            ends = [int(end) if end else None for end in text.split(":", 2)]
+        except ValueError:
+            return text
+        return slice(*ends) if len(ends) > 1 else text if ends[0] is None else ends[0]
+
+    return list(map(one, given)) or None
+
+
+metric = choice(
+    "--metric", ("logit_diff", "prob_diff", "prob", "kl"), "What to read of the logits."
+)
+layers = click.option(
+    "--layer", "layers", type=click.IntRange(0), multiple=True, help="Only these layers."
+)
+positions = click.option(
+    "--position",
+    "positions",
+    metavar="WHICH",
+    multiple=True,
+    help="Only these: a number such as -1, a slice such as 4: (or : for all), or a span's name.",
+)
+span_tokens = choice("--span-tokens", ("last", "all"), "Which of a span's tokens are patched.")
+align = click.option(
+    "--align", type=click.Choice(("start", "end")), help="Where positions count from."
+)
+
+
+def _warn_about_spaces(pairs: list[PromptPair]) -> None:
+    """A tokenizer minds the spaces that a spreadsheet hides. Each fault is named once."""
+    faults: dict[str, str] = {}
+    for pair in pairs:
+        clean, corrupt = map(_last_character, (pair.clean, pair.corrupt))
+        words = [answer for answer in pair.answers if isinstance(answer, str)]
+        if clean.isalnum() and any(answer[0].isalnum() for answer in words):
+            fault = "an answer has no leading space, so it continues the prompt's last word"
+            faults.setdefault(fault, pair.origin)
+        if " " in (clean, corrupt):
+            fault = "a prompt ends with a space, so the metric is read after that space"
+            faults.setdefault(fault, pair.origin)
+    for fault, origin in faults.items():
+        warn(f"{origin}: {fault}")
+
+
+def _last_character(prompt: object) -> str:
+    text = "".join(prompt.values()) if isinstance(prompt, dict) else prompt
+    return text[-1:] if isinstance(text, str) else ""

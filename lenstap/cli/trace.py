@@ -1,0 +1,56 @@
+"""lenstap trace"""
+
+from typing import Any
+
+import click
+
+from lenstap.cli import pairs
+
+_SITES = ("resid_post", "resid_pre", "resid_mid", "mlp_out", "attn_out")
+
+
+@click.command("trace")
+@click.option("--span", default="subject", show_default=True, help="The span to hide under noise.")
+@pairs.choice("--site", _SITES, "What to restore.")
+@click.option(
+    "--window",
+    type=click.IntRange(1),
+    default=1,
+    show_default=True,
+    help="How many blocks to restore together.",
+)
+@click.option(
+    "--noise",
+    type=click.FloatRange(0, min_open=True),
+    default=3.0,
+    show_default=True,
+    help="In standard deviations of the span's embeddings.",
+)
+@click.option(
+    "--samples",
+    type=click.IntRange(1, 1000),
+    default=10,
+    show_default=True,
+    help="Draws of the noise for each fact.",
+)
+@click.option("--known-only", is_flag=True, help="Leave out facts that the model gets wrong.")
+@pairs.layers
+@pairs.positions
+@pairs.span_tokens
+@pairs.align
+@pairs.shared_options
+def command(**settings: Any) -> None:
+    """Trace where a model recalls facts: hide the subject under noise, and restore each state.
+
+    FILE has prompt, subject and answer, or is laid out as ROME's facts are. After an
+    interruption, the same command resumes.
+    """
+    settings["layers"] = settings["layers"] or None
+    settings["positions"] = pairs.as_positions(settings["positions"])
+    pairs.run_on_pairs(_trace, metric="prob", needs_corrupt=False, **settings)
+
+
+def _trace(model: Any, clean: Any, corrupt: Any, *, metric: str, **settings: Any) -> Any:
+    from lenstap.interventions.sweeps.tracing import causal_trace
+
+    return causal_trace(model, clean, details=True, **settings)
