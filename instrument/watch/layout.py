@@ -4,6 +4,7 @@ Nothing here reads a GPU tensor's values on the host, so nothing waits for the d
 """
 
 import inspect
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -86,6 +87,7 @@ def first_key(past: int | Tensor | None, keys: int, slots: int) -> int | Tensor:
 
 # Additive masks block with -inf, the dtype's minimum or -1e4; biases are far smaller than this.
 _BLOCKED = -1e3
+_LONGEST_TABLE = 1 << 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,7 +124,19 @@ class Layout:
 
     def at(self, positions: Indices) -> Tensor:
         """Which slots have these positions. Padding may be among them."""
+        # Each run costs a few operations, and a table costs that for them all.
+        if len(positions.runs) > 2 and not positions.from_end and positions.most is not None:
+            last = max(run.stop or 0 for run in positions.runs)
+            if positions.most <= _LONGEST_TABLE:
+                return is_among(self.position, positions.among(last))
         return positions.mask(self.position, self.length if positions.from_end else 0)
+
+
+def is_among(values: Tensor, wanted: Iterable[int]) -> Tensor:
+    """As `torch.isin`, which would wait for the device."""
+    table = to_device(torch.tensor(sorted(wanted), device="cpu"), values.device)
+    nearest = torch.searchsorted(table, values.contiguous()).clamp(max=len(table) - 1)
+    return table[nearest] == values
 
 
 def layout_of(call: Call, hidden: Tensor) -> Layout:

@@ -15,7 +15,7 @@ from lenstap.core.private import Generation
 from lenstap.instrument.model.indices import Indices
 from lenstap.instrument.model.sites import Site
 from lenstap.instrument.observer import Batch, NamedSite, Tag
-from lenstap.instrument.watch.layout import Call, Layout, layout_of
+from lenstap.instrument.watch.layout import Call, Layout, is_among, layout_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -159,7 +159,7 @@ def _wanted(
     grid, device = tuple(token_id.shape), token_id.device
     conditions = [] if layout.real is None else [layout.real]
     if selection.token_ids is not None:
-        conditions.append(_among(token_id, selection.token_ids))
+        conditions.append(is_among(token_id, selection.token_ids))
     if selection.positions is not None:
         conditions.append(layout.at(selection.positions))
     if selection.mask is not None:
@@ -229,13 +229,6 @@ def _take(grid: Tensor, index: Tensor | None) -> Tensor:
     """[rows, slots, ...] to [n, ...]."""
     flat = grid.flatten(0, 1)
     return flat if index is None else flat.index_select(0, index)
-
-
-def _among(values: Tensor, wanted: tuple[int, ...]) -> Tensor:
-    # torch.isin calls unique, which waits for the device.
-    table = to_device(torch.tensor(sorted(wanted), device="cpu"), values.device)
-    nearest = torch.searchsorted(table, values.contiguous()).clamp(max=len(table) - 1)
-    return table[nearest] == values
 
 
 def _per_row(name: str, tag: Tag | tuple[Tag, ...], rows: int) -> tuple[Tag, ...]:

@@ -113,7 +113,7 @@ def test_training(backend, checkpointed):
     def run(compile_):
         model, recorder = tiny_model("llama", num_hidden_layers=1), Recorder()
         if checkpointed:
-            model.activation_checkpointing_enable({"use_reentrant": False})
+            model.gradient_checkpointing_enable({"use_reentrant": False})
         weights, _ = train(model, compile_(plain_loss), watch=lt.watch(model, recorder))
         assert recorder.complete == {0: True, 1: True, 2: True}
         return weights, recorder.states, recorder.column("token_id", 2)

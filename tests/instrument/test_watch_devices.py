@@ -103,7 +103,7 @@ def test_a_model_spread_over_devices():
 def test_training_on_a_gpu_is_unchanged():
     def build():
         model = tiny_model(attn_implementation="eager").cuda()
-        model.activation_checkpointing_enable()
+        model.gradient_checkpointing_enable()
         return model
 
     model, recorder = build(), Recorder()

@@ -56,7 +56,7 @@ def test_accumulation(family):
 def test_transformers_checkpointing(family, reentrant):
     def build():
         model = tiny_model(family)
-        model.activation_checkpointing_enable({"use_reentrant": reentrant})
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
         return model
 
     assert_unchanged(build)

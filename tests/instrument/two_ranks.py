@@ -52,7 +52,7 @@ def run(rank, folder):
 
         def build(wrap=wrap):
             model = tiny_model("llama")
-            model.activation_checkpointing_enable()
+            model.gradient_checkpointing_enable()
             return wrap(model)
 
         plain, _ = train(build(), lambda model, tokens: plain_loss(model, tokens[rows]))
