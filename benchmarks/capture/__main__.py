@@ -6,13 +6,15 @@ from pathlib import Path
 
 from transformers.utils import logging
 
-from benchmarks.capture import disk, memory, peers, twins
+from benchmarks.capture import batches, disk, long_runs, memory, peers, twins
 from benchmarks.capture.setting import Setting
 from benchmarks.timing import hardware
 
 # Memory goes first, while the process holds no large model.
 PARTS = {
     "memory": memory.report,
+    "batches": batches.report,
+    "long": long_runs.report,
     "disk": disk.report,
     "peers": peers.report,
     "forward": twins.report_forward,
@@ -29,6 +31,7 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=12, help="fewer, for a quick trial")
     parser.add_argument("--steps", type=int, default=3, help="calls in each loop beside peers")
     parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--scale", type=float, default=1.0, help="of batches, long and forward")
     options = vars(parser.parse_args())
     logging.set_verbosity_error()
     logging.disable_progress_bar()

@@ -1,7 +1,9 @@
 """How fast capture stores states that cost nothing to compute, beside the disk and the bus."""
 
 import os
+import time
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -9,6 +11,7 @@ from torch import Tensor
 import lenstap as lt
 from benchmarks.capture.setting import Setting
 from benchmarks.timing import interleave
+from lenstap.instrument.store import direct
 
 STEPS = 12
 
@@ -38,6 +41,10 @@ def report(setting: Setting) -> None:
             observer.end_step(step.batch, True)
         observer.close()
 
+    def buffered() -> None:
+        with mock.patch.object(direct, "_set_direct", lambda *_: False):
+            capture()
+
     def disk() -> None:
         with setting.new_path().open("wb") as file:
             for _ in range(STEPS):
@@ -55,3 +62,8 @@ def report(setting: Setting) -> None:
         print(f"{name}: {STEPS * payload.nbytes / timings.median(name) / 1e6:.0f} MB/s")
     slowest = max(limits, key=timings.median)
     print(f"Capture runs at {timings.ratio(slowest, 'lt.Capture'):.0%} of the speed of {slowest}")
+    for name, work in (("direct I/O", capture), ("the page cache", buffered)) * 2:
+        start = time.process_time()
+        work()
+        seconds = (time.process_time() - start) / (STEPS * payload.nbytes / 1e9)
+        print(f"Through {name}, capture takes {seconds:.2f} s of processor time for each GB")

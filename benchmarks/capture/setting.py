@@ -26,6 +26,8 @@ class Setting:
     layers: int
     steps: int
     repeats: int
+    #: Below 1, runs are shorter than those that the docs report.
+    scale: float
 
     @property
     def on_gpu(self) -> bool:

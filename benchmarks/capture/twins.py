@@ -4,6 +4,7 @@ Whole loops vary by more than the few per cent in question, so the twins take tu
 swap roles, which cancels whatever makes one copy of the weights faster than the other.
 """
 
+import shutil
 import statistics
 import time
 from collections.abc import Callable
@@ -11,11 +12,15 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
+from scipy import stats
 
 import lenstap as lt
 from benchmarks.capture.setting import ROWS, SLOTS, Setting
 from benchmarks.timing import synchronize
+
+TURN = 4
 
 
 class Stopwatch(lt.Observer):
@@ -30,15 +35,46 @@ class Stopwatch(lt.Observer):
 
 
 def report_forward(setting: Setting) -> None:
-    twins, half = [setting.model() for _ in range(2)], 50 if setting.on_gpu else 12
-    batches = setting.batches(2 * half)
+    """In turns of several steps, since the writer thread works on a step during the next one.
 
-    def forward(twin: int, step: int) -> None:
+    The first step of a turn bears the work of the turn before, and is not timed.
+    """
+    twins, rows = [setting.model() for _ in range(2)], ROWS if setting.on_gpu else ROWS // 2
+    batches, pairs, ends = setting.batches(1 + TURN, rows), list[tuple[float, float]](), 0.0
+
+    def turn(twin: int) -> float:
         with torch.no_grad():
-            twins[twin](batches[step], use_cache=False)
+            calls = [partial(twins[twin], tokens, use_cache=False) for tokens in batches]
+            return sum([_seconds(call) for call in calls][1:])
 
-    print(f"{2 * half} forward calls of {ROWS} × {SLOTS} tokens")
-    _take_turns(setting, twins, forward, half, every=1)
+    turn(0), turn(1)
+    seconds, in_hooks = (20 if setting.on_gpu else 160) * setting.scale, Stopwatch()
+    for watched in (0, 1):
+        with ExitStack() as stack:
+            observers = lt.Capture(path := setting.new_path()), lt.Identity(), in_hooks
+            ends += _seconds(partial(stack.enter_context, lt.watch(twins[watched], *observers)))
+            deadline, done = time.monotonic() + seconds / 2, len(pairs)
+            while len(pairs) < done + 2 or time.monotonic() < deadline:
+                order = (0, 1) if len(pairs) % 2 else (1, 0)
+                times = {twin: turn(twin) for twin in order}
+                pairs.append((times[1 - watched], times[watched]))
+            ends += _seconds(stack.close)
+        shutil.rmtree(path)
+
+    plain, with_watch = np.array(pairs).T
+    whole = plain.sum() * (1 + TURN) / TURN
+    ratio, ratios = with_watch.sum() / plain.sum(), with_watch / plain
+    error = stats.sem(with_watch - ratio * plain) / plain.mean()
+    print(
+        f"{len(pairs)} pairs of turns, each of {TURN} timed forward calls of {rows} × {SLOTS} tokens\n"
+        f"lt.Capture + lt.Identity, writer thread, opening and closing included: "
+        f"{ratio + ends / whole:.3f}× the twin's {plain.sum():.1f} s (standard error {error:.3f})\n"
+        "Without the fifth of the pairs at either extreme: "
+        f"{stats.trim_mean(ratios, 0.2) + ends / whole:.3f}× "
+        f"(standard error {stats.mstats.trimmed_stde(ratios, (0.2, 0.2)):.3f})\n"
+        f"Timed directly: {in_hooks.seconds / whole:.2%} in hooks, {ends / whole:.2%} in opening "
+        "and closing"
+    )
 
 
 def report_training(setting: Setting) -> None:

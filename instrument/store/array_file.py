@@ -205,6 +205,16 @@ class ArrayFile:
             self._last_block[name] = first, self._read_blocks(spec, first, end)
         return self._last_block[name][1][wanted].copy()
 
+    def read_into(self, name: str, start: int, stop: int, space: Array) -> int | None:
+        """Read the rows' blocks straight into `space`, if they fit. Returns where the rows begin."""
+        spec = self.specs[name]
+        rows = spec.block_rows(self.description.block_bytes)
+        first, end = start // rows, -(-stop // rows)
+        if space.dtype != spec.dtype or len(space) < (end - first) * rows:
+            return None
+        self._read_blocks(spec, first, end, space)
+        return start - first * rows
+
     def pieces(self, name: str) -> Iterator[Array]:
         spec = self.specs[name]
         rows = spec.block_rows(PIECE_BYTES)
@@ -245,10 +255,11 @@ class ArrayFile:
         offset = header.offsets["checksums"] + first * CHECKSUM.itemsize
         return self._fill(np.empty(count, CHECKSUM), offset)
 
-    def _read_blocks(self, spec: Spec, first: int, end: int) -> Array:
+    def _read_blocks(self, spec: Spec, first: int, end: int, space: Array | None = None) -> Array:
         rows = spec.block_rows(self.description.block_bytes)
         start, stop = first * rows, min(end * rows, spec.shape[0])
-        values = np.empty((stop - start, *spec.shape[1:]), spec.dtype)
+        shape = (stop - start, *spec.shape[1:])
+        values = np.empty(shape, spec.dtype) if space is None else space[: shape[0]]
         if start == stop:
             return values
         with reading(self.path, spec.name):

@@ -2,12 +2,15 @@
 
 Rows are read in stretches, which a disk gives fast. An epoch shuffles the stretches and cuts their
 rows into one share for each rank, and each share into batches. A worker takes every k-th batch,
-fills its buffer with the rows of several, and deals those out again at random.
+reads the rows of several into half of its buffer, and deals those out again at random while a
+thread fills the other half.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from itertools import chain, cycle, pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,10 +24,12 @@ from lenstap.instrument.store.format import TOKEN_COLUMNS, Array, Key, array_nam
 from lenstap.instrument.store.tensors import to_tensor
 from lenstap.instrument.store.token_table import Tags, require_columns, tag_types
 
-_STRETCHES_IN_BUFFER = 512
+_STRETCHES_IN_A_FILL = 256
+# Whole blocks are read, so a fill needs a little more room than its rows take.
+_SPARE_ROOM = 1.1
 # Row numbers, their order and their records, beside the states themselves.
 _BOOKKEEPING_BYTES = 160
-_TENSOR_TYPES = {(bool,): torch.bool, (int,): torch.int64, (float,): torch.float64}
+_TYPES: dict[tuple[type, ...], type] = {(bool,): bool, (int,): np.int64, (float,): np.float64}
 
 Item = tuple[Tensor | dict[Key, Tensor], dict[str, Any]]
 
@@ -51,6 +56,17 @@ class Order:
             raise InputError(f"share must be like (0, 4), the first of four; got {self.share!r}")
 
 
+class _Fill(NamedTuple):
+    """The rows of some batches."""
+
+    buffers: dict[Key, Array]
+    #: Where each row lies in each buffer.
+    places: dict[Key, Array]
+    columns: dict[str, Array]
+    #: Which of the rows make up each batch, by its number.
+    batches: dict[int, Array]
+
+
 class Batches(IterableDataset[Item]):
     """What `run.batches` gives. Iterate over it, or give it to a DataLoader of batch_size=None."""
 
@@ -74,7 +90,7 @@ class Batches(IterableDataset[Item]):
         require_columns(self._columns, self._tag_types)
         self._share, self._n_shares = order.share or (ranks.rank(), ranks.world_size())
         row_bytes = sum(spec.row_bytes for spec in self._specs.values()) + _BOOKKEEPING_BYTES
-        self._buffer_rows = int(min(order.buffer_bytes / row_bytes, self._n_rows))
+        self._fill_rows = int(min(order.buffer_bytes / 2 / _SPARE_ROOM / row_bytes, self._n_rows))
         # Shared, so that workers that persist between epochs see it change.
         self._place = torch.zeros(2, dtype=torch.int64, device="cpu").share_memory_()
 
@@ -103,30 +119,29 @@ class Batches(IterableDataset[Item]):
         return self._lane(epoch, start, range(lane, len(self), lanes))
 
     def _lane(self, epoch: int, start: int, numbers: range) -> Iterator[Item]:
-        order = self._order
-        most = max(1, self._buffer_rows // order.batch_size) if order.shuffle else 1
-        n_fills = -(-len(numbers) // most)
-        capacity = min(self._n_rows, -(-len(numbers) // max(1, n_fills)) * order.batch_size)
-        buffers = {
-            key: np.empty((capacity, *s.shape[1:]), s.dtype) for key, s in self._specs.items()
-        }
-        stretch = max(1, self._buffer_rows // _STRETCHES_IN_BUFFER) if order.shuffle else None
+        order, count = self._order, len(numbers)
+        # Of like size, so that the last fill is mixed as well as any.
+        n_fills = -(-count // max(1, self._fill_rows // order.batch_size))
+        parts = (numbers[i * count // n_fills : (i + 1) * count // n_fills] for i in range(n_fills))
+        rows = min(self._n_rows, -(-count // max(1, n_fills)) * order.batch_size)
+        halves = cycle([self._buffers(int(rows * _SPARE_ROOM)) for _ in range(2)])
+        stretch = max(1, self._fill_rows // _STRETCHES_IN_A_FILL) if order.shuffle else None
         sequence = _Sequence(self._n_rows, stretch, np.random.default_rng([order.seed, 0, epoch]))
-        for fill in range(n_fills):  # Of like size, so that the last is mixed as well as any.
-            part = numbers[fill * len(numbers) // n_fills : (fill + 1) * len(numbers) // n_fills]
-            if part[-1] < start:
-                continue
-            lows, highs = self._bounds(np.asarray(part)), self._bounds(np.asarray(part) + 1)
-            rows = sequence.at(ranges(lows, highs))
-            rows = rows if self._rows is None else self._rows[rows]
-            slots = np.arange(len(rows))
-            if order.shuffle:
-                np.random.default_rng([order.seed, 1, epoch, self._share, part[0]]).shuffle(slots)
-            columns = self._fill(buffers, rows, slots)
-            ends = np.cumsum(highs - lows)
-            for number, low, high in zip(part, ends - (highs - lows), ends, strict=True):
-                if number >= start:
-                    yield self._item(buffers, columns, slice(low, high))
+        with ThreadPoolExecutor(1, "lenstap-reader") as reader:
+            fills = (
+                reader.submit(self._fill, next(halves), sequence, part, epoch)
+                for part in parts
+                if part[-1] >= start
+            )
+            for fill, _ in pairwise(chain(fills, [None])):  # The next one is begun first.
+                assert fill is not None
+                filled = fill.result()
+                for number, slots in filled.batches.items():
+                    if number >= start:
+                        yield self._item(filled, slots)
+
+    def _buffers(self, rows: int) -> dict[Key, Array]:
+        return {key: np.empty((rows, *s.shape[1:]), s.dtype) for key, s in self._specs.items()}
 
     def _own_places(self) -> range:
         """This rank's share of the epoch's sequence of rows."""
@@ -140,13 +155,22 @@ class Batches(IterableDataset[Item]):
         begins: Array = own.start + np.minimum(numbers * self._order.batch_size, latest)
         return begins
 
-    def _fill(self, buffers: dict[Key, Array], rows: Array, slots: Array) -> dict[str, Any]:
-        """Read each row into its slot. Returns the columns, in the order of the slots."""
-        for key, spec in self._specs.items():
-            self._catalog.take(spec.name, rows, buffers[key], slots)
-        index = np.empty_like(rows)
-        index[slots] = rows
-        columns: dict[str, Any] = {"index": torch.from_numpy(index)}
+    def _fill(
+        self, buffers: dict[Key, Array], sequence: "_Sequence", numbers: range, epoch: int
+    ) -> _Fill:
+        lows, highs = self._bounds(np.asarray(numbers)), self._bounds(np.asarray(numbers) + 1)
+        rows = sequence.at(ranges(lows, highs))
+        rows = rows if self._rows is None else self._rows[rows]
+        slots = np.arange(len(rows))
+        if self._order.shuffle:
+            seed = [self._order.seed, 1, epoch, self._share, numbers[0]]
+            np.random.default_rng(seed).shuffle(slots)
+        places = {k: self._catalog.load(s.name, rows, buffers[k]) for k, s in self._specs.items()}
+        batches = dict(zip(numbers, np.split(slots, np.cumsum(highs - lows)[:-1]), strict=True))
+        return _Fill(buffers, places, self._columns_of(rows), batches)
+
+    def _columns_of(self, index: Array) -> dict[str, Array]:
+        columns = {"index": index}
         if not self._columns:
             return columns
         records = self._catalog.take("tokens", index)
@@ -154,23 +178,25 @@ class Batches(IterableDataset[Item]):
         for name in self._columns:
             if tags is None or name in TOKEN_COLUMNS:
                 kind = bool if name == "training" else np.int64
-                columns[name] = torch.from_numpy(records[name].astype(kind))
+                columns[name] = records[name].astype(kind)
             else:
-                columns[name] = self._tag_column(tags.values(name), tags.rows, name)
+                # By the types in the whole run, so that a column has one type in every batch.
+                types = self._tag_types[name]
+                dtype = _TYPES.get((float,) if types == {int, float} else tuple(types), object)
+                columns[name] = np.array(tags.values(name), dtype)[tags.rows]
         return columns
 
-    def _tag_column(self, values: list[Any], rows: Array, name: str) -> Tensor | list[Any]:
-        """By the types in the whole run, so that a column has one type in every batch."""
-        types = self._tag_types[name]
-        dtype = _TENSOR_TYPES.get((float,) if types == {int, float} else tuple(types))
-        if dtype is None:
-            return [values[row] for row in rows.tolist()]
-        return torch.tensor(values, dtype=dtype, device="cpu")[torch.from_numpy(rows)]
-
-    def _item(self, buffers: dict[Key, Array], columns: dict[str, Any], part: slice) -> Item:
-        # Copies, since the buffer is filled again and a worker sends a view's whole storage.
-        states = {key: to_tensor(buffer[part].copy()) for key, buffer in buffers.items()}
-        own = {n: v[part].clone() if isinstance(v, Tensor) else v[part] for n, v in columns.items()}
+    def _item(self, fill: _Fill, slots: Array) -> Item:
+        states = {
+            key: to_tensor(buffer.take(fill.places[key][slots], axis=0))
+            for key, buffer in fill.buffers.items()
+        }
+        own = {
+            name: values[slots].tolist()
+            if values.dtype == object
+            else torch.from_numpy(values[slots])
+            for name, values in fill.columns.items()
+        }
         if isinstance(self._sites, Mapping):
             return {asked: states[key] for asked, key in self._sites.items()}, own
         return states[self._sites], own

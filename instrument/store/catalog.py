@@ -1,126 +1,28 @@
 """Where each step of a run lies, and the reads that cross its files."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
-from typing import Self
 
 import numpy as np
 
-from lenstap.core.errors import LenstapError
-from lenstap.instrument.store.array_file import PIECE_BYTES, ArrayFile, MissingFileError
+from lenstap.instrument.store.array_file import PIECE_BYTES
 from lenstap.instrument.store.format import (
     STEP,
     Array,
     DamagedRunError,
     Description,
-    Span,
     Spec,
     common_dtype,
     count_field,
     rows_per_step,
     widen,
 )
+from lenstap.instrument.store.open_shard import OpenShard
 from lenstap.instrument.store.shards import (
     Shard,
-    ledger_name,
-    list_folder,
-    read_description,
-    read_ledger,
-    require_member,
-    spans_of,
 )
-
-
-def replaced(path: Path) -> LenstapError:
-    return LenstapError(
-        f"{path} was moved, removed or written afresh after it was opened; load it again"
-    )
-
-
-def require_same_run(folder: Path, description: Description) -> None:
-    if (found := read_description(folder)) is None or found.id != description.id:
-        raise replaced(folder)
-
-
-class OpenShard:
-    """A shard as it was listed, even if a writer has since merged it into a larger one."""
-
-    def __init__(self, folder: Path, description: Description, shard: Shard) -> None:
-        self._folder, self._description, self._shard = folder, description, shard
-        #: The steps that come before the shard's own in `file`.
-        self._before = shard.steps[:0]
-        self.file = self._open()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.file.close()
-
-    def read(self, name: str, start: int, stop: int) -> Array:
-        try:
-            return self._read(name, start, stop)
-        except MissingFileError:  # On NFS, a file that another node removes goes stale.
-            self.file.close()
-            self.file = self._open()
-            return self._read(name, start, stop)
-
-    def verify(self) -> None:
-        if self.file.header.digest == self._shard.digest:
-            self.file.verify()
-            return
-        for name in self._shard.layout:  # Only its own part of the merged shard.
-            spec = self._shard.spec(name)
-            for start in range(0, spec.shape[0], rows := spec.block_rows(PIECE_BYTES)):
-                self.read(name, start, min(start + rows, spec.shape[0]))
-
-    def _read(self, name: str, start: int, stop: int) -> Array:
-        skipped = int(rows_per_step(self._before, name).sum()) if len(self._before) else 0
-        return self.file.read(name, skipped + int(start), skipped + int(stop))
-
-    def _open(self) -> ArrayFile:
-        shard, path = self._shard, self._folder / self._shard.name
-        is_packed = Span.parse(shard.name) is None
-        try:
-            file = ArrayFile(path, shard.header)
-        except MissingFileError:
-            if is_packed:
-                raise replaced(path) from None
-            require_same_run(self._folder, self._description)
-            if (merged := self._open_merged()) is None:
-                raise
-            return merged
-        if (file.header.digest, file.description.id) == (shard.digest, self._description.id):
-            shard.header = file.header
-            return file
-        with file:
-            if is_packed:
-                raise replaced(path)
-            require_same_run(self._folder, self._description)
-            require_member(file, self._description)
-        ledger = read_ledger(self._folder / ledger_name(shard.span.rank), self._description)
-        if shard.name not in ledger or ledger[shard.name].digest != shard.digest:
-            raise replaced(path)
-        raise DamagedRunError(f"{path} is damaged, or repeats another shard: it is not as stored")
-
-    def _open_merged(self) -> ArrayFile | None:
-        steps, tried = self._shard.steps, self._shard.span
-        while True:  # Each round tries a larger shard, so this ends.
-            spans = spans_of({*list_folder(self._folder), *list_folder(self._folder)})
-            larger = [span for span in spans if span.covers(tried) and span != tried]
-            if not larger:
-                return None
-            with suppress(MissingFileError):
-                merged = Shard.read(self._folder / larger[0].name, self._description)
-                first = int(np.searchsorted(merged.steps["step"], steps["step"][0]))
-                if not np.array_equal(merged.steps[first : first + len(steps)], steps):
-                    raise replaced(self._folder)
-                self._before = merged.steps[:first]
-                return OpenShard(self._folder, self._description, merged).file
-            tried = larger[0]
 
 
 class Catalog:
@@ -217,8 +119,8 @@ class Catalog:
                 left.file.close()
 
     def read_step(self, shard: OpenShard, place: int, name: str) -> Array:
-        start, bounds = self.starts(name)[place], self.bounds(name)
-        return shard.read(name, start, start + bounds[place + 1] - bounds[place])
+        start, bounds = int(self.starts(name)[place]), self.bounds(name)
+        return shard.read(name, start, start + int(bounds[place + 1] - bounds[place]))
 
     def pieces(self, name: str) -> Iterator[Array]:
         """The whole array in the run's order, a piece at a time."""
@@ -245,36 +147,57 @@ class Catalog:
             filled += len(piece)
         return out
 
-    def take(
-        self, name: str, rows: Array, out: Array | None = None, into: Array | None = None
-    ) -> Array:
-        """These rows of the array, at the rows `into` of `out`. Only their blocks are read."""
+    def take(self, name: str, rows: Array) -> Array:
+        """These rows of the array. Only the blocks that hold them are read."""
         spec = self.specs[name]
-        out = np.empty((len(rows), *spec.shape[1:]), spec.dtype) if out is None else out
+        out = np.empty((len(rows), *spec.shape[1:]), spec.dtype)
+        for shard, local, chosen, is_dense in self._reads(name, rows):
+            out[chosen] = _picked(shard, spec, local, is_dense)
+        return out
+
+    def load(self, name: str, rows: Array, buffer: Array) -> Array:
+        """Put these rows anywhere in `buffer`, and return where. Spare room there saves a copy."""
+        places, filled, left = np.empty_like(rows), 0, len(rows)
+        for shard, local, chosen, is_dense in self._reads(name, rows):
+            start, left = int(local[0]), left - len(local)
+            space = buffer[filled : len(buffer) - left]
+            lead = shard.read_into(name, start, start + len(local), space) if is_dense else None
+            if lead is None:
+                lead, space[: len(local)] = 0, _picked(shard, self.specs[name], local, is_dense)
+            places[chosen] = (
+                local + (filled + lead - start) if is_dense else np.arange(len(local)) + filled
+            )
+            filled += lead + len(local)
+        return places
+
+    def _reads(self, name: str, rows: Array) -> Iterator[tuple[OpenShard, Array, Array, bool]]:
+        """Group the rows that lie in neighbouring blocks of one shard.
+
+        Gives the shard, the rows there, their places in `rows`, and whether they are consecutive.
+        """
         places = self.places_of(rows, name)
         files, local = (
             self.file[places],
-            rows - self.bounds(name)[places] + self.starts(name)[places],
+            rows + (self.starts(name)[places] - self.bounds(name)[places]),
         )
         order = np.lexsort((local, files))
-        files, local, into = files[order], local[order], order if into is None else into[order]
-        for low, high in _stretches(np.diff(files) != 0, len(files)):
-            with self.open(int(files[low])) as shard:
-                self._gather(shard, spec, local[low:high], out, into[low:high])
-        return out
+        files, local = files[order], local[order]
+        for first, end in _stretches(np.diff(files) != 0, len(files)):
+            with self.open(int(files[first])) as shard:
+                spec, own = shard.file.specs[name], local[first:end]
+                blocks = own // (block_rows := spec.block_rows(self.description.block_bytes))
+                pieces = blocks // max(1, 4 * PIECE_BYTES // (block_rows * spec.row_bytes))
+                gaps = np.r_[0, np.cumsum(np.diff(own) != 1)]
+                for low, high in _stretches(
+                    (np.diff(blocks) > 1) | (np.diff(pieces) != 0), len(own)
+                ):
+                    chosen = order[first + low : first + high]
+                    yield shard, own[low:high], chosen, gaps[high - 1] == gaps[low]
 
-    def _gather(self, shard: OpenShard, spec: Spec, rows: Array, out: Array, into: Array) -> None:
-        """Rows that lie in neighbouring blocks are read together."""
-        block_rows = shard.file.specs[spec.name].block_rows(self.description.block_bytes)
-        blocks = rows // block_rows
-        pieces = blocks // max(1, PIECE_BYTES // (block_rows * spec.row_bytes))
-        reads = _stretches((np.diff(blocks) > 1) | (np.diff(pieces) != 0), len(rows))
-        has_gap = np.r_[0, np.cumsum(np.diff(rows) != 1)]
-        for low, high in reads:
-            values = shard.read(spec.name, rows[low], rows[high - 1] + 1)
-            if has_gap[high - 1] != has_gap[low]:
-                values = values[rows[low:high] - rows[low]]
-            out[into[low:high]] = widen(values, spec.dtype)
+
+def _picked(shard: OpenShard, spec: Spec, rows: Array, is_dense: bool) -> Array:
+    values = shard.read(spec.name, int(rows[0]), int(rows[-1]) + 1)
+    return widen(values if is_dense else values[rows - rows[0]], spec.dtype)
 
 
 def ranges(starts: Array, stops: Array) -> Array:

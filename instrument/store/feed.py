@@ -12,8 +12,9 @@ from lenstap.core.errors import InputError
 from lenstap.instrument.forwarding import Forwarding
 from lenstap.instrument.model.unembedding import Unembedding
 from lenstap.instrument.observer import Batch, NamedSite, Observer, Source
-from lenstap.instrument.store.catalog import Catalog, OpenShard
+from lenstap.instrument.store.catalog import Catalog
 from lenstap.instrument.store.format import Array, Key, array_name
+from lenstap.instrument.store.open_shard import OpenShard
 from lenstap.instrument.store.tensors import to_tensor
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from lenstap.core.errors import InputError, warn
 from lenstap.core.files import PARTIAL_SUFFIX, sealed
 from lenstap.instrument.store.array_file import ArrayFile, writing
-from lenstap.instrument.store.catalog import Catalog, require_same_run
+from lenstap.instrument.store.catalog import Catalog
 from lenstap.instrument.store.format import (
     DESCRIPTION_FILE,
     HEAD_FILE,
@@ -21,6 +21,7 @@ from lenstap.instrument.store.format import (
 )
 from lenstap.instrument.store.index import write_index
 from lenstap.instrument.store.lease import Lease, other_holders, require_idle
+from lenstap.instrument.store.open_shard import require_same_run
 from lenstap.instrument.store.shards import (
     Shard,
     check_destination,

@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 from lenstap.core.errors import InputError, warn
 from lenstap.instrument.model.sites import SiteName, listed, site_names, state_sites
 from lenstap.instrument.store.array_file import ArrayFile, write_arrays
-from lenstap.instrument.store.catalog import Catalog, replaced, require_same_run
+from lenstap.instrument.store.catalog import Catalog
 from lenstap.instrument.store.folder import rebuild_index
 from lenstap.instrument.store.format import (
     DTYPE_NAMES,
@@ -27,6 +27,7 @@ from lenstap.instrument.store.format import (
     array_name,
 )
 from lenstap.instrument.store.index import open_files_warning
+from lenstap.instrument.store.open_shard import replaced, require_same_run
 from lenstap.instrument.store.shards import (
     Shard,
     indexed_shards,

@@ -7,10 +7,12 @@ from torch.utils.data import DataLoader, IterableDataset
 
 import lenstap as lt
 from lenstap.core import ranks
+from lenstap.instrument.store import batches as batches_module
+from lenstap.instrument.store import format
 from lenstap.instrument.store.catalog import Catalog
 from tests.instrument.store.runs import SOURCE, begun, flip, planted, store
 
-SMALL = {"batch_size": 32, "buffer_bytes": 100_000}  # 240 rows of one state.
+SMALL = {"batch_size": 32, "buffer_bytes": 200_000}  # Two fills of 218 rows of one state.
 
 
 @pytest.fixture(scope="module")
@@ -43,10 +45,10 @@ def test_an_epoch_has_each_row_once_with_its_own_states_and_columns(run):
 
 
 def test_batches_are_mixed_from_all_over_the_run_through_a_bounded_buffer(run, monkeypatch):
-    read, take = [], Catalog.take
-    monkeypatch.setattr(Catalog, "take", lambda *a: read.append(len(a[3])) or take(*a))
+    read, load = [], Catalog.load
+    monkeypatch.setattr(Catalog, "load", lambda *a: read.append(a[3].nbytes) or load(*a))
     order = flat(run.batches(1, **SMALL))
-    assert max(read) * 4 * SOURCE.d_model <= 100_000
+    assert 2 * max(read) <= 200_000
     assert abs(np.corrcoef(order, range(len(run)))[0, 1]) < 0.1
     assert np.mean(np.abs(np.diff(order)) == 1) < 0.02
     assert flat(run.batches(1, shuffle=False, **SMALL)) == list(range(len(run)))
@@ -96,6 +98,17 @@ def test_rows_are_chosen_as_for_states(run):
     batches = run.batches(2, table.position % 3 == 0, step=[4, 20, 21], batch_size=7)
     assert sorted(flat(batches)) == chosen.index.tolist()
     assert all(torch.equal(states, run.states(2, c["index"])) for states, c in batches)
+
+
+@pytest.mark.parametrize("block_bytes", [1, 1000])
+def test_stretches_that_are_read_straight_into_the_buffer(block_bytes, tmp_path, monkeypatch):
+    monkeypatch.setitem(format._BLOCK_BYTES, 2, block_bytes)
+    monkeypatch.setattr(batches_module, "_STRETCHES_IN_A_FILL", 4)
+    run, whole = store(tmp_path, range(12)), torch.cat([planted(step) for step in range(12)])
+    for rows in (None, run.tokens.position != 20, [3, 3, 4, 9]):
+        taken = list(run.batches(0, rows, **SMALL))
+        assert all(torch.equal(states, whole[columns["index"]]) for states, columns in taken)
+    assert sorted(flat(taken)) == [3, 3, 4, 9] and run.verify() == {}
 
 
 def test_a_tag_has_one_type_in_every_batch_and_states_keep_theirs(tmp_path):
