@@ -31,7 +31,7 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=12, help="fewer, for a quick trial")
     parser.add_argument("--steps", type=int, default=3, help="calls in each loop beside peers")
     parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument("--scale", type=float, default=1.0, help="of batches, long and forward")
+    parser.add_argument("--scale", type=float, default=1.0, help="less, for a quick trial")
     options = vars(parser.parse_args())
     logging.set_verbosity_error()
     logging.disable_progress_bar()

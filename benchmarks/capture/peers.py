@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 import lenstap as lt
-from benchmarks.capture.setting import ROWS, SLOTS, Setting
+from benchmarks.capture.setting import SLOTS, Setting
 from benchmarks.timing import interleave
 
 Loop = Callable[[Tensor], Any]
@@ -21,7 +21,7 @@ PLAIN, CAPTURE = "plain forward", "lt.Capture + lt.Identity"
 
 def report(setting: Setting) -> None:
     model, tokenizer = setting.model(), setting.tokenizer()
-    batches = setting.batches(setting.steps)
+    batches = setting.batches(setting.steps, rows := setting.rows())
     texts = tokenizer.batch_decode(setting.batches(setting.steps + 1).flatten(0, 1).tolist())
 
     def plain(batches: Tensor) -> None:
@@ -40,7 +40,7 @@ def report(setting: Setting) -> None:
         return path
 
     def corpus(batches: Tensor) -> None:
-        shape = {"length": SLOTS, "batch_tokens": ROWS * SLOTS, "max_tokens": batches.numel()}
+        shape = {"length": SLOTS, "batch_tokens": rows * SLOTS, "max_tokens": batches.numel()}
         result = lt.capture_corpus(
             model, texts, setting.new_path(), tokenizer=tokenizer, concatenate=True, **shape
         )
@@ -58,7 +58,7 @@ def report(setting: Setting) -> None:
         rivals = {name: partial(loop, batches) for name, loop in (ours | peers).items()}
         timings = interleave(rivals, repeats=setting.repeats, warmups=0)
 
-    print(f"{setting.steps} calls of {ROWS} × {SLOTS} tokens, {setting.repeats} rounds\n")
+    print(f"{setting.steps} calls of {rows} × {SLOTS} tokens, {setting.repeats} rounds\n")
     print(timings.table(PLAIN), end="\n\n")
     stored = lt.load(timings.values[CAPTURE]).states(1, step=setting.steps - 1)
     for name in peers:

@@ -27,11 +27,15 @@ class Setting:
     steps: int
     repeats: int
     #: Below 1, runs are shorter than those that the docs report.
-    scale: float
+    scale: float = 1.0
 
     @property
     def on_gpu(self) -> bool:
         return self.device != "cpu"
+
+    def rows(self, on_cpu: int = ROWS) -> int:
+        """In each forward call."""
+        return 1 if self.scale < 0.1 else ROWS if self.on_gpu else on_cpu
 
     def model(self) -> Any:
         """GPT-2, with the same weights on every call."""

@@ -39,7 +39,7 @@ def report_forward(setting: Setting) -> None:
 
     The first step of a turn bears the work of the turn before, and is not timed.
     """
-    twins, rows = [setting.model() for _ in range(2)], ROWS if setting.on_gpu else ROWS // 2
+    twins, rows = [setting.model() for _ in range(2)], setting.rows(ROWS // 2)
     batches, pairs, ends = setting.batches(1 + TURN, rows), list[tuple[float, float]](), 0.0
 
     def turn(twin: int) -> float:
@@ -66,7 +66,7 @@ def report_forward(setting: Setting) -> None:
     ratio, ratios = with_watch.sum() / plain.sum(), with_watch / plain
     error = stats.sem(with_watch - ratio * plain) / plain.mean()
     print(
-        f"{len(pairs)} pairs of turns, each of {TURN} timed forward calls of {rows} × {SLOTS} tokens\n"
+        f"{len(pairs)} pairs of turns, each of {TURN} timed calls of {rows} × {SLOTS} tokens\n"
         f"lt.Capture + lt.Identity, writer thread, opening and closing included: "
         f"{ratio + ends / whole:.3f}× the twin's {plain.sum():.1f} s (standard error {error:.3f})\n"
         "Without the fifth of the pairs at either extreme: "
@@ -78,7 +78,7 @@ def report_forward(setting: Setting) -> None:
 
 
 def report_training(setting: Setting) -> None:
-    rows, half = (ROWS, 100) if setting.on_gpu else (2, 20)
+    rows, half = setting.rows(2), max(2, round((100 if setting.on_gpu else 20) * setting.scale))
     twins = [setting.model().train() for _ in range(2)]
     optimizers = [torch.optim.AdamW(model.parameters(), 1e-5, fused=True) for model in twins]
     batches = setting.batches(2 * half, rows)

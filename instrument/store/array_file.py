@@ -206,7 +206,7 @@ class ArrayFile:
         return self._last_block[name][1][wanted].copy()
 
     def read_into(self, name: str, start: int, stop: int, space: Array) -> int | None:
-        """Read the rows' blocks straight into `space`, if they fit. Returns where the rows begin."""
+        """Read the rows' blocks straight into `space`, if they fit. Returns where the rows are."""
         spec = self.specs[name]
         rows = spec.block_rows(self.description.block_bytes)
         first, end = start // rows, -(-stop // rows)

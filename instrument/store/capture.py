@@ -4,7 +4,7 @@ import atexit
 import json
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -86,11 +86,7 @@ class Capture(Observer):
     def start(self, source: Source) -> None:
         if self._session is not None:
             raise InputError(f"another capture is writing to {self.path}")
-        if patterns := [site.name for site in source.named if site.width is None]:
-            raise InputError(
-                f"{patterns[0]} cannot be stored, since its width varies with the text; store q "
-                "and k, or read patterns with lt.cache"
-            )
+        require_storable(site.name for site in source.named if site.width is None)
         head = _head_of(source) if self._unembedding else None
         wanted = Description(
             source.name,
@@ -209,6 +205,15 @@ class _Session:
         self.report()
         if self.writer.failed:  # The loop may have caught the error and gone on.
             warn(f"{self._folder} holds no steps from its write error on")
+
+
+def require_storable(patterns: Iterable[str]) -> None:
+    """Refuse any of these sites, whose width varies with the text."""
+    for name in patterns:
+        raise InputError(
+            f"{name} cannot be stored, since its width varies with the text; store q and k, or "
+            "read patterns with lt.cache"
+        )
 
 
 def _head_of(source: Source) -> Unembedding:

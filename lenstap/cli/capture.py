@@ -2,7 +2,6 @@
 
 import glob
 import re
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,48 +15,64 @@ from lenstap.core.errors import InputError
 from lenstap.readers.corpus import read_corpus
 from lenstap.report.folder import MANIFEST, files_of, read_manifest
 
-_COUNT = click.IntRange(1)
+# A wider range stays a range, in the request and in the run.
+_SPELLED_OUT = 4096
 
 
-def _numbers(_: click.Context, __: click.Parameter, text: str | None) -> list[int] | None:
+def _numbers(_: click.Context, option: click.Parameter, text: str | None) -> list[Any] | None:
     if text is None:
         return None
-    numbers: list[int] = []
+    numbers, wide = set[int](), []
     for part in text.split(","):
         match = re.fullmatch(r"(-?\d{1,7})|(\d{1,7})-(\d{1,7})", part.strip())
         if match is None or (match[2] and int(match[2]) > int(match[3])):
             raise click.BadParameter(f"expected numbers or ranges, such as 0,4-6; got {text!r}")
-        numbers += [int(match[1])] if match[1] else range(int(match[2]), int(match[3]) + 1)
-    return sorted(set(numbers))
+        first, last = int(match[1] or match[2]), int(match[1] or match[3])
+        if last - first >= _SPELLED_OUT and option.name == "positions":
+            wide.append({"start": first, "stop": last + 1})
+        elif last - first >= _SPELLED_OUT and option.name == "states":
+            raise click.BadParameter(f"no model has states {part}")
+        else:
+            numbers.update(range(first, last + 1))
+    return [*sorted(numbers), *wide]
 
 
-def _list(flag: str, help: str) -> Callable[[options.Command], options.Command]:
+def _names(_: click.Context, __: click.Parameter, text: str | None) -> list[str] | None:
+    return None if text is None else sorted({name.strip() for name in text.split(",")})
+
+
+def _list(flag: str, help: str) -> options.Decorator:
     return click.option(flag, metavar="LIST", callback=_numbers, help=f"{help}  [default: all]")
 
 
 @click.command("capture")
 @click.argument("file", type=options.INPUT)
 @options.model()
-@click.option("--column", default="text", show_default=True, help="The field that holds the text.")
-@click.option(
-    "--length",
-    type=_COUNT,
-    metavar="N",
-    help="Most tokens in a row.  [default: 1024, or the model's limit]",
-)
-@click.option("--concatenate", is_flag=True, help="Fill every row, running the texts together.")
-@click.option(
-    "--batch-tokens",
-    type=_COUNT,
-    metavar="N",
-    default=1024,
-    show_default=True,
-    help="Most tokens in a forward call.",
-)
-@click.option("--max-tokens", type=_COUNT, metavar="N", help="Take only the start of FILE.")
+@options.column
+@options.columns
+@options.length("1024, or the model's limit")
+@options.concatenate
+@options.batch_tokens(1024)
+@options.max_tokens
 @_list("--states", "States to keep, such as 0,4-6,-1.")
+@click.option(
+    "--sites",
+    metavar="LIST",
+    callback=_names,
+    help="Sites to keep in place of the states, or beside --states: mlp_out,blocks.3.neurons.",
+)
 @_list("--token-ids", "Tokens to keep.")
-@_list("--positions", "Positions to keep.")
+@_list("--positions", "Positions to keep. Negative ones count from a row's end.")
+@click.option(
+    "--keep",
+    type=click.Choice(("tokens", "last", "mean")),
+    default="tokens",
+    show_default=True,
+    help="Every token, or one row for each text: its last token or its mean.",
+)
+@click.option(
+    "--tags/--no-tags", default=True, show_default=True, help="Keep the other columns of FILE."
+)
 @click.option(
     "--store-dtype",
     type=click.Choice(("float32", "bfloat16", "float16")),
@@ -71,6 +86,8 @@ def command(
     file: Path,
     model: ModelChoice,
     column: str,
+    columns: dict[str, str] | None,
+    tags: bool,
     store_dtype: str | None,
     skip_bad_rows: bool,
     out: Output,
@@ -78,20 +95,24 @@ def command(
 ) -> None:
     """Store the states of a corpus in --out, as HDF5.
 
-    FILE is text with one passage a line, JSON Lines or Parquet. Repeat the command to go on after
+    FILE is text with one passage a line, JSON Lines or a table. Repeat the command to go on after
     an interruption; --overwrite starts again. Under torchrun, the ranks share the work.
     """
-    corpus = read_corpus(file, column, skip_bad_rows=skip_bad_rows)
+    corpus = read_corpus(file, column, columns=columns, tags=tags, skip_bad_rows=skip_bad_rows)
     holds_run = _check_folder(out)
     network, tokenizer = model.load(ranks=True)
 
     from lenstap.studies.capture import capture_corpus
 
-    if out.overwrite and holds_run and is_first_rank():
-        _require_usable(network, tokenizer, choices)
-        _start_again(out.path)
-    wait_for_ranks()
-    out.work_folder()
+    def start_again() -> None:
+        if is_first_rank():
+            _discard(out.path)
+        wait_for_ranks()
+        out.work_folder()
+
+    is_replaced = out.overwrite and holds_run
+    if not is_replaced:
+        out.work_folder()
     out.finish(
         capture_corpus(
             network,
@@ -100,6 +121,7 @@ def command(
             tokenizer=tokenizer,
             dtype=store_dtype,
             progress=out.progress,
+            _start_again=start_again if is_replaced else None,
             **choices,
         )
     )
@@ -124,19 +146,7 @@ def _check_folder(out: Output) -> bool:
     return found is not None
 
 
-def _require_usable(network: Any, tokenizer: Any, choices: dict[str, Any]) -> None:
-    """A mistyped option must not cost the run that it was to replace."""
-    from lenstap.instrument.model.anatomy import Anatomy
-    from lenstap.instrument.observer import Observer
-    from lenstap.instrument.text.stream import row_length, token_batches
-    from lenstap.instrument.watch.watch import watch
-
-    length = row_length(Anatomy.of(network), choices["length"])
-    token_batches((), tokenizer, length=length, bos=choices["bos"])
-    watch(network, Observer(), **{k: choices[k] for k in ("states", "token_ids", "positions")})
-
-
-def _start_again(folder: Path) -> None:
+def _discard(folder: Path) -> None:
     """The report goes too, or it would bar the way to resuming the new run."""
     from lenstap.instrument.store.folder import discard_shards
 

@@ -1,7 +1,7 @@
 """A corpus to a stored run: resumable, and split over ranks."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -9,26 +9,32 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import pandas as pd
-from torch import Tensor
+from torch import nn
 from tqdm.auto import tqdm
 
 from lenstap.core import ranks
 from lenstap.core.errors import InputError
-from lenstap.core.result import Result, digest
+from lenstap.core.result import Result
+from lenstap.instrument.forwarding import Forwarding
 from lenstap.instrument.hooks.hooks import Hooks
 from lenstap.instrument.model.anatomy import Anatomy
-from lenstap.instrument.model.provenance import fingerprint, make_manifest
-from lenstap.instrument.model.running import evaluating
-from lenstap.instrument.observer import Batch, Observer, Source
-from lenstap.instrument.store.capture import Capture
-from lenstap.instrument.store.run import load
-from lenstap.instrument.store.shards import check_destination
-from lenstap.instrument.text.encoding import encode, tokenizer_for, uses_bos
-from lenstap.instrument.text.stream import TokenBatch, row_length, token_batches
+from lenstap.instrument.model.indices import IndicesLike
+from lenstap.instrument.model.provenance import make_manifest
+from lenstap.instrument.model.running import cpu_by_default, evaluating
+from lenstap.instrument.model.sites import SiteName, find_sites, listed, state_sites
+from lenstap.instrument.observer import Source
+from lenstap.instrument.store.capture import Capture, require_storable
+from lenstap.instrument.store.format import Description
+from lenstap.instrument.store.pooling import RowMeans
+from lenstap.instrument.store.run import Run, load
+from lenstap.instrument.store.shards import check_destination, list_folder, spans_of
+from lenstap.instrument.text.loading import tokenizer_for
+from lenstap.instrument.text.stream import TokenBatch
 from lenstap.instrument.watch.watch import Watch, resolve_states, watch
 from lenstap.probes.identity import Identity
 from lenstap.probes.probe import Probe
-from lenstap.readers.corpus import Corpus, as_corpus
+from lenstap.readers.corpus import as_corpus
+from lenstap.studies.capture_plan import Keep, Plan, Wishes
 
 # Ranks meet after this many batches each. Left alone for days, one would end so far ahead of
 # another that its wait passed the process group's timeout.
@@ -40,13 +46,14 @@ class CaptureResult(Result):
     kind: ClassVar[str] = "capture"
     #: state, site, dtype, tokens, bytes
     stored: pd.DataFrame
-    #: `lt.Identity` over the stored tokens, unless the model's embeddings have another width.
+    #: `lt.Identity` over the stored tokens, where those have states and embeddings of one width.
     identity: pd.DataFrame | None
 
 
+@cpu_by_default()
 def capture_corpus(
     model: Any,
-    corpus: "str | os.PathLike[str] | Iterable[str]",
+    corpus: Any,
     path: str | os.PathLike[str],
     *probes: Probe,
     tokenizer: Any = None,
@@ -56,11 +63,16 @@ def capture_corpus(
     concatenate: bool = False,
     max_tokens: int | None = None,
     states: Iterable[int] | None = None,
+    sites: SiteName | Iterable[SiteName] | None = None,
     token_ids: Iterable[int] | None = None,
-    positions: Iterable[int] | None = None,
+    positions: IndicesLike = None,
+    keep: Keep = "tokens",
+    tags: bool = True,
+    columns: dict[str, str] | None = None,
     dtype: str | None = None,
     unembedding: bool = False,
     progress: bool = False,
+    _start_again: Callable[[], None] | None = None,
 ) -> CaptureResult:
     """Store the states of every token of a corpus, without computing logits.
 
@@ -71,50 +83,43 @@ def capture_corpus(
     Tokens are tagged with `text` and `offset`, which say where their row starts in the corpus.
 
     Args:
-        corpus: Texts, or a text, JSON Lines or Parquet file.
+        corpus: Texts, chats or rows, or a file of them.
         length: The most tokens in a row. A longer text goes on in further rows.
         batch_tokens: The most token slots in a forward call.
         concatenate: Fill each row to `length` from texts joined by line ends.
         max_tokens: Take only the start of the corpus.
-        states, token_ids, positions: As in `lt.watch`.
+        states, sites, token_ids, positions: As in `lt.watch`.
+        keep: "last" or "mean" stores one row for each text: its last token, or its tokens' mean.
+        tags: Keep the corpus's other columns as tags.
+        columns: The corpus's own name for the text, as in {"text": "statement"}.
         dtype, unembedding: As in `lt.Capture`.
     """
-    texts, anatomy = as_corpus(corpus), Anatomy.of(model)
+    texts, anatomy = as_corpus(corpus, columns=columns, tags=tags), Anatomy.of(model)
     if not all(isinstance(probe, Probe) for probe in probes):
         raise InputError(f"after the path come probes, such as lt.Anisotropy(); got {probes!r}")
-    tokenizer = tokenizer_for(model, tokenizer)
-    kept = resolve_states(states, anatomy.n_states)
-    batching: dict[str, Any] = {
-        "bos": uses_bos(tokenizer, bos),
-        "length": row_length(anatomy, length),
-        "batch_tokens": batch_tokens,
-        "concatenate": concatenate,
-        "max_tokens": max_tokens,
-    }
-    selection: dict[str, Any] = {"token_ids": _sorted(token_ids), "positions": _sorted(positions)}
-    recipe = _fingerprints(anatomy, tokenizer, texts, path) | batching | selection
-    capture = Capture(path, dtype=dtype, resume=True, unembedding=unembedding, recipe=recipe)
-    batches = token_batches(texts, tokenizer, format_1_joining=True, **batching)
-
-    has_identity = getattr(anatomy.embedding, "embedding_dim", anatomy.d_model) == anatomy.d_model
-    wanted = [*probes, *([Identity()] if has_identity else [])]
+    token_ids = None if token_ids is None else sorted(set(map(int, token_ids)))
+    wishes = Wishes(bos, length, batch_tokens, concatenate, max_tokens, token_ids, positions, keep)
+    found = None if _start_again else _begun_run(Path(path).expanduser())
+    plan = Plan(anatomy, tokenizer_for(anatomy, tokenizer), texts, wishes, found)
+    capture = Capture(path, dtype=dtype, resume=True, unembedding=unembedding, recipe=plan.recipe())
+    names = _site_names(anatomy, states, sites)
+    identity = _identity(anatomy, names, keep)
+    wanted = [*probes, *([] if identity is None else [identity])]
     shares = [probe.empty() for probe in wanted]
     # Probes must see the same values whether a step is new or was stored earlier.
-    live = shares if dtype is None else []
+    live = shares if dtype is None and keep != "mean" else []
+    observers = (RowMeans(capture) if keep == "mean" else capture, *live)
+    steps = watch(anatomy, *observers, sites=names, token_ids=token_ids, positions=plan.positions)
+    batches = plan.batches()
+    if _start_again:  # Only now, since a mistyped option must not cost the run that is there.
+        _start_again()
+
     done = _stored_steps(capture.path)
     with tqdm(total=len(texts), unit="text", desc="capture", disable=not progress) as bar:
-        todo = _own_share(batches, done, bar)
-        if (first := next(todo, None)) is None:
-            _require_same_run(capture, anatomy, kept)
-        else:
-            with evaluating(model), watch(model, capture, *live, states=kept, **selection) as steps:
-                _run(anatomy, steps, chain([first], todo), last_state=kept[-1])
+        _run(anatomy, steps, plan.tagged(_own_share(batches, done, bar)), names)
     ranks.gather(None)
-
     run = load(capture.path)
-    unseen = sorted(done) if live else run.steps["step"].tolist()
-    if shares and (mine := unseen[ranks.rank() :: ranks.world_size()]):
-        run.feed(*(_WithModel(s, anatomy) for s in shares), steps=mine, device=anatomy.device)
+    _feed(run, shares, sorted(done) if live else run.steps["step"].tolist(), anatomy)
     for probe, share in zip(wanted, shares, strict=True):
         probe.merge(share.merged_across_ranks())
     if ranks.rank() == 0 and not run.index_is_current:
@@ -122,25 +127,35 @@ def capture_corpus(
 
     facts = {"corpus": texts.name, "n_texts": len(texts), "run": str(path), "n_tokens": len(run)}
     facts |= {"n_steps": len(run.steps), "resumed_steps": len(done), "ranks": ranks.world_size()}
+    facts |= {"tags": list(plan.tags.values())}
+    converted = f"States were stored as {dtype}, and the probes read those stored values."
     return CaptureResult(
         stored=run.describe(),
-        identity=wanted[-1].compute() if has_identity else None,
-        manifest=make_manifest(anatomy, texts.digest, **facts, **batching, **selection),
-        caveats=_caveats(texts, dtype),
+        identity=None if identity is None else identity.compute(),
+        manifest=make_manifest(anatomy, texts.digest, **facts, **plan.settings),
+        caveats=(*plan.caveats(), *([converted] if dtype else [])),
     )
 
 
-def _sorted(values: Iterable[int] | None) -> list[int] | None:
-    return None if values is None else sorted(set(map(int, values)))
+def _begun_run(path: Path) -> Description | None:
+    """A run without steps is begun again, so nothing of it has to be matched."""
+    found = check_destination(path)
+    return ranks.gather(found if found is not None and spans_of(list_folder(path)) else None)[0]
 
 
-def _fingerprints(anatomy: Anatomy, tokenizer: Any, texts: Corpus, path: Any) -> dict[str, Any]:
-    found = check_destination(Path(path).expanduser())
-    return {
-        "corpus": texts.digest[:16],
-        "weights": fingerprint(anatomy, found.recipe.get("weights") if found else None),
-        "tokenizer": digest([len(tokenizer), encode(tokenizer, next(iter(texts)))])[:16],
-    }
+def _site_names(anatomy: Anatomy, states: Iterable[int] | None, sites: Any) -> list[str]:
+    wanted = [] if sites is None else listed(sites)
+    if states is not None or sites is None:
+        wanted += resolve_states(states, anatomy.n_states)
+    found = find_sites(anatomy, wanted)
+    require_storable(site.name for site in found if site.width is None)
+    return [site.name for site in found]
+
+
+def _identity(anatomy: Anatomy, names: list[str], keep: Keep) -> Identity | None:
+    has_states = not set(names).isdisjoint(state_sites(anatomy.n_layers))
+    width = getattr(anatomy.embedding, "embedding_dim", anatomy.d_model)
+    return Identity() if has_states and width == anatomy.d_model and keep != "mean" else None
 
 
 def _stored_steps(path: Path) -> set[int]:
@@ -158,56 +173,53 @@ def _own_share(batches: Iterable[TokenBatch], done: set[int], bar: Any) -> Itera
             ranks.gather(None)
 
 
-class _WithModel(Observer):
-    """Shows a probe stored steps as it is shown new ones: with the model's unembedding at hand."""
-
-    def __init__(self, probe: Probe, anatomy: Anatomy) -> None:
-        self._probe, self._anatomy = probe, anatomy
-
-    def start(self, source: Source) -> None:
-        self._probe.start(replace(source, anatomy=self._anatomy))
-
-    def begin_step(self, batch: Batch) -> None:
-        self._probe.begin_step(batch)
-
-    def update(self, state: int, hidden: Tensor, batch: Batch) -> None:
-        self._probe.update(state, hidden, batch)
-
-    def end_step(self, batch: Batch, complete: bool) -> None:
-        self._probe.end_step(batch, complete)
-
-    def close(self) -> None:
-        self._probe.close()
+class _NothingLeft(Exception):
+    """Ends a forward whose remaining blocks nobody watches, or a watch that has no batch."""
 
 
-def _require_same_run(capture: Capture, anatomy: Anatomy, states: tuple[int, ...]) -> None:
-    """Nothing is left to do, but starting the capture checks that the run is this one."""
-    capture.start(Source(anatomy.name, anatomy.n_layers, anatomy.d_model, states, anatomy))
-    capture.close()
-
-
-class _NoStateLeft(Exception):
-    """Ends a forward whose remaining blocks nobody watches."""
-
-
-def _run(anatomy: Anatomy, steps: Watch, batches: Iterable[TokenBatch], last_state: int) -> None:
+def _run(
+    anatomy: Anatomy,
+    steps: Watch,
+    batches: Iterator[tuple[TokenBatch, dict[str, Any]]],
+    names: list[str],
+) -> None:
     def stop(*_: object) -> None:
-        raise _NoStateLeft
+        raise _NothingLeft
 
-    with Hooks() as hooks:
-        for unwatched in anatomy.blocks[last_state:][:1]:
-            hooks.before(unwatched.module, stop)
-        for batch in batches:
+    # Even with nothing to do, starting the capture checks that the run is this one.
+    with suppress(_NothingLeft), evaluating(anatomy), steps, Hooks() as hooks:
+        if (first := next(batches, None)) is None:
+            stop()
+        for module in _first_unwatched(anatomy, names):
+            hooks.before(module, stop)
+        for batch, tags in chain(filter(None, [first]), batches):
             steps.step = batch.number
-            steps.tag(text=batch.text, offset=batch.offset)
-            with suppress(_NoStateLeft):
+            steps.tag(**tags)
+            with suppress(_NothingLeft):
                 batch.run(anatomy)
 
 
-def _caveats(texts: Corpus, dtype: str | None) -> tuple[str, ...]:
-    caveats = []
-    if texts.skipped:
-        caveats.append(f"Bad rows of {texts.name} were skipped: {'; '.join(texts.skipped[:3])}")
-    if dtype is not None:
-        caveats.append(f"States were stored as {dtype}, and the probes read those stored values.")
-    return tuple(caveats)
+def _first_unwatched(anatomy: Anatomy, names: list[str]) -> list[nn.Module]:
+    """Modules that a forward reaches only after these sites."""
+    blocks = [block.module for block in anatomy.blocks]
+    if names == [state_sites(anatomy.n_layers)[0]]:  # It is read on the way into the first block.
+        return list(blocks[0].children())
+    needed = max(site.layer for site in find_sites(anatomy, names)) + 1
+    return [block for block in blocks[needed:][:1] if block not in blocks[:needed]]
+
+
+def _feed(run: Run, probes: list[Probe], unseen: list[int], anatomy: Anatomy) -> None:
+    """The ranks share the steps that the probes did not see as they were made."""
+    if probes and (mine := unseen[ranks.rank() :: ranks.world_size()]):
+        run.feed(_WithModel(anatomy, *probes), steps=mine, device=anatomy.device)
+
+
+class _WithModel(Forwarding):
+    """Shows probes stored steps as it would new ones: with the model's unembedding at hand."""
+
+    def __init__(self, anatomy: Anatomy, *probes: Probe) -> None:
+        super().__init__(*probes)
+        self._anatomy = anatomy
+
+    def start(self, source: Source) -> None:
+        super().start(replace(source, anatomy=self._anatomy))

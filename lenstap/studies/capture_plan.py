@@ -1,4 +1,4 @@
-"""What a corpus capture is to store: its batches, their tags, and the recipe that tells it again."""
+"""What a corpus capture is to store: its batches, their tags, and its recipe."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -51,7 +51,12 @@ class Plan:
             raise InputError(f"keep={wishes.keep!r} needs a row for each text, so no concatenating")
         if wishes.keep == "last" and wishes.positions is not None:
             raise InputError("keep='last' chooses the position itself, so it takes no positions")
-        self._anatomy, self._tokenizer, self._texts, self._wishes = anatomy, tokenizer, texts, wishes
+        self._anatomy, self._tokenizer, self._texts, self._wishes = (
+            anatomy,
+            tokenizer,
+            texts,
+            wishes,
+        )
         self._earlier: Mapping[str, Any] = {} if found is None else found.recipe
         self._is_format_1 = found is not None and found.version == 1
         self._specials = special_tokens(tokenizer, wishes.bos, not anatomy.causal)
@@ -116,7 +121,7 @@ class Plan:
         return map(self._counted, batches)
 
     def tagged(self, batches: Iterator[TokenBatch]) -> Iterator[tuple[TokenBatch, dict[str, Any]]]:
-        """Batches mix texts that lie near each other, and none goes back before the last's first."""
+        """A batch mixes texts that lie near each other, and its first text never goes back."""
         cells = enumerate(self._texts.tags() if self.tags else ())
         near: dict[int, dict[str, Tag]] = {}
         for batch in batches:

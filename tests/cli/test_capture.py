@@ -13,6 +13,7 @@ import lenstap as lt
 from lenstap.cli import request
 from lenstap.cli.main import main
 from lenstap.instrument.text.stream import TokenBatch
+from tests.instrument.store.runs import assert_planted, store
 
 TEXTS = [f"The {'light ' * (i % 9)}bank number {i} will lead" for i in range(24)]
 
@@ -118,3 +119,33 @@ def test_bad_input_is_reported_before_the_model_loads(capture, tmp_path):
     for flags in ([], ["--overwrite"]):
         assert "notes.txt" in lenstap(*capture[:2], *absent, tmp_path / "mine", *flags, exit_code=2)
     assert "0,4-6" in lenstap(*capture, "--states", "6-4", exit_code=2)
+
+
+def test_no_advice_or_flag_replaces_a_training_run(capture, tmp_path):
+    store(tmp_path / "run", range(3))
+    (tmp_path / "run" / "notes.txt").write_text("three days of training")
+    for flags in ([], ["--overwrite"]):
+        printed = lenstap(*capture, "--out", tmp_path / "run", *flags, exit_code=2)
+        assert "never replaces" in printed and "--overwrite" not in printed
+    assert_planted(lt.load(tmp_path / "run"), range(3))
+
+
+def test_a_table_gives_one_tagged_row_for_each_text_at_named_sites(capture, tmp_path):
+    pd.DataFrame({"statement": TEXTS, "label": [0, 1] * 12}).to_csv(tmp_path / "c.csv", index=False)
+    flags = ["--columns", "text=statement", "--keep", "last", "--sites", "blocks.1.neurons"]
+    printed = lenstap(
+        "capture", tmp_path / "c.csv", *capture[2:], *flags, "--out", tmp_path / "run"
+    )
+    run = lt.load(tmp_path / "run")
+    assert "last token of 24 texts" in printed and "at 1 site," in printed
+    assert run.tokens.sort_values("text").label.tolist() == [0, 1] * 12
+    assert run.stored_states == () and run.stored_sites == ("blocks.1.mlp.hook_post",)
+    assert "blocks.1.mlp.hook_post" in lenstap("inspect", tmp_path / "run")
+
+
+def test_a_wide_range_of_positions_stays_a_range(capture, tmp_path):
+    lenstap(*capture, "--positions", "1-999999", "--states", 0, "--out", tmp_path / "run")
+    run = lt.load(tmp_path / "run")
+    assert run.recipe["positions"] == [{"start": 1, "stop": 1_000_000, "step": 1}]
+    assert run.tokens.position.min() == 1
+    assert (tmp_path / "run" / "manifest.json").stat().st_size < 10_000

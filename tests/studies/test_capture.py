@@ -10,7 +10,7 @@ from lenstap.core import ranks
 from lenstap.instrument.text.encoding import encode
 from lenstap.instrument.text.stream import token_batches
 from lenstap.studies import capture as study
-from tests.models import LAYERS, count_hooks, tiny_model, tiny_tokenizer
+from tests.models import LAYERS, count_hooks, tiny_model, tiny_tokenizer, tiny_wordpiece
 
 TEXTS = [f"The {'light ' * (i % 9)}bank number {i} will lead" for i in range(24)]
 
@@ -111,3 +111,91 @@ def test_ranks_meet_on_the_way_however_much_each_has_left(rank, expected, tokeni
     for batch in study._own_share(batches, set(range(0, 13, 2)), tqdm(disable=True)):
         events.append(batch.number)
     assert events == expected
+
+
+ROWS = [
+    {"text": text, "label": i % 3, "position": f"p{i}", "Source ID": i / 2}
+    for i, text in enumerate(TEXTS)
+]
+
+
+def test_other_columns_follow_their_texts_through_sorting_splitting_and_resuming(tmp_path):
+    rows, model, calls = (
+        [*ROWS[:5], ROWS[5] | {"text": " "}, *ROWS[5:]],
+        tiny_model(),
+        itertools.count(),
+    )
+    hook = model.transformer.h[0].register_forward_pre_hook(
+        lambda *_: 1 / (next(calls) - 20) and None
+    )
+    options = {"texts": rows, "model": model, "length": 8, "batch_tokens": 2, "states": [1]}
+    with pytest.raises(ZeroDivisionError):
+        capture(tmp_path / "split", **options)
+    hook.remove()
+    result = capture(tmp_path / "split", **options)
+    capture(tmp_path / "sorted", texts=rows, states=[0])
+    assert result.manifest["resumed_steps"] == 20 and "'position' is position_" in result.caveats[0]
+    for name in ("split", "sorted"):
+        table = lt.load(tmp_path / name).tokens
+        assert table.text.nunique() == len(TEXTS) and (table.label == table.text % 3).all()
+        assert table.position_.tolist() == [f"p{i}" for i in table.text]
+        assert (table.source_id == table.text / 2).all()
+    with pytest.raises(lt.InputError, match="tags was"):
+        capture(tmp_path / "sorted", texts=[row | {"label": 0} for row in rows], states=[0])
+    joined = capture(tmp_path / "joined", texts=rows, concatenate=True, states=[0])
+    assert "label" not in lt.load(tmp_path / "joined").tokens and "several" in joined.caveats[0]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("keep", ["last", "mean"])
+def test_one_row_for_each_text_is_its_last_token_or_its_mean(keep, device, tmp_path, tokenizer):
+    model, norms, rows = tiny_model(), lt.Norms(), ROWS[:9]
+    expected, clipped = [], 0
+    for row in rows:
+        own = encode(tokenizer, row["text"])
+        seen, clipped = own[-15:] if keep == "last" else own[:15], clipped + (len(own) > 15)
+        tokens = torch.tensor([[tokenizer.bos_token_id, *seen]])
+        hidden = model(tokens, output_hidden_states=True).hidden_states[2][0].detach()
+        expected.append(hidden[-1] if keep == "last" else hidden[1:].mean(0))
+    options = {"keep": keep, "bos": True, "length": 16, "states": [2], "sites": "blocks.0.head"}
+    result = capture(tmp_path, norms, model=model.to(device), texts=rows, **options)
+    run = lt.load(tmp_path)
+    order = run.tokens.sort_values("text")
+    assert order.label.tolist() == [row["label"] for row in rows]
+    torch.testing.assert_close(run.states(2, order), torch.stack(expected), atol=1e-4, rtol=1e-4)
+    assert run.states("blocks.0.head").ndim == 3 and (result.identity is None) == (keep == "mean")
+    assert 0 < clipped < len(rows) and f"{clipped} texts were longer than 16" in result.caveats[-1]
+
+
+def test_an_encoders_last_token_and_mean_leave_out_its_special_tokens(tmp_path):
+    model, tokenizer = tiny_model("bert"), tiny_wordpiece()
+    tokens = tokenizer(TEXTS[1], return_tensors="pt")
+    hidden = model(**tokens, output_hidden_states=True).hidden_states[1][0].detach()
+    for keep, expected in (("last", hidden[-2]), ("mean", hidden[1:-1].mean(0))):
+        capture(tmp_path / keep, model=model, tokenizer=tokenizer, texts=TEXTS[:3], keep=keep)
+        found = lt.load(tmp_path / keep).states(1, text=1)
+        torch.testing.assert_close(found[0], expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"keep": "first"}, "keep must be"),
+        ({"keep": "mean", "concatenate": True}, "a row for each text"),
+        ({"keep": "last", "positions": [0]}, "takes no positions"),
+        ({"sites": ["pattern"]}, "cannot be stored"),
+    ],
+)
+def test_what_cannot_be_kept_is_refused_before_anything_is_written(options, message, tmp_path):
+    with pytest.raises(lt.InputError, match=message):
+        capture(tmp_path / "run", **options)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_corpus_that_changes_after_its_check_is_not_stored(tmp_path):
+    (file := tmp_path / "corpus.txt").write_text("\n".join(TEXTS))
+    checked = lt.read_corpus(file)
+    file.write_text("\n".join([*TEXTS, "one more"]))
+    with pytest.raises(lt.InputError, match="has changed"):
+        capture(tmp_path / "run", texts=checked)
+    assert not list(tmp_path.glob("run/shard-*"))

@@ -11,11 +11,23 @@ from lenstap.report.style import COLORS, new_figure, state_axis
 
 def page(tables: Mapping[str, pd.DataFrame], manifest: Mapping[str, Any]) -> Page:
     stored, identity = tables["stored"], tables.get("identity")
+    n_states = int(stored["state"].notna().sum())
+    places = [f"{n_states} of the model's {manifest['n_layers'] + 2} states"] if n_states else []
+    if n_sites := len(stored) - n_states:
+        places.append(f"{n_sites} {'other ' * bool(n_states)}site{'s' * (n_sites > 1)}")
+    count = f"{manifest['n_tokens']:,}"
+    rows = {
+        "last": f"the last token of {count} texts",
+        "mean": f"the mean of each of {count} texts",
+    }
     findings = [
-        f"The run holds {manifest['n_tokens']:,} tokens of {manifest['corpus']} at {len(stored)} "
-        f"of {manifest['n_layers'] + 2} states, {stored['bytes'].sum() / 1e6:,.1f} MB in all. "
-        f"Open it with lt.load({manifest['run']!r})."
+        f"The run holds {rows.get(manifest.get('keep') or '', f'{count} tokens')} of "
+        f"{manifest['corpus']} at {' and '.join(places)}, {stored['bytes'].sum() / 1e6:,.1f} MB in "
+        "all.",
+        f"Open it with lt.load({manifest['run']!r}).",
     ]
+    if tags := manifest.get("tags"):
+        findings.append(f"Each row is tagged with its text's {', '.join(tags)}.")
     if manifest["resumed_steps"]:
         findings.append(
             f"{manifest['resumed_steps']:,} of its {manifest['n_steps']:,} batches were already "
@@ -25,12 +37,14 @@ def page(tables: Mapping[str, pd.DataFrame], manifest: Mapping[str, Any]) -> Pag
     if identity is not None and not identity.empty:
         lowest = identity.sort_values("identity").iloc[0]
         findings.append(
-            f"Of the stored states, tokens are least like their own embedding at state "
-            f"{lowest['state']}, with a mean cosine of {lowest['identity']:.3f}."
+            f"Tokens are least like their own embedding at state {lowest['state']}, of those "
+            f"stored, with a mean cosine of {lowest['identity']:.3f}."
         )
         figures.append(_identity_chart(identity, manifest["n_layers"]))
         stored = stored.merge(identity[["state", "identity"]], how="left")
-    return Page(f"Capture of {manifest['model']}", findings, figures, [Table("States", stored)])
+    return Page(
+        f"Capture of {manifest['model']}", findings, figures, [Table("What is stored", stored)]
+    )
 
 
 def _identity_chart(identity: pd.DataFrame, n_layers: int) -> Chart:

@@ -63,11 +63,13 @@ def kill_at_random(path, seed):
     pid = fork(capture_for_ever)
     os.close(writer)
     with os.fdopen(reader, "rb") as progress:
-        assert progress.read(1) == b"!"
-        time.sleep(random.Random(seed).uniform(0, 0.2))
+        # By progress first, so that a busy machine does not make every run a short one.
+        chance = random.Random(seed)
+        told = progress.read(chance.randrange(1, 40))
+        time.sleep(chance.uniform(0, 0.01))
         os.kill(pid, signal.SIGKILL)
         assert exit_code(pid) == -signal.SIGKILL
-        told = progress.read()
+        told += progress.read()
     names = os.listdir(path)  # noqa: PTH208
     writing = [name for name in names if name.startswith(".shard")]
     has_parts = len(spans_of(names)) < len(list(filter(Span.parse, names)))

@@ -261,3 +261,45 @@ def test_a_run_without_steps_opens_and_may_be_begun_again(tmp_path):
 def test_bad_options_are_named(options, tmp_path):
     with pytest.raises(lt.InputError, match=next(iter(options))):
         lt.Capture(tmp_path, **options)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_sites_of_any_width_come_back_by_either_name(device, tmp_path):
+    model, seen = tiny_model().to(device), {}
+    block = model.transformer.h[1]
+    block.mlp.c_proj.register_forward_pre_hook(lambda _, given: seen.update(neurons=given[0]))
+    block.attn.c_proj.register_forward_pre_hook(lambda _, given: seen.update(head=given[0]))
+    sites = {"states": [1], "sites": ["neurons", "blocks.1.head"], "heads": [1]}
+    with lt.watch(model, lt.Capture(tmp_path / "run"), **sites), torch.no_grad():
+        model(random_tokens().to(device), attention_mask=MASK.to(device))
+    neurons = seen["neurons"].cpu()[MASK.bool()]
+    head = seen["head"].cpu()[MASK.bool()].view(16, model.config.n_head, -1)[:, [1]]
+    run = lt.load(tmp_path / "run")
+    run.feed(lt.Capture(tmp_path / "copy"))
+    for opened in (run, lt.load(run.pack(tmp_path / "run.h5")), lt.load(tmp_path / "copy")):
+        assert torch.equal(opened.states("blocks.1.mlp.hook_post"), neurons)
+        assert torch.equal(opened.states("head"), head)
+        assert torch.equal(opened.states("blocks.1.hook_resid_pre"), opened.states(1))
+    with h5py.File(tmp_path / "run" / "index.h5") as index:
+        np.testing.assert_array_equal(index["sites/blocks.1.attn.hook_z"][:], head)
+    states, columns = next(iter(run.batches("neurons")))
+    assert len(states) == LAYERS
+    assert torch.equal(states["blocks.1.mlp.hook_post"], neurons[columns["index"]])
+    for name, message in (("neurons", "several blocks"), ("mlp_out", "no site 'mlp_out'")):
+        with pytest.raises(lt.InputError, match=message):
+            run.states(name)
+    for change, message in (({"heads": [0]}, r"at heads \[1\]"), ({"sites": "pattern"}, "cannot")):
+        with pytest.raises(lt.InputError, match=message):
+            lt.watch(model, lt.Capture(tmp_path / "run", append=True), **sites | change).__enter__()
+
+
+def test_negative_positions_count_from_the_true_end_whatever_was_kept(tmp_path):
+    model = tiny_model()
+    with lt.watch(model, lt.Capture(tmp_path), positions=slice(5)), torch.no_grad():
+        final = model(random_tokens(), attention_mask=MASK, output_hidden_states=True)
+    run, final = lt.load(tmp_path), final.hidden_states[-1]
+    # The first row has nine tokens, so its last was not stored.
+    assert torch.equal(run.states(-1, position=-1), final[[1, 2], [8, 1]])
+    assert torch.equal(
+        run.states(-1, position=slice(3, -1), row=[0, 1]), final[[0, 0, 1], [3, 4, 7]]
+    )

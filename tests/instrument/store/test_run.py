@@ -7,16 +7,19 @@ from pathlib import Path
 
 import h5py
 import numpy as np
+import psutil
 import pytest
 import torch
 
 import lenstap as lt
+from benchmarks.capture import synthetic
 from lenstap.core import ranks
+from lenstap.instrument.store import token_table
 from lenstap.instrument.store.array_file import ArrayFile
-from tests.instrument.store.runs import SOURCE, assert_planted, flip, planted, show, store
+from tests.instrument.store.runs import SOURCE, assert_planted, begun, flip, planted, show, store
 from tests.instrument.store.test_capture import Transcript
 
-FORMAT_1 = Path(__file__).parent / "format-1"
+FORMAT_1, FORMAT_2 = (Path(__file__).parent / f"format-{number}" for number in (1, 2))
 
 
 @pytest.fixture
@@ -38,6 +41,24 @@ def test_selections_are_rows_of_the_whole(run):
     assert torch.equal(run.states(1, step=2), planted(2, 1))
     assert torch.equal(run.states(-2, mask, at=[2, 99], token_id=3), planted(2, 1)[[3]])
     assert run.states(1, token_id=999).shape == (0, SOURCE.d_model)
+
+
+def test_a_selection_builds_no_table_and_tokens_share_a_text(tmp_path, monkeypatch):
+    capture, zero = begun(tmp_path), torch.zeros(5, dtype=torch.long)
+    for step in range(3):
+        batch = lt.Batch(step, False, 1, zero, zero, zero, zero, tags={"prompt": (f"text {step}",)})
+        capture.begin_step(batch)
+        for state in SOURCE.states:
+            capture.update(state, planted(0) + step, batch)
+        capture.end_step(batch, True)
+    capture.close()
+    monkeypatch.setattr(token_table, "_TOKENS_AT_ONCE", 6)
+    run = lt.load(tmp_path)
+    for conditions in ({"step": 2}, {"prompt": "text 2"}, {"step": slice(2, None), "row": 0}):
+        assert torch.equal(run.states(0, **conditions), planted(0) + 2)
+    assert "tokens" not in vars(run) and run.tokens.prompt[0] is run.tokens.prompt[4]
+    run.tokens["mine"] = range(15)
+    assert torch.equal(run.states(0, mine=5), planted(0)[:1] + 1)
 
 
 def test_a_table_that_was_numbered_afresh_is_refused(run):
@@ -224,3 +245,41 @@ def test_a_run_of_format_1_can_be_added_to(tmp_path):
     old = lt.load(FORMAT_1 / "packed.h5")
     old.feed(lt.Capture(tmp_path / "run", append=True, recipe=old.recipe))
     assert torch.equal(lt.load(tmp_path / "run").states(2), old.states(2).repeat(2, 1))
+
+
+def test_negative_positions_in_format_1_count_from_the_last_stored_token_and_say_so():
+    with pytest.warns(lt.LenstapWarning, match="last token of each that was stored"):
+        last = lt.load(FORMAT_1 / "run").states(0, position=-1, step=1)
+    assert torch.equal(last, torch.arange(36.0).view(9, 4)[4:6])
+
+
+@pytest.mark.parametrize("name", ["run", "packed.h5"])
+def test_a_run_of_format_2_opens_whole(name):
+    """As for format 1. Rank 0 has a merged shard and a plain one, and rank 1 a plain one."""
+    run, stored = lt.load(FORMAT_2 / name), Transcript()
+    counting = torch.arange(60.0).view(15, 4)
+    assert run.verify() == {} and run.index_is_current and run.recipe == {"data": "counting"}
+    assert run.steps[["step", "rank"]].to_numpy().tolist() == [[s, s == 1] for s in range(5)]
+    assert run.tokens.sense.tolist() == ["a", "a", "b"] * 5
+    assert run.tokens.token_id.tolist() == [5, 3, 5] * 5
+    assert torch.equal(run.states(2), counting.bfloat16())
+    assert torch.equal(run.states(2, position=-1), counting[2::3].bfloat16())
+    heads = (counting + 100)[:, None, :].repeat(1, 2, 1)[..., :3]
+    assert torch.equal(run.states("blocks.0.attn.hook_z"), heads)
+    run.feed(stored)
+    assert stored.source.named == (("blocks.0.attn.hook_z", (2, 3), (1, 3)),)
+    assert torch.equal(stored.source.head.weight, counting[:6])
+    assert stored.calls[-1][1][-1].tolist() == [[5, 6, 7, 8], [3, 4, 5, 6], [5, 6, 7, 8]]
+    with h5py.File(FORMAT_2 / name.replace("run", "run/index.h5"), locking=False) as file:
+        np.testing.assert_array_equal(file["sites/blocks.0.attn.hook_z"][:], heads)
+
+
+def test_one_row_of_a_wide_run_costs_less_than_64_kib_of_reading(tmp_path):
+    synthetic.store(tmp_path, range(3), tokens=500, width=768)
+    run, process = lt.load(tmp_path), psutil.Process()
+    if not hasattr(process, "io_counters"):
+        pytest.skip("this system does not count a process's reads")
+    expected = lt.load(tmp_path).states(0)[[777]]
+    before = process.io_counters().read_chars
+    assert torch.equal(run.states(0, [777]), expected)
+    assert 3072 < process.io_counters().read_chars - before <= 65536
