@@ -48,10 +48,6 @@ def fingerprint(anatomy: Anatomy, like: str | None = None) -> str:
     return f"{_SCHEME}{anatomy.dtype} {total.hexdigest()[:16]}"
 
 
-def weights_fingerprint(anatomy: Anatomy) -> str:
-    return fingerprint(anatomy)
-
-
 @contextmanager
 def altering(anatomy: Anatomy, *description: object) -> Iterator[None]:
     """Count the model as another one inside the block, where hooks change what it computes.

@@ -63,7 +63,7 @@ def test_a_recurrent_model_is_right_but_limited():
         (partial(tiny_model, "bert", head="ForSequenceClassification"), ["fast_replay"]),
         (partial(tiny_model, "llama", head="ForSequenceClassification", num_labels=1), []),
         (partial(tiny_model, "llama", head=""), ["logits", "fast_replay"]),
-        (tiny_adapted, ["inner_sites", "fast_replay"]),
+        (tiny_adapted, ["fast_replay"]),
     ],
 )
 def test_other_kinds_of_model_are_right(make, limits):
