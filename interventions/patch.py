@@ -66,7 +66,7 @@ def patch(
         asked = where if isinstance(where, Indices) else position
         outcome = f"missed a row that has no token at position {asked}"
         if missed.reached is None:
-            outcome = "changed nothing: the model was not called"
+            outcome = "changed nothing: the model was not called, or never came to that site"
         warn(f"the patch at {missed.site.name} {outcome}")
 
 

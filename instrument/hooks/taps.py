@@ -8,8 +8,6 @@ from transformer_lens.hook_points import HookPoint
 from transformer_lens.HookedRootModule import HookedRootModule
 
 from lenstap.instrument.hooks.feeds import Feeds
-from lenstap.instrument.hooks.hooks import hidden_input as hidden_input
-from lenstap.instrument.hooks.hooks import hidden_output as hidden_output
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.running import run_model
 from lenstap.instrument.model.sites import Site, SiteName, find_sites, listed

@@ -259,7 +259,8 @@ def _middle(anatomy: "Anatomy", block: "Block") -> tuple["nn.Module | None", boo
         return None, True
     if anatomy.post_norm:
         return parts.get("ln1"), False
-    return parts.get("ln2", block.mlp if "ln2_post" in parts else None), True
+    # OLMo 2 normalises what each sublayer writes, and not what it reads.
+    return block.mlp if "ln2_post" in parts and "ln1" not in parts else parts.get("ln2"), True
 
 
 def _is_parallel(anatomy: "Anatomy") -> bool:
@@ -269,11 +270,14 @@ def _is_parallel(anatomy: "Anatomy") -> bool:
 def _projection(anatomy: "Anatomy", block: "Block", kind: str) -> _Place:
     """Queries, keys or values as their projection gives them, before any norm or rotation."""
     d_head, heads = _head_width(anatomy, block), anatomy.n_heads
-    module = block.parts.get("attn.qkv", block.parts.get(f"attn.{kind}"))
+    fused = block.parts.get("attn.qkv")
+    module = block.parts.get(f"attn.{kind}") if fused is None else fused
+    if hasattr(fused, "original_component"):  # A bridge splits it in three, and runs those.
+        fused, module = None, getattr(block.attention, kind, None)
     if not d_head or (width := _features(module)[1]) % d_head:
         return _Place()
     count = width // d_head
-    if "attn.qkv" not in block.parts:
+    if fused is None:
         if kind == "q" and count == 2 * heads:  # Each query is followed by its head's gate.
             return _Place(module, False, (heads, d_head), Columns(heads, 0, d_head))
         fits = count == heads if kind == "q" else count and heads % count == 0

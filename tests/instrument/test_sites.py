@@ -118,8 +118,9 @@ def test_gradients_at_every_site_match_finite_differences(family, kernel):
         assert slope == pytest.approx(gradient.norm().item(), rel=1e-2), kind
 
 
-def test_resid_mid_is_the_whole_stream():
-    model, (clean, other) = tiny_model("llama"), random_tokens(2)[:, None]
+@pytest.mark.parametrize("family", ["llama", "olmo2", "opt"])
+def test_resid_mid_is_the_whole_stream(family):
+    model, (clean, other) = tiny_model(family), random_tokens(2)[:, None]
     anatomy, name = Anatomy.of(model), "blocks.1.hook_resid_mid"
     donor = read_sites(anatomy, name, lambda: model(other))[name]
     with Taps(anatomy, name) as taps:

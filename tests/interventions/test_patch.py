@@ -167,6 +167,8 @@ def test_inner_patches_equal_transformer_lens(family, kind, bridges):
     assert (expected - model(TOKENS).logits).abs().max() > 0.01
     with lt.patch(model, site, lambda old: hook[1](old, None)):
         torch.testing.assert_close(model(TOKENS).logits, expected, atol=1e-4, rtol=1e-4)
+    with lt.patch(bridges(family), site, lambda old: hook[1](old, None)):
+        torch.testing.assert_close(bridges(family)(TOKENS), expected)
 
 
 @pytest.fixture(scope="module")
