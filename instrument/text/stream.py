@@ -111,7 +111,9 @@ def token_batches(
         rows = _clipped(tokenized, length - len(closing), opening, keep_end=clip == "end")
     if closing:
         rows = (row._replace(token_ids=row.token_ids + closing) for row in rows)
-    return _batches(rows if max_tokens is None else _first(rows, max_tokens), batch_tokens)
+    if max_tokens is not None:
+        rows = _first(rows, max_tokens, closing)
+    return _batches(rows, batch_tokens)
 
 
 class _Piece(NamedTuple):
@@ -194,9 +196,11 @@ def _clipped(
             yield _Row(kept, text, skip and skip + own_bos, len(body) > room)
 
 
-def _first(rows: Iterable[_Row], n_tokens: int) -> Iterator[_Row]:
+def _first(rows: Iterable[_Row], n_tokens: int, closing: list[int]) -> Iterator[_Row]:
     for row in rows:
-        yield row._replace(token_ids=row.token_ids[:n_tokens])
+        if len(row.token_ids) > n_tokens:
+            row = row._replace(token_ids=row.token_ids[: max(n_tokens - len(closing), 0)] + closing)
+        yield row
         if (n_tokens := n_tokens - len(row.token_ids)) <= 0:
             return
 

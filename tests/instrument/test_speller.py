@@ -124,6 +124,8 @@ def test_an_encoder_gets_both_ends_and_a_causal_model_neither():
     assert locate(tokenizer, lt.WordInContext("the bank"), bidirectional=True).last == 2
     batches = token_batches(["the river bank light"], tokenizer, length=4, bidirectional=True)
     assert rows_of(batches) == tokenizer(["the river", "bank light"])["input_ids"]
+    cut = token_batches(["the river bank"], tokenizer, length=9, max_tokens=3, bidirectional=True)
+    assert rows_of(cut) == [tokenizer("the")["input_ids"]]
 
 
 def test_chats_go_through_the_template_in_prompts_contexts_and_corpora():

@@ -145,8 +145,8 @@ def _tables(
         Table(
             "Beside a constant answer",
             summary[["system", "n", "accuracy", "low", "high", "over_constant", "p"]],
-            "Accuracy once answers are normalised. p is an exact McNemar test against always "
-            "giving the commonest label, with Holm's correction across the rows.",
+            "Accuracy once answers are normalised. p is a two-sided exact McNemar test against "
+            "always giving the commonest label, with Holm's correction across the rows.",
         ),
         Table(
             "Strict scores",

@@ -9,7 +9,12 @@ import pandas as pd
 from lenstap.studies.decisions.systems import CHOICE, CORRECTED, GENERATION
 
 _ALPHA = 0.05
-_NAMES = {CHOICE: "fixed choice", GENERATION: "generation", CORRECTED: "corrected choice"}
+_NAMES = {
+    CHOICE: "fixed choice",
+    GENERATION: "generation",
+    CORRECTED: "choice corrected for the model's favourite labels",
+}
+_MEANINGS = {CHOICE: " (taking the likeliest label)", GENERATION: " (letting the model write)"}
 _KINDS = {
     "case": "in the wrong case",
     "punctuation": "with other punctuation",
@@ -63,20 +68,23 @@ def _comparison(
                 remedy = "begin its answer (--answer-prefix)"
             if manifest.get("n_examples") and manifest.get("answer_prefix"):
                 remedy = "try a larger model"
+            share = f"only {valid:.0%}" if valid else "none"
             yield (
-                f"The two ways of answering cannot be compared fairly here, because only "
-                f"{valid:.0%} of what the model writes is a label: {remedy}."
+                f"Fixed choice{_MEANINGS[CHOICE]} and generation{_MEANINGS[GENERATION]} cannot be "
+                f"compared here, because {share} of what it writes is a label: {remedy}."
             )
             return
     for row in paired[paired["measure"] == "normalised_accuracy"].itertuples():
         if {row.system_a, row.system_b} == set(two):
             ahead, behind = (row.system_a, row.system_b)[:: 1 if row.difference >= 0 else -1]
             shares = by_system["normalised_accuracy"]
+            meaning = _MEANINGS if "model" in manifest else {}
             verdict = "beats" if row.p < _ALPHA else "is not clearly better than"
             yield (
-                f"{_opening(ahead)} {verdict} {_name(behind)}: they get {shares[ahead]:.1%} and "
-                f"{shares[behind]:.1%} of the messages right, ignoring case and punctuation "
-                f"(p = {row.p:.2g}, paired over {row.n})."
+                f"{_opening(ahead)}{meaning.get(ahead, '')} {verdict} {_name(behind)}"
+                f"{meaning.get(behind, '')}: they get {shares[ahead]:.1%} and {shares[behind]:.1%} "
+                f"of the messages right, ignoring case and punctuation (p = {row.p:.2g}, paired "
+                f"over {row.n})."
             )
 
 
@@ -89,7 +97,7 @@ def _against_constant(tested: pd.DataFrame, constant: float) -> str:
             f"Nothing here is clearly better than {baseline}; the best is {_name(best['system'])}, "
             f"with {best['accuracy']:.1%}."
         )
-    ranked = better.nlargest(4, "accuracy").itertuples()
+    ranked = better.sort_values("accuracy", ascending=False).itertuples()
     winners = _listed([f"{_name(r.system)} ({r.accuracy:.1%}, p = {r.p:.2g})" for r in ranked])
     verb = "beats" if len(better) == 1 else "beat"
     if len(better) < len(tested):
@@ -104,8 +112,8 @@ def _about_choice(rows: pd.DataFrame) -> Iterator[str]:
         change = f"takes its accuracy from {before:.1%} to {after:.1%}"
         yield (
             f"Fixed choice answers {choice['commonest']!r} for {choice['commonest_share']:.0%} of "
-            f"the messages; subtracting the model's average liking for each label (the corrected "
-            f"choice) {change if after != before else 'leaves its accuracy as it is'}."
+            f"the messages; correcting this by subtracting the model's average liking for each "
+            f"label {change if after != before else 'leaves its accuracy as it is'}."
         )
     share = choice["label_probability"]
     amount = f"{share:.1%}" if share >= 0.001 else "less than 0.1%"

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 import lenstap as lt
+from lenstap.report.pages.decisions_findings import findings
 from lenstap.studies.decisions import baselines, statistics
 from lenstap.studies.decisions.scoring import Vocabulary
 
@@ -231,3 +232,22 @@ def test_predictions_under_other_column_names():
     theirs = [{"model": "x", "gold": "a", "label": "b"}, {"model": "x", "gold": "b", "label": "b"}]
     columns = {"system": "model", "label": "gold", "prediction": "label"}
     assert lt.score_decisions(theirs, columns=columns).scores["accuracy"].tolist() == [0.5]
+
+
+@pytest.mark.parametrize(
+    ("written", "opening"),
+    [
+        (["It is hard to say."] * 40, "cannot be compared here, because none of what it writes"),
+        (list("AB" * 20), "is not clearly better than generation"),
+        (list("BA" * 20), "label) beats generation"),
+    ],
+)
+def test_the_first_finding_is_not_about_the_format(written, opening):
+    truth = "ab" * 20
+    everything = [
+        *rows("choice", zip(truth, truth, strict=True), id=range(40)),
+        *rows("generation", zip(truth, written, strict=True), id=range(40)),
+    ]
+    tables = lt.score_decisions(everything).tables
+    first, second, *_ = findings(tables, {"model": "m", "n_examples": 0})
+    assert opening in first and "the commonest label (50.0%)" in second
