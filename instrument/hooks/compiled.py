@@ -103,7 +103,7 @@ def relaying_under_ddp() -> AbstractContextManager[object]:
 
 
 def refuse_cuda_graph(what: str) -> None:
-    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():  # type: ignore[no-untyped-call]
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
         raise LenstapError(
             f"{what} cannot follow a CUDA graph that is captured by hand, whose replays run no "
             "hook; capture it outside the block, or use torch.compile(mode='reduce-overhead')"
