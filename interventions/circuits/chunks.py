@@ -6,11 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from lenstap.core.devices import to_device
 from lenstap.core.errors import InputError
-from lenstap.instrument.text.batching import to_device
 from lenstap.interventions.circuits.wiring import Where, Wiring, receiving_sites
 from lenstap.interventions.engine.edits import Outputs, Recording
-from lenstap.interventions.engine.engine import Engine
 from lenstap.interventions.engine.execution import Execution
 from lenstap.interventions.engine.metrics import Readout
 from lenstap.interventions.engine.task import Task
@@ -18,7 +17,8 @@ from lenstap.interventions.engine.task import Task
 
 def wiring_for(task: Task, how: Execution) -> Wiring:
     """Call this inside `evaluating`."""
-    for number, (clean, corrupt) in enumerate(task.prompts, 1):
+    for number, pair in enumerate(task.prompts, 1):
+        clean, corrupt = (prompt.token_ids for prompt in pair)
         if len(clean) != len(corrupt):
             raise InputError(
                 f"the prompts of pair {number} have {len(clean)} and {len(corrupt)} tokens; an "
@@ -26,9 +26,7 @@ def wiring_for(task: Task, how: Execution) -> Wiring:
             )
     if task.clean == task.corrupt:
         raise InputError("every corrupt prompt equals its clean one, so no edge can differ")
-    sites = receiving_sites(task.anatomy)
-    engine = Engine(task.anatomy, task.every_run, how, sites=sites, tail=task.tail)
-    return Wiring(engine, task.clean[0])
+    return Wiring(task.engine(how, receiving_sites(task.anatomy)), task.clean[0])
 
 
 def split(wiring: Wiring, task: Task, pairs: Sequence[int], vectors: int) -> list[list[int]]:

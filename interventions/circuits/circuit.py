@@ -161,7 +161,7 @@ def _divide(task: Task, most: int, generator: np.random.Generator) -> tuple[list
     """The pairs that choose and those that test. A pair stays with its copies and mirrors."""
     twins: dict[frozenset[tuple[int, ...]], list[int]] = {}
     for pair, prompts in enumerate(task.prompts):
-        twins.setdefault(frozenset(map(tuple, prompts)), []).append(pair)
+        twins.setdefault(frozenset(tuple(one.token_ids) for one in prompts), []).append(pair)
     if len(twins) < 2:
         raise InputError("a circuit needs two or more different pairs: some choose it, others test")
     groups, choosing = list(twins.values()), list[int]()

@@ -81,7 +81,7 @@ def edges(
         scorer = Scorer(wiring, task, how.journal(task.anatomy), denoise)
         exact = method == "exact"
         scores = scorer.exact(chosen, pairs) if exact else scorer.estimated(steps, pairs)
-        caveats = caveats_of(wiring, task, scores)
+        caveats = caveats_of(wiring, task, scores, warn_of_all=not details)
     if not exact:
         caveats.append("EAP-IG is an estimate. Confirm the edges that it finds with exact patches.")
     manifest = task.manifest(
@@ -106,9 +106,13 @@ def edge_table(graph: Graph, chosen: EdgeSet, **columns: Any) -> pd.DataFrame:
     return pd.DataFrame(names | columns)
 
 
-def caveats_of(wiring: Wiring, task: Task, scores: Scores) -> list[str]:
+def caveats_of(
+    wiring: Wiring, task: Task, scores: Scores, *, warn_of_all: bool = False
+) -> list[str]:
     engine = wiring.engine
-    caveats = engine.caveats + gap_caveats(scores.clean, scores.corrupt, scores.sums, seed=0)
+    caveats = engine.caveats + gap_caveats(
+        scores.clean, scores.corrupt, scores.sums, seed=0, warn_of_all=warn_of_all
+    )
     if task.anatomy.dtype.itemsize < 4:
         gap = float((scores.clean - scores.corrupt).mean())
         caveats += engine.precision_caveats(engine.record(task.clean[:1], []).outputs, gap)

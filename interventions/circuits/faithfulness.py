@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lenstap.instrument.text.batching import to_device
+from lenstap.core.devices import to_device
 from lenstap.interventions.circuits.chunks import Chunk, split
 from lenstap.interventions.circuits.graph import EdgeSet, Port
 from lenstap.interventions.circuits.wiring import Wiring

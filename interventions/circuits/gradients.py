@@ -7,7 +7,7 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from lenstap.instrument.text.batching import to_device
+from lenstap.core.devices import to_device
 from lenstap.interventions.circuits.chunks import Chunk
 from lenstap.interventions.circuits.graph import Port
 from lenstap.interventions.circuits.wiring import EMBEDDING, Wiring

@@ -8,7 +8,7 @@ import torch
 from scipy import stats
 from torch import Tensor
 
-from lenstap.instrument.text.batching import to_device
+from lenstap.core.devices import to_device
 from lenstap.interventions.circuits.chunks import Chunk, split
 from lenstap.interventions.circuits.gradients import integrated_gradients
 from lenstap.interventions.circuits.graph import EdgeSet, Port

@@ -45,6 +45,8 @@ class Wiring:
         #: What a recording must hold for `stream` and `writes`.
         self.sites = [block_site(kind, layer) for layer in layers for kind in kinds]
         self.sites.append(block_site("resid_post", layers[-1]))
+        if not anatomy.causal:
+            raise self._refusal("it reads text in both directions")
         if hooked_by_others(anatomy.model):
             raise self._refusal("an open patch or a hook of yours may change what its parts write")
         if any(block.mlp is None or "ln1" not in block.parts for block in anatomy.blocks):

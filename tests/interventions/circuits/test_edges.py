@@ -15,7 +15,9 @@ from lenstap.interventions.engine.execution import Execution
 from tests.interventions.circuits import rewired
 from tests.models import WIDTH, count_hooks, random_tokens, tiny_bridge, tiny_model
 
-pytestmark = pytest.mark.filterwarnings("ignore:The interval of the gap")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:The interval of the gap", "ignore:Intervals from only"
+)
 
 CLEAN = random_tokens(4, 7)
 CORRUPT = torch.cat([CLEAN[:, :2], random_tokens(4, 2, seed=1), CLEAN[:, 4:]], dim=1)
