@@ -17,12 +17,14 @@ __version__ = "0.1.0"
 _HOMES = {
     "Anisotropy": "probes.anisotropy",
     "Batch": "instrument.observer",
+    "Batches": "instrument.store.batches",
     "Cache": "instrument.hooks.cache",
     "Capture": "instrument.store.capture",
     "CaptureResult": "studies.capture",
     "CausalResult": "studies.causal.result",
     "CheckResult": "studies.check.study",
     "CircuitResult": "interventions.circuits.circuit",
+    "CompareResult": "studies.compare.study",
     "Context": "probes.context",
     "Contexts": "readers.contexts",
     "Corpus": "readers.corpus",
@@ -65,8 +67,10 @@ _HOMES = {
     "cache": "instrument.hooks.cache",
     "capture_corpus": "studies.capture",
     "causal": "studies.causal.study",
+    "causal_trace": "interventions.sweeps.tracing",
     "check": "studies.check.study",
     "circuit": "interventions.circuits.circuit",
+    "compare": "studies.compare.study",
     "compare_models": "studies.drift.comparison",
     "corpus": "studies.corpus.study",
     "decide": "studies.decisions.experiment",
@@ -107,6 +111,7 @@ if TYPE_CHECKING:
     from lenstap.instrument.observer import NamedSite as NamedSite
     from lenstap.instrument.observer import Observer as Observer
     from lenstap.instrument.observer import Source as Source
+    from lenstap.instrument.store.batches import Batches as Batches
     from lenstap.instrument.store.capture import Capture as Capture
     from lenstap.instrument.store.format import DamagedRunError as DamagedRunError
     from lenstap.instrument.store.run import Run as Run
@@ -125,6 +130,7 @@ if TYPE_CHECKING:
     from lenstap.interventions.patch import patch as patch
     from lenstap.interventions.sweeps.sweep import SweepResult as SweepResult
     from lenstap.interventions.sweeps.sweep import sweep as sweep
+    from lenstap.interventions.sweeps.tracing import causal_trace as causal_trace
     from lenstap.probes.anisotropy import Anisotropy as Anisotropy
     from lenstap.probes.anisotropy import RogueDimensions as RogueDimensions
     from lenstap.probes.baseline import Moments as Moments
@@ -156,6 +162,8 @@ if TYPE_CHECKING:
     from lenstap.studies.causal.study import causal as causal
     from lenstap.studies.check.study import CheckResult as CheckResult
     from lenstap.studies.check.study import check as check
+    from lenstap.studies.compare.study import CompareResult as CompareResult
+    from lenstap.studies.compare.study import compare as compare
     from lenstap.studies.corpus.result import CorpusResult as CorpusResult
     from lenstap.studies.corpus.study import corpus as corpus
     from lenstap.studies.decisions.experiment import decide as decide

@@ -1,0 +1,80 @@
+"""`lenstap compare`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from lenstap.cli import options
+from lenstap.cli.options import ModelChoice
+from lenstap.cli.output import Output
+from lenstap.core.errors import InputError
+from lenstap.readers.corpus import read_corpus
+from lenstap.studies.builtin import load_contexts
+
+
+@click.command("compare")
+@click.argument("inputs", metavar="[FILE | RUN RUN...]", type=options.INPUT, nargs=-1)
+@options.model(multiple=True)
+@click.option("--contexts", type=options.INPUT, help="Run the causal test on these, in each model.")
+@options.contrast
+@click.option("--state", "states", type=int, multiple=True, help="Only these states.")
+@click.option("--skip-first", is_flag=True, help="Leave out each sequence's first token.")
+@options.length(256)
+@options.max_tokens
+@options.columns
+@options.bos
+@options.skip_bad_rows
+@options.memory_mb
+@options.output
+def command(
+    inputs: tuple[Path, ...],
+    models: tuple[ModelChoice, ...],
+    contexts: Path | None,
+    contrast: dict[str, list[str]] | None,
+    states: tuple[int, ...],
+    columns: dict[str, str] | None,
+    skip_bad_rows: bool,
+    out: Output,
+    **settings: Any,
+) -> None:
+    """Measure what training changed, state by state.
+
+    Give a FILE of texts and --model twice or more, or else two or more stored runs of the same
+    tokens. The first is the base, which the others are held against. --columns applies to
+    --contexts if they are given, and otherwise to FILE.
+    """
+    settings |= {"states": states or None, "progress": out.progress}
+    if contrast and contexts is None:
+        raise InputError("--contrast is the causal test's readout, and needs --contexts")
+    if len(inputs) > 1 and len(models) == 1:
+        out.finish(_of_runs(inputs, out, settings | {"contexts": contexts}))
+        return
+    if len(models) < 2 or len(inputs) > 1 or not (inputs or contexts):
+        raise InputError("give a FILE and --model twice or more, or else two or more stored runs")
+    if contexts is not None:
+        settings["contexts"] = load_contexts(contexts, columns=columns, skip_bad_rows=skip_bad_rows)
+        settings["test"], columns = {"contrast": contrast, "skip_bad_rows": skip_bad_rows}, None
+    texts = read_corpus(inputs[0], columns=columns, skip_bad_rows=skip_bad_rows) if inputs else None
+    out.check(ignore=options.HOW)
+
+    from lenstap.instrument.model.loading import load_config
+    from lenstap.studies.compare.study import compare
+
+    base, *others = models
+    for other in others:  # A misspelt name should not wait for the models before it.
+        load_config(other.name, revision=other.revision, trust_remote_code=other.trust_remote_code)
+    network, tokenizer = base.load()
+    loaders = {other.name: other.load_weights for other in others}
+    out.finish(compare(network, loaders, texts, tokenizer=tokenizer, **settings))
+
+
+def _of_runs(paths: tuple[Path, ...], out: Output, settings: dict[str, Any]) -> Any:
+    from lenstap.instrument.store.run import load
+
+    base, *others = map(load, paths)
+    out.check(ignore=options.HOW)
+
+    from lenstap.studies.compare.study import compare
+
+    return compare(base, others, **settings)

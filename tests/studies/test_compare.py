@@ -1,0 +1,141 @@
+import copy
+
+import numpy as np
+import pytest
+import torch
+from click.testing import CliRunner
+from scipy import stats
+
+import lenstap as lt
+from lenstap.cli.main import main
+from tests.interventions.planted import planted_contexts, planted_model, planted_tokenizer
+from tests.models import LAYERS, save_tiny, tiny_model
+
+TEXTS = [
+    "The suitcase felt surprisingly light in the light of day.",
+    "She will lead the team to the river bank.",
+    "the bank approved a loan for lead pipes, and the color looked slightly light",
+] * 2 + ["The bank felt the light loan for the team"]
+MEASURES = ["cosine", "cka", "effective_rank_a", "effective_rank_b"]
+
+
+def tuned_copy(model, layer=1):
+    tuned = copy.deepcopy(model)
+    noise = torch.Generator().manual_seed(layer)
+    for parameter in tuned.transformer.h[layer].parameters():
+        parameter.data += 0.1 * torch.randn(parameter.shape, generator=noise)
+    return tuned
+
+
+def plain_states(model, tokenizer, skip):
+    """[states, tokens, d] in float64, one unpadded text at a time."""
+    last, states = [], []
+    hook = model.transformer.ln_f.register_forward_pre_hook(lambda _, args: last.append(args[0]))
+    for text in TEXTS:
+        ids = tokenizer(text, return_tensors="pt").input_ids
+        *inner, final = model(ids, output_hidden_states=True).hidden_states
+        states.append(torch.cat([*inner, last[-1], final])[:, skip:])
+    hook.remove()
+    return torch.cat(states, dim=1).detach().double().numpy()
+
+
+def plain_measures(a, b):
+    cosine = (a * b).sum(1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1)
+    centring = np.eye(len(a)) - 1 / len(a)
+    gram_a, gram_b = (centring @ x @ x.T @ centring for x in (a, b))
+    cka = (gram_a * gram_b).sum() / np.linalg.norm(gram_a) / np.linalg.norm(gram_b)
+    ranks = [np.exp(stats.entropy(np.linalg.svd(centring @ x, compute_uv=False))) for x in (a, b)]
+    return [cosine.mean(), cka, *ranks]
+
+
+@pytest.mark.parametrize(("skip_first", "memory_mb"), [(False, None), (True, 0.05)])
+def test_compare_equals_the_plain_formulas(tokenizer, skip_first, memory_mb, monkeypatch):
+    base = tiny_model().double()
+    base.transformer.wpe.weight.data += 1e4  # Sums about zero would lose most of their digits.
+    tuned = tuned_copy(base)
+    monkeypatch.setattr("lenstap.studies.compare.streams._BATCH_TOKENS", 40)
+    options = {"skip_first": skip_first, "memory_mb": memory_mb, "tokenizer": tokenizer}
+    table = lt.compare(base, tuned, TEXTS, **options).similarity
+    both = (plain_states(model, tokenizer, int(skip_first)) for model in (base, tuned))
+    expected = [plain_measures(a, b) for a, b in zip(*both, strict=True)]
+    np.testing.assert_allclose(table[MEASURES], expected, rtol=1e-8)
+    assert (table.cosine[:2] > 1 - 1e-12).all() and table.cka[2] < 0.99
+
+
+def test_the_token_whose_embedding_was_changed_moved_most(tokenizer):
+    base = tiny_model()
+    tuned = copy.deepcopy(base)
+    tuned.transformer.wte.weight.data[tokenizer(" bank").input_ids] *= -1
+    result = lt.compare(
+        base, {"same": base, "tuned": tuned}, TEXTS, tokenizer=tokenizer, states=[0]
+    )
+    first = result.moved[result.moved.checkpoint == "tuned"].iloc[0]
+    assert (first.token, first.n) == (" bank", 5)
+    assert "tokens that turned most are ' bank'" in " ".join(lt.show(result).findings)
+    assert [caveat.split()[0] for caveat in result.caveats] == ["same"]
+
+
+def test_stored_runs_give_the_models_table(tokenizer, tmp_path):
+    base = tiny_model()
+    tuned = tuned_copy(base)
+    for name, model, texts in [("a", base, TEXTS), ("b", tuned, TEXTS), ("c", tuned, TEXTS[::-1])]:
+        lt.capture_corpus(model, texts, tmp_path / name, tokenizer=tokenizer)
+    a, b, c = (lt.load(tmp_path / name) for name in "abc")
+    live = lt.compare(base, tuned, TEXTS, tokenizer=tokenizer).similarity
+    np.testing.assert_allclose(lt.compare(a, b).similarity[MEASURES], live[MEASURES], rtol=1e-5)
+    with pytest.raises(lt.InputError, match="hold different tokens, first in row"):
+        lt.compare(a, c)
+    with pytest.warns(lt.LenstapWarning, match="same states"):
+        lt.compare(a, a)
+    with pytest.raises(lt.InputError, match="models with models"):
+        lt.compare(a, tuned)
+    arguments = ["compare", str(a.path), str(b.path), "--out", str(tmp_path / "out")]
+    assert "The states of b have turned most" in CliRunner().invoke(main, arguments).output
+
+
+def test_a_copy_is_warned_of_and_another_shape_refused(tokenizer):
+    base = tiny_model()
+    with pytest.warns(lt.LenstapWarning, match="same weights"):
+        lt.compare(base, copy.deepcopy(base), TEXTS, tokenizer=tokenizer)
+    with pytest.raises(lt.InputError, match=f"has {LAYERS} blocks"):
+        lt.compare(base, tiny_model(num_hidden_layers=1), TEXTS, tokenizer=tokenizer)
+
+
+def test_only_the_checkpoint_that_reads_the_sense_differs_in_use():
+    test = {"contrast": {"a": "saysa", "b": "saysb"}, "suffix": " then", "states": [1]}
+    base, contexts = planted_model(read=False), planted_contexts()
+    others = {"reads": planted_model(read=True), "same": base}
+    with pytest.warns(lt.LenstapWarning, match="same weights"):
+        result = lt.compare(
+            base, others, contexts=contexts, test=test, tokenizer=planted_tokenizer()
+        )
+    reads, same = result.use.itertuples()
+    assert reads.verdict_b == "drives the logits" != reads.verdict_a
+    assert 0 < reads.low < reads.effect_b - reads.effect_a < reads.high
+    assert same.low == same.high == 0
+    assert "no clearly different effect" in " ".join(lt.show(result).findings)
+
+
+def test_the_command_takes_several_folders(model_folder, tokenizer, tmp_path):
+    (tmp_path / "texts.txt").write_text("\n".join(TEXTS))
+    folders = [
+        model_folder,
+        save_tiny(tmp_path / "one", seed=1),
+        save_tiny(tmp_path / "two", seed=2),
+    ]
+    flags = [flag for folder in folders for flag in ("--model", folder)]
+    out = ["--out", str(tmp_path / "out")]
+    done = CliRunner().invoke(main, ["compare", str(tmp_path / "texts.txt"), *flags, *out])
+    assert done.exit_code == 0, done.output
+    expected = lt.compare(folders[0], folders[1:], TEXTS).similarity
+    saved = np.genfromtxt(tmp_path / "out" / "similarity.csv", delimiter=",", names=True)
+    np.testing.assert_allclose(saved["cka"], expected.cka)
+
+
+@pytest.mark.cuda
+def test_cuda_gives_the_cpus_table(tokenizer):
+    base = tiny_model()
+    tuned = tuned_copy(base)
+    cpu = lt.compare(base, tuned, TEXTS, tokenizer=tokenizer).similarity
+    cuda = lt.compare(base.cuda(), tuned, TEXTS, tokenizer=tokenizer).similarity
+    np.testing.assert_allclose(cuda[MEASURES], cpu[MEASURES], rtol=1e-4)
