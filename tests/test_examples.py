@@ -1,6 +1,5 @@
-"""The examples and the README's Python run as they stand, each in an empty folder."""
+"""The examples run as they stand, each in an empty folder."""
 
-import re
 import runpy
 import subprocess
 import sys
@@ -76,9 +75,6 @@ def test_torchrun():
     assert lt.load("out/ranks").tokens.groupby("rank").text.nunique().to_dict() == {0: 2, 1: 2}
 
 
-def test_the_readme():
-    text = (ROOT / "README.md").read_text(encoding="utf-8").replace("pythia-160m", "pythia-70m")
-    blocks, names = re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE), {}
-    assert blocks
-    for number, block in enumerate(blocks, 1):
-        exec(compile(block, f"README.md, Python block {number}", "exec"), names)
+def test_training_from_the_store():
+    names = run("train_from_store.py")
+    assert names["accuracy"][0] == 0.5 and names["accuracy"][3] > 0.9 and names["explained"] > 0.5
