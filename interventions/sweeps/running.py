@@ -25,6 +25,7 @@ from lenstap.interventions.engine.hooked import SiteHook
 from lenstap.interventions.engine.journal import Journal
 from lenstap.interventions.engine.metrics import Readout
 from lenstap.interventions.sweeps.grid import Grid, Tokens
+from lenstap.interventions.sweeps.subspaces import Bases, confined
 from lenstap.interventions.sweeps.tables import SweepValues
 
 #: From (run, sample) pairs to [n, position, width] noise for their embeddings.
@@ -54,6 +55,7 @@ class GridRunner:
     ablate: str | None = None
     noise: Noise | None = None
     samples: int = 1
+    bases: Bases | None = None
     _chunk: _Chunk | None = None
 
     def measure(self, journal: Journal, settings: Any) -> SweepValues:
@@ -163,6 +165,9 @@ class GridRunner:
         else:
             source = chunk.source.activations[site].unflatten(-1, (grid.parts.total, -1))
             values = pick(source, tokens.run[:, None], tokens.read[:, None], chosen)
+        if self.bases is not None:
+            own = pick(target, tokens.run, tokens.written)[:, 0]
+            values = confined(values[:, 0], own, self.bases[site], tokens.column)[:, None]
         first_cell = tokens.run * grid.cells_per_layer + tokens.column * len(chosen)
         return Edits(
             torch.arange(len(chunk.items)).repeat_interleave(grid.cells_per_layer),

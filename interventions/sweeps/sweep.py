@@ -24,6 +24,7 @@ from lenstap.interventions.engine.task import Task, gap_caveats
 from lenstap.interventions.sweeps.columns import Columns
 from lenstap.interventions.sweeps.grid import Grid, Parts, some_of
 from lenstap.interventions.sweeps.running import GridRunner
+from lenstap.interventions.sweeps.subspaces import bases_of, digest_of
 from lenstap.interventions.sweeps.tables import SweepValues
 
 _FIRST_ORDER = (
@@ -55,6 +56,7 @@ def sweep(
     positions: Any = None,
     heads: Any = None,
     neurons: Any = None,
+    subspace: Any = None,
     by_position: bool | None = None,
     span_tokens: str = "last",
     align: str | None = None,
@@ -89,6 +91,8 @@ def sweep(
         method: "exact", or "attribution" for a first-order estimate from one gradient.
         positions: Numbers and slices, or names of spans.
         heads, neurons: Those that get a cell each. By default all heads, and no single neuron.
+        subspace: Patch only within the span of a vector [width] or of some rows [rank, width]. A
+            dict gives one for each (layer, position or span).
         by_position: One cell for each position or span, or all at once, as heads default to.
         span_tokens: Patch a span at its "last" token, or at "all".
         align: Count positions from the "start" or, as negative numbers, from the "end".
@@ -120,16 +124,18 @@ def sweep(
     )
     grid = Grid(task, site, layers, columns, parts, denoise=direction == "denoise")
     _check_pattern(grid, ablate)
+    bases = None if subspace is None else bases_of(grid, subspace)
     settings = {"direction": direction, "ablate": ablate, "method": method, "seed": seed}
 
     with engine_for(grid, how) as engine:
-        runner = GridRunner(engine, grid, exact=exact, ablate=ablate)
-        values = runner.measure(how.journal(task.anatomy), [ablate, method])
+        runner = GridRunner(engine, grid, exact=exact, ablate=ablate, bases=bases)
+        values = runner.measure(how.journal(task.anatomy), [ablate, method, digest_of(bases)])
         if corrupt is None:
             values = replace(values, corrupt=np.full_like(values.corrupt, np.nan))
         notes = [] if exact else [_FIRST_ORDER]
         notes += _thin_means(grid) if ablate == "mean" and corrupt is None else []
         settings |= {"span_tokens": span_tokens} if columns.axis == "span" else {}
+        settings |= {"subspace": digest_of(bases)} if bases else {}
         return conclude(runner, values, settings, notes, details=details)
 
 

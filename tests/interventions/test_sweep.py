@@ -294,6 +294,8 @@ def test_low_precision_is_named_when_it_swamps_the_gap():
         ({"answers": [([], " bank")] * 3}, "empty set"),
         ({"corrupt": None}, "needs corrupt prompts"),
         ({"ablate": "zero", "direction": "denoise"}, "cannot denoise"),
+        ({"subspace": torch.ones(5)}, r"\[rank, 32\]"),
+        ({"subspace": {(0, 0): torch.ones(32)}}, "no entry for the cell"),
         ({"heads": [0]}, "a site that has heads"),
         ({"site": "head", "heads": [4]}, "heads must be from 0 to 3"),
         ({"neurons": [0]}, 'needs site="neurons"'),

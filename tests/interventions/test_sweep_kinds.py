@@ -230,6 +230,24 @@ def test_spans_keep_a_subjects_whole_effect_where_positions_blur_it(tokenizer):
     assert table.recovery.max() < 0.99
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_patch_within_a_subspace_equals_plain_hooks(family):
+    model, generator = tiny_model(family), torch.Generator().manual_seed(0)
+    cells = [(layer, span) for layer in range(3) for span in SPANS[0]]
+    bases = {
+        cell: torch.randn(1 + n % 3, WIDTH, generator=generator) for n, cell in enumerate(cells)
+    }
+    rows = rows_of(model, SPANS, OTHER_SPANS, site="resid_post", subspace=bases, most=7)
+    for row in rows.itertuples():
+        sides, basis = (SPANS[row.pair], OTHER_SPANS[row.pair]), bases[row.layer, row.span]
+        new, old = (
+            read(model, "resid_post", row.layer, joined(s))[end_of(s, row.span)] for s in sides
+        )
+        value, at = old + (new - old) @ basis.pinverse() @ basis, end_of(sides[1], row.span)
+        logits = patched_logits(model, "resid_post", row.layer, joined(sides[1]), at, value)
+        assert row.patched == pytest.approx(difference(logits, row.pair), abs=1e-4)
+
+
 def log_p(logits, answer):
     steps = logits[len(logits) - len(answer) :].log_softmax(-1)
     return float(steps[range(len(answer)), answer].sum())
