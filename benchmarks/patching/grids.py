@@ -1,10 +1,13 @@
 """Whole grids on eight indirect-object prompts. Times include the clean and corrupt runs."""
 
 from functools import partial
+from itertools import product
 from typing import Any
 
+import pandas as pd
 import torch
 from torch import Tensor
+from torch.utils.flop_counter import FlopCounterMode
 from transformer_lens import patching
 
 import lenstap as lt
@@ -12,6 +15,10 @@ from benchmarks.patching.setting import IOI_FRAMES, Setting
 from benchmarks.timing import interleave
 
 Task = tuple[Tensor, Tensor, Tensor]
+#: A layer, and a position or a head.
+Cell = tuple[int, int]
+
+_HOOKS = {"resid_pre": "resid_pre", "head": "z", "q": "q", "k": "k", "v": "v"}
 
 
 def residual(setting: Setting) -> None:
@@ -20,6 +27,12 @@ def residual(setting: Setting) -> None:
 
 def heads(setting: Setting) -> None:
     _compare(setting, ioi(setting), "head")
+
+
+def qkv(setting: Setting) -> None:
+    for site in "qkv":
+        print(f"\n### {site}\n")
+        _compare(setting, ioi(setting), site)
 
 
 def first_token(setting: Setting) -> None:
@@ -40,22 +53,49 @@ def ioi(setting: Setting) -> Task:
 
 
 def _compare(setting: Setting, task: Task, site: str) -> None:
-    rivals = {
-        "lenstap": partial(_lenstap, setting.plain, task, site),
-        "TransformerLens": partial(_transformer_lens, setting.bridge, task, site),
-    }
-    if setting.nnsight is not None:
-        rivals["nnsight"] = partial(_nnsight, setting.nnsight, task, site)
-    # A whole peer grid is too long for a warm-up, so every library warms up on a few runs.
-    rivals["lenstap"]()
-    setting.bridge(task[0])
-    if setting.nnsight is not None:
-        _nnsight_clean(setting.nnsight, task, site)
+    """A peer's every cell is one whole forward, so a sample of cells gives its whole grid's time."""
+    config = setting.plain.config
+    columns = task[0].shape[1] if site == "resid_pre" else config.n_head
+    every = list(product(range(config.n_layer), range(columns)))
+    chosen = torch.linspace(0, len(every) - 1, min(setting.cells, len(every))).long()
+    cells = [every[number] for number in chosen]
+    peers = {"TransformerLens": partial(_transformer_lens, setting.bridge, task, site)}
+    if site in ("resid_pre", "head") and setting.nnsight is not None:
+        peers["nnsight"] = partial(_nnsight, setting.nnsight, task, site)
+    rivals = {"lenstap": partial(_lenstap, setting.plain, task, site), "matmul": _matmul(setting)}
+    with FlopCounterMode(display=False) as counter:  # This is the warm-up too.
+        rivals["lenstap"]()
+    for name, prepare in peers.items():
+        rivals[f"{name}, setting up"] = prepare
+        rivals[name] = partial(prepare(), cells)
     timings = interleave(rivals, repeats=setting.repeats, warmups=0)
-    print(timings.table("lenstap"))
-    for name in list(rivals)[1:]:
-        difference = (timings.values[name].cpu().flatten() - timings.values["lenstap"]).abs().max()
-        print(f"Largest difference in recovery from {name}: {difference:.1e}")
+    ours = timings.median("lenstap")
+    print(f"| | {len(every)} cells | ratio to lenstap | largest difference |\n|---|---|---|---|")
+    print(f"| lenstap | {ours:.2f} s | | |")
+    for name in peers:
+        whole = timings.median(f"{name}, setting up") + timings.median(name) * len(every) / len(
+            cells
+        )
+        difference = (timings.values[name].cpu() - timings.values["lenstap"][chosen]).abs().max()
+        print(
+            f"| {name}, from {len(cells)} | {whole:.1f} s | {whole / ours:.1f}× | {difference:.1e} |"
+        )
+    peak = timings.values["matmul"] / timings.median("matmul")
+    share = counter.get_total_flops() / ours / peak
+    print(f"\nlenstap runs at {share:.0%} of this machine's {peak / 1e9:.0f} GFLOP/s.")
+
+
+def _matmul(setting: Setting) -> Any:
+    """Large products of an MLP's shape. Returns their number of operations."""
+    left, right = (torch.randn(*s, device=setting.device) for s in ((2048, 768), (768, 3072)))
+    product = left @ right
+
+    def multiply() -> int:
+        for _ in range(4):
+            torch.mm(left, right, out=product)
+        return 4 * 2 * product.numel() * len(right)
+
+    return multiply
 
 
 def _difference(logits: Tensor, answers: Tensor) -> Tensor:
@@ -68,17 +108,28 @@ def _lenstap(model: Any, task: Task, site: str) -> Tensor:
     return torch.tensor(lt.sweep(model, clean, corrupt, answers=answers, site=site).recovery)
 
 
-def _transformer_lens(bridge: Any, task: Task, site: str) -> Tensor:
+def _transformer_lens(bridge: Any, task: Task, site: str) -> Any:
+    """Runs both prompts, and returns what patches some cells, as its own grids do."""
     clean, corrupt, answers = task
     logits, cache = bridge.run_with_cache(clean)
     high, low = _difference(logits, answers), _difference(bridge(corrupt), answers)
-    grid = {
-        "resid_pre": patching.get_act_patch_resid_pre,
-        "head": patching.get_act_patch_attn_head_out_all_pos,
-    }[site]
-    return (grid(bridge, corrupt, cache, partial(_difference, answers=answers)) - low) / (
-        high - low
-    )
+    setter, axis = patching.layer_head_vector_patch_setter, "head"
+    if site == "resid_pre":
+        setter, axis = patching.layer_pos_patch_setter, "pos"
+
+    def patch(cells: list[Cell]) -> Tensor:
+        values = patching.generic_activation_patch(
+            bridge,
+            corrupt,
+            cache,
+            partial(_difference, answers=answers),
+            setter,
+            _HOOKS[site],
+            index_df=pd.DataFrame(cells, columns=["layer", axis]),
+        )
+        return (values - low) / (high - low)
+
+    return patch
 
 
 def _tapped(block: Any, site: str) -> Any:
@@ -96,20 +147,21 @@ def _nnsight_clean(model: Any, task: Task, site: str) -> tuple[list[Tensor], Ten
     return inputs, high
 
 
-def _nnsight(model: Any, task: Task, site: str) -> Tensor:
+def _nnsight(model: Any, task: Task, site: str) -> Any:
     """One trace for each cell, with the unembedding limited to the last token."""
     _, corrupt, answers = task
     inputs, high = _nnsight_clean(model, task, site)
     with model.trace(corrupt, logits_to_keep=1, use_cache=False):
         low = _difference(model.output.logits, answers).save()
-    cells = [(..., slice(at, at + 64)) for at in range(0, 768, 64)]
-    if site != "head":
-        cells = [(slice(None), position) for position in range(corrupt.shape[1])]
-    values = []
-    for block, clean_input in zip(model.transformer.h, inputs, strict=True):
-        for cell in cells:
+
+    def patch(cells: list[Cell]) -> Tensor:
+        values = []
+        for layer, at in cells:
+            cell = (..., slice(64 * at, 64 * at + 64)) if site == "head" else (slice(None), at)
             with model.trace(corrupt, logits_to_keep=1, use_cache=False):
-                _tapped(block, site).input[cell] = clean_input[cell]
+                _tapped(model.transformer.h[layer], site).input[cell] = inputs[layer][cell]
                 value = _difference(model.output.logits, answers).save()
             values.append(value)
-    return (torch.stack(values) - low) / (high - low)
+        return (torch.stack(values) - low) / (high - low)
+
+    return patch

@@ -26,6 +26,8 @@ class Setting:
     name: str
     device: str
     repeats: int
+    #: How many cells of each grid the peers run.
+    cells: int = 8
 
     @staticmethod
     def save_random(folder: str, layers: int) -> str:

@@ -1,7 +1,7 @@
 """What goes into a patched run and what comes out, whichever way it is computed."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
@@ -151,3 +151,12 @@ def first_positions(patches: Patches) -> Tensor:
     position = torch.cat([edits.position for edits in patches.values()])
     first = torch.zeros_like(prompts_of(patches))
     return first.scatter_reduce(0, cell, position, "amin", include_self=False)
+
+
+def one_after_another(separate: Patches) -> Patches:
+    """Each site's own cells, numbered on from those of the site before."""
+    prompt, patches, start = torch.cat([edits.prompt for edits in separate.values()]), {}, 0
+    for site, edits in separate.items():
+        patches[site] = replace(edits, prompt=prompt, cell=edits.cell + start)
+        start += len(edits.prompt)
+    return patches

@@ -1,6 +1,7 @@
 """The one engine under every patching experiment. Use it inside `evaluating(model)`."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,7 +13,14 @@ from lenstap.instrument.model.running import require_head
 from lenstap.instrument.model.sites import find_site
 from lenstap.instrument.model.unembedding import Unembedding
 from lenstap.instrument.text.batching import by_length
-from lenstap.interventions.engine.edits import Edits, Outputs, Patches, Prompt, Recording
+from lenstap.interventions.engine.edits import (
+    Edits,
+    Outputs,
+    Patches,
+    Prompt,
+    Recording,
+    one_after_another,
+)
 from lenstap.interventions.engine.execution import Execution
 from lenstap.interventions.engine.hooked import HookedRunner, SiteHook
 from lenstap.interventions.engine.replay import ReplayRunner
@@ -66,7 +74,7 @@ class Engine:
             self._useful_tokens = 1
         scores = 2 * 4 * max(anatomy.n_heads, 1) * (max(map(len, prompts)) + 128)
         self._working_bytes = _WORKING_VECTORS * self._vector_bytes + scores
-        self._batch_tokens = self._tokens_within(self._budget / 4, self._working_bytes)
+        self.batch_tokens = self._tokens_within(self._budget / 4, self._working_bytes)
         readout_bytes = _READOUT_ROWS * 4 * anatomy.vocab_size * tail
         #: The most cells whose whole distributions may be held at once.
         self.readout_rows = max(1, int(self._budget / 4 / readout_bytes))
@@ -85,6 +93,11 @@ class Engine:
     @property
     def name(self) -> str:
         return "replay" if isinstance(self._runner, ReplayRunner) else "hooked"
+
+    @property
+    def staggers(self) -> bool:
+        """Whether cells of several blocks can share a batch at no cost."""
+        return isinstance(self._runner, ReplayRunner) and self._runner.staggers
 
     @property
     def caveats(self) -> list[str]:
@@ -129,8 +142,16 @@ class Engine:
         """Indices of cells and their outputs. A cell that cannot differ is left out by default."""
         if every_cell:
             return self._run(baseline, {site: edits})
-        differs = (edits.values != edits.overwritten(baseline.activations[site])).any(-1).cpu()
-        return self.run_together(baseline, {site: edits.vectors(differs)})
+        return self.run_together(baseline, {site: _changing(baseline, site, edits)})
+
+    def run_apart(self, baseline: Recording, separate: Patches) -> Iterator[tuple[Tensor, Outputs]]:
+        """As `run` at each of some sites of one kind, with the cells numbered on from site to site.
+
+        It pays where `staggers` holds, and one site's cells are too few to fill a batch.
+        """
+        changing = {site: _changing(baseline, site, e) for site, e in separate.items()}
+        reaching = {site: self._in_reach(baseline, site, e) for site, e in changing.items()}
+        return self._run(baseline, one_after_another(reaching), apart=True)
 
     def run_together(
         self, baseline: Recording, patches: Patches
@@ -139,15 +160,20 @@ class Engine:
         reaching = {site: self._in_reach(baseline, site, e) for site, e in patches.items()}
         return self._run(baseline, reaching)
 
-    def _run(self, baseline: Recording, patches: Patches) -> Iterator[tuple[Tensor, Outputs]]:
+    def _run(
+        self, baseline: Recording, patches: Patches, *, apart: bool = False
+    ) -> Iterator[tuple[Tensor, Outputs]]:
         live = torch.cat([edits.cell for edits in patches.values()]).unique()
         if not len(live):
             return
         patches = {site: edits.cells(live) for site, edits in patches.items() if len(edits.cell)}
-        tokens = self._batch_tokens
+        tokens = self.batch_tokens
         if any(edits.values.requires_grad for edits in patches.values()):
             tokens //= self.anatomy.n_layers  # Every block's working memory stays.
-        for cells, outputs in self._runner.run(baseline, patches, max(tokens, 1)):
+        run = self._runner.run
+        if isinstance(self._runner, ReplayRunner):
+            run = partial(self._runner.run, apart=apart)
+        for cells, outputs in run(baseline, patches, max(tokens, 1)):
             for at in range(0, len(cells), self.readout_rows):
                 rows = slice(at, at + self.readout_rows)
                 yield live[cells[rows]], outputs[rows]
@@ -198,10 +224,15 @@ class Engine:
         else:
             replay = ReplayRunner(self._hooked)
             self.fallback = replay_objection(
-                replay, prompts, sites, self._batch_tokens, other_hooks=self._other_hooks
+                replay, prompts, sites, self.batch_tokens, other_hooks=self._other_hooks
             )
             if self.fallback is None:
                 self._runner = replay
+
+
+def _changing(baseline: Recording, site: str, edits: Edits) -> Edits:
+    differs = (edits.values != edits.overwritten(baseline.activations[site])).any(-1)
+    return edits.vectors(differs.cpu())
 
 
 def _head(anatomy: Anatomy) -> Unembedding | None:

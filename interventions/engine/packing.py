@@ -46,7 +46,7 @@ def pack(prompts: tuple[int, ...], lengths: tuple[int, ...], keys: int, limit: i
 def _first_fit(by_prompt: dict[int, list[int]], lengths: tuple[int, ...], width: int) -> Packing:
     row_prompt: list[int] = []
     row, offset = [0] * len(lengths), [0] * len(lengths)
-    for prompt, cells in by_prompt.items():
+    for prompt, cells in sorted(by_prompt.items()):
         used: dict[int, int] = {}  # Rows of this prompt that still have room.
         for cell in cells:
             fits = (index for index, slots in used.items() if slots + lengths[cell] <= width)

@@ -2,9 +2,11 @@
 
 A cell starts at its block and at its first patched position, and attends to the baseline's keys
 and values before that. Cells lie side by side in a row, kept apart by the attention mask. The
-model's own forward does the work, while the blocks below the patch hand their input on.
+model's own forward does the work, while the blocks below a row's patch hand their input on.
 """
 
+from bisect import bisect_right
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -22,6 +24,7 @@ from lenstap.instrument.model.running import run_trunk
 from lenstap.instrument.model.sites import FINAL, block_site, find_site
 from lenstap.instrument.text.batching import pad_right, padded_width
 from lenstap.interventions.engine.edits import (
+    Edits,
     Outputs,
     Patches,
     Prompt,
@@ -41,7 +44,13 @@ from lenstap.interventions.engine.hooked import (
     with_cache,
 )
 from lenstap.interventions.engine.packing import Grid, pack
-from lenstap.interventions.engine.shortcuts import fused_activations, hand_on, only_at, standing_in
+from lenstap.interventions.engine.shortcuts import (
+    first_rows,
+    fused_activations,
+    hand_on,
+    only_at,
+    standing_in,
+)
 
 LayerCache = dict[int, tuple[Tensor, Tensor]]
 
@@ -68,7 +77,9 @@ class _Prefix(DynamicCache):
 
     def update(self, keys: Tensor, values: Tensor, layer: int, *_: Any, **__: Any) -> Any:  # type: ignore[override]
         return tuple(
-            torch.cat([old[self._row_prompt[old.device], :, : self._length], new], dim=2)
+            torch.cat(
+                [old[self._row_prompt[old.device][: len(new)], :, : self._length], new], dim=2
+            )
             for old, new in zip(self._recorded[layer], (keys, values), strict=True)
         )
 
@@ -90,6 +101,8 @@ class ReplayRunner:
             self.most_keys = min(window, anatomy.context_length or window)
         # cuDNN plans attention anew for every shape, which costs more than some padding.
         self._few_shapes = anatomy.device.type == "cuda" and self.most_keys is None
+        #: Whether cells of several blocks may share a batch, each joining it at its own block.
+        self.staggers = not self._few_shapes
 
     def record(
         self, prompts: Sequence[Prompt], sites: Sequence[str], noise: Tensor | None = None
@@ -105,17 +118,23 @@ class ReplayRunner:
         return replace(recording, cache=cache.recorded)
 
     def run(
-        self, baseline: Recording, patches: Patches, max_tokens: int
+        self, baseline: Recording, patches: Patches, max_tokens: int, *, apart: bool = False
     ) -> Iterator[tuple[Tensor, Outputs]]:
-        if not any(map(is_pattern, patches)):
-            return self._run(baseline, patches, max_tokens)
-        if len(patches) > 1:  # Another patch may change the values that the pattern mixes.
+        """With `apart`, no cell writes at more than one site."""
+        if any(map(is_pattern, patches)) and len(patches) > 1 and not apart:
+            # Another patch may change the values that the pattern mixes.
             return self.hooked.run(baseline, patches, max_tokens)
-        return self._run(baseline, self._as_head_patch(baseline, patches, max_tokens), max_tokens)
+        plain: dict[str, Edits] = {}
+        for site, edits in patches.items():
+            if is_pattern(site):
+                site, edits = self._as_head_patch(baseline, site, edits, max_tokens)
+            plain[site] = edits
+        return self._run(baseline, plain, max_tokens, apart and self.staggers)
 
-    def _as_head_patch(self, baseline: Recording, patches: Patches, max_tokens: int) -> Patches:
+    def _as_head_patch(
+        self, baseline: Recording, site: str, edits: Edits, max_tokens: int
+    ) -> tuple[str, Edits]:
         """A head's output is its pattern times its values, and those are the baseline's."""
-        ((site, edits),) = patches.items()
         layer = find_site(self.anatomy, site).layer
         values = baseline.cache[layer][1]
         source = edits.prompt[edits.cell], edits.part // (self.anatomy.n_heads // values.shape[1])
@@ -123,17 +142,22 @@ class ReplayRunner:
         at_once = max(1, 8 * max_tokens * self.anatomy.n_heads // values.shape[2])
         pieces = zip(*(part.split(at_once) for part in (pattern, *source)), strict=True)
         mixed = torch.cat([weights @ pick(values, *where) for weights, *where in pieces])[:, 0]
-        return {block_site("head", layer): replace(edits, values=mixed)}
+        return block_site("head", layer), replace(edits, values=mixed)
 
     def _run(
-        self, baseline: Recording, patches: Patches, max_tokens: int
+        self, baseline: Recording, patches: Patches, max_tokens: int, staggered: bool
     ) -> Iterator[tuple[Tensor, Outputs]]:
         prompt, first = prompts_of(patches), first_positions(patches)
         start = first.minimum((baseline.lengths[prompt] - self.hooked.tail).clamp_min(0))
         length = baseline.lengths[prompt] - start
         keys = int(start.max())
         widest = max_tokens if self.most_keys is None else min(max_tokens, self.most_keys - keys)
-        packing = pack(tuple(prompt.tolist()), tuple(length.tolist()), keys, widest)
+        entries = sorted(map(self._entry, patches), key=lambda entry: entry[1])
+        # The cells of a row share a prompt and an entry, and rows are in the order of entry.
+        home, n_prompts = prompt.clone(), len(baseline.prompts)
+        for site, edits in patches.items() if staggered else ():
+            home[edits.cell] = prompt[edits.cell] + n_prompts * entries.index(self._entry(site))
+        packing = pack(tuple(home.tolist()), tuple(length.tolist()), keys, widest)
         width = padded_width(self.anatomy, packing.width) if self._few_shapes else packing.width
         # Each row also holds a copy of its prefix's keys and values, for one layer at a time.
         most_rows = max(1, max_tokens // (width + keys // 4))
@@ -147,10 +171,12 @@ class ReplayRunner:
             for site, edits in patches.items():
                 part = edits.cells(cells)
                 slot = shift[part.cell] + part.position
-                writes.append((site, part.hook(site, row[part.cell], slot)))
+                if len(slot):
+                    writes.append((site, part.hook(site, row[part.cell], slot)))
             read = self.hooked.read_at(row, offset, offset + length[cells] - 1)
-            row_prompt = fitted(packing.row_prompt[batch], height)
-            final = self._forward(baseline, row_prompt, grid, writes, read)
+            homes = fitted(packing.row_prompt[batch], height)
+            joining = [entries[number] for number in (homes // n_prompts).tolist()]
+            final = self._forward(baseline, homes % n_prompts, joining, grid, writes, read)
             place = torch.stack([row, shift + first[cells]], dim=1)
             yield cells, Outputs(final, self.hooked.head, place)
 
@@ -158,14 +184,16 @@ class ReplayRunner:
         self,
         baseline: Recording,
         row_prompt: Tensor,
+        joining: Sequence[tuple[str, int]],
         grid: Grid,
         writes: Sequence[SiteHook],
         read: Places,
     ) -> Tensor:
         anatomy, sites = self.anatomy, [site for site, _ in writes]
-        entry, first_block = min(map(self._entry, sites), key=lambda entry: entry[1])
+        entry, counts = joining[0][0], Counter(site for site, _ in joining)
         where = row_prompt[:, None], grid.position
-        stream = pick(baseline.activations[entry], *where)
+        groups = zip(counts, *(index.split(list(counts.values())) for index in where), strict=True)
+        stream = torch.cat([pick(baseline.activations[site], *at) for site, *at in groups])
         prefix = baseline.activations[entry].shape[1] if self._few_shapes else int(grid.start.max())
         forward = partial(
             run_trunk,
@@ -177,21 +205,25 @@ class ReplayRunner:
         )
         kept: dict[str, Tensor] = {}
         hooks = [(entry, lambda tensor, hook: stream), *writes, keeper(kept, FINAL)]
-        with self._shortcuts(first_block, sites, read):
+        with self._shortcuts([block for _, block in joining], sites, read):
             run_hooked(anatomy, hooks, forward)
         return pick(kept[FINAL], *read)
 
     def _shortcuts(
-        self, first_block: int, sites: Sequence[str], read: Places
+        self, first_blocks: Sequence[int], sites: Sequence[str], read: Places
     ) -> AbstractContextManager[None]:
         blocks, forwards = self.anatomy.blocks, dict(self._fused)
-        for layer in range(first_block):
-            forwards[blocks[layer].module] = partial(hand_on, self._extra_outputs[layer])
+        for layer, block in enumerate(blocks):
+            if not (joined := bisect_right(first_blocks, layer)):
+                forwards[block.module] = partial(hand_on, self._extra_outputs[layer])
+            elif joined < len(first_blocks):
+                forwards[block.module] = partial(first_rows, joined, block.module.forward)
         # A patch inside the last MLP needs to find every token in its place.
         found = [find_site(self.anatomy, site) for site in sites]
         inside = any(s.layer == len(blocks) - 1 and s.kind in ("mlp_out", "neurons") for s in found)
+        running = read[0] < joined
         if (mlp := blocks[-1].mlp) is not None and not inside:
-            forwards[mlp] = partial(only_at, read, mlp.forward)
+            forwards[mlp] = partial(only_at, (read[0][running], read[1][running]), mlp.forward)
         return standing_in(forwards)
 
     def _entry(self, site: str) -> tuple[str, int]:

@@ -9,14 +9,20 @@ from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.rounding import is_rounding, relative_error
 from lenstap.instrument.model.sites import block_site, find_site
 from lenstap.instrument.text.batching import by_length
-from lenstap.interventions.engine.edits import Edits, Prompt, Recording, is_pattern, pick
+from lenstap.interventions.engine.edits import (
+    Edits,
+    Patches,
+    Prompt,
+    Recording,
+    is_pattern,
+    one_after_another,
+    pick,
+)
 from lenstap.interventions.engine.hooked import HookedRunner
 from lenstap.interventions.engine.replay import ReplayRunner
 
 _WINDOW_SETTINGS = ("sliding_window", "attention_chunk_size", "window_size")
 _OTHER_HOOKS = "an open patch or hook may depend on where each token lies in its batch"
-
-Trial = tuple[str, Edits]
 
 
 def replay_objection(
@@ -37,24 +43,49 @@ def replay_objection(
     if other_hooks and anatomy.dtype.itemsize < 4:  # Rounding would hide a misplaced patch.
         return _OTHER_HOOKS
     tried = _trial_sites(anatomy, sites)
-    last = len(longest) - 1
-    positions = torch.arange(last + 1) if other_hooks else torch.tensor([last // 2, last])
+    # Rows join a staggered batch block by block, which suits neither hooks nor every model.
+    replay.staggers &= not other_hooks and len({find_site(anatomy, s).kind for s in sites}) == 1
+    replay.staggers &= 7 * len(longest) <= max_tokens  # The trial's cells must share one batch.
+    if replay.staggers:
+        top = block_site("resid_post", anatomy.n_layers - 1)
+        if _objection(replay, longest, tried, max_tokens, waiting=top) is None:
+            return None
+        replay.staggers = False
+    objection = _objection(replay, longest, tried, max_tokens, every_position=other_hooks)
+    return _OTHER_HOOKS if objection and other_hooks else objection
+
+
+def _objection(
+    replay: ReplayRunner,
+    prompt: Prompt,
+    sites: list[str],
+    max_tokens: int,
+    *,
+    every_position: bool = False,
+    waiting: str | None = None,
+) -> str | None:
+    """With a site at which one more cell is `waiting`, all run in one staggered batch."""
+    anatomy, last = replay.anatomy, len(prompt) - 1
+    positions = torch.arange(last + 1) if every_position else torch.tensor([last // 2, last])
+    chosen = dict.fromkeys(sites, positions)
+    if waiting is not None:
+        chosen.setdefault(waiting, positions[-1:])
     try:
-        baseline = replay.record([longest], tried)
-        trials = [(site, _trial_edits(anatomy, baseline, site, positions)) for site in tried]
-        fast = [_replayed_finals(replay, baseline, trial, max_tokens) for trial in trials]
+        baseline = replay.record([prompt], list(chosen))
+        trials = {site: _trial_edits(anatomy, baseline, site, at) for site, at in chosen.items()}
+        apart = [{site: edits} for site, edits in trials.items()]
+        batches = [one_after_another(trials)] if waiting else apart
+        fast = [_replayed_finals(replay, baseline, patches, max_tokens) for patches in batches]
     except torch.OutOfMemoryError:
         raise
     except Exception:  # An architecture may fail on our cache or mask in any way at all.
-        if other_hooks:
-            return _OTHER_HOOKS
         return "its blocks cannot reuse keys and values, as happens with recurrent ones and ALiBi"
-    plain = _plain_finals(replay.hooked, longest, trials, max_tokens)
-    error = relative_error(torch.cat(fast), plain)
-    if is_rounding(anatomy, error, longest):
+    error = relative_error(
+        torch.cat(fast), _plain_finals(replay.hooked, prompt, trials, max_tokens)
+    )
+    if is_rounding(anatomy, error, prompt):
         return None
-    differ = f"replayed states differ from an ordinary forward's by {error:.1e} of their length"
-    return f"{differ}; {_OTHER_HOOKS}" if other_hooks else differ
+    return f"replayed states differ from an ordinary forward's by {error:.1e} of their length"
 
 
 def _window_objection(replay: ReplayRunner, longest: int) -> str | None:
@@ -94,18 +125,18 @@ def _trial_edits(anatomy: Anatomy, baseline: Recording, site: str, positions: Te
 
 
 def _replayed_finals(
-    replay: ReplayRunner, baseline: Recording, trial: Trial, tokens: int
+    replay: ReplayRunner, baseline: Recording, patches: Patches, tokens: int
 ) -> Tensor:
-    batches = list(replay.run(baseline, dict([trial]), tokens))
+    batches = list(replay.run(baseline, patches, tokens, apart=True))
     order = torch.cat([cells for cells, _ in batches]).argsort()
     return pick(torch.cat([outputs.rows for _, outputs in batches]), order)
 
 
-def _plain_finals(
-    hooked: HookedRunner, prompt: Prompt, trials: list[Trial], max_tokens: int
-) -> Tensor:
+def _plain_finals(hooked: HookedRunner, prompt: Prompt, trials: Patches, max_tokens: int) -> Tensor:
     """One row for each cell, with as many in a forward as fit."""
-    cells = [(site, e.cells(cell)) for site, e in trials for cell in e.cell.unique().split(1)]
+    cells = [
+        (site, e.cells(cell)) for site, e in trials.items() for cell in e.cell.unique().split(1)
+    ]
     finals = []
     for batch in by_length([len(prompt)] * len(cells), max_tokens):
         chosen = enumerate(cells[index] for index in batch)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers.activations import NewGELUActivation
 
 from lenstap.core.devices import to_device
-from lenstap.instrument.hooks.hooks import hidden_input
+from lenstap.instrument.hooks.hooks import hidden_input, hidden_output
 
 Forward = Callable[..., Any]
 
@@ -34,6 +34,21 @@ def hand_on(extra_outputs: int | None, /, *args: Any, **kwargs: Any) -> Any:
     """For a block below the patch. Some blocks return a tuple, with this many further items."""
     hidden = hidden_input(args, kwargs)
     return hidden if extra_outputs is None else (hidden, *[None] * extra_outputs)
+
+
+def first_rows(count: int, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    """For a block that only the first rows have reached. The others are handed on."""
+    hidden = hidden_input(args, kwargs)
+
+    def cut(value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple(map(cut, value))
+        by_row = isinstance(value, Tensor) and value.ndim > 1 and len(value) == len(hidden)
+        return value[:count] if by_row else value
+
+    output = forward(*cut(args), **{name: cut(value) for name, value in kwargs.items()})
+    whole = torch.cat([hidden_output(output), hidden[count:]])
+    return whole if isinstance(output, Tensor) else (whole, *output[1:])
 
 
 def only_at(read: tuple[Tensor, Tensor], forward: Forward, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Running a sweep's cells, a layer and a chunk of prompts at a time."""
+"""Running a sweep's cells, a few layers and a chunk of prompts at a time."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -19,6 +19,7 @@ from lenstap.interventions.engine.edits import (
     by_token,
     fitted,
     pick,
+    prompts_of,
 )
 from lenstap.interventions.engine.engine import Engine
 from lenstap.interventions.engine.hooked import SiteHook
@@ -60,7 +61,7 @@ class GridRunner:
 
     def measure(self, journal: Journal, settings: Any) -> SweepValues:
         grid, task = self.grid, self.grid.task
-        units = [(items, layer) for items in self._chunks for layer in grid.layers]
+        units = [(items, layers) for items in self._chunks for layers in self._groups(items)]
         experiment = [task.signature(), grid.signature(), settings]
         longest = [max(grid.targets, key=len)]
         parts = journal.map(
@@ -70,9 +71,10 @@ class GridRunner:
             label=grid.site,
             witness=lambda: self.engine.forward(longest, []).rows,
         )
-        values = torch.empty(len(task.pair) * self.samples, len(grid.layers), parts[0].shape[1])
-        for (items, layer), part in zip(units, parts, strict=True):
-            values[items, grid.layers.index(layer)] = part
+        values = torch.empty(len(task.pair) * self.samples, len(grid.layers), parts[0].shape[2])
+        for (items, layers), part in zip(units, parts, strict=True):
+            first = grid.layers.index(layers[0])
+            values[items, first : first + len(layers)] = part
         by_pair = task.by_pair(values.unflatten(0, (-1, self.samples)).double().mean(1))
         clean, corrupt = by_pair[:, 0, :2].numpy().T
         return SweepValues(grid, clean, corrupt, by_pair[:, :, 2:].flatten(1).T.numpy())
@@ -99,28 +101,43 @@ class GridRunner:
         # A gradient keeps every block's working memory, which is many baselines' worth.
         return self.engine.chunks(lengths, vectors, copies=2 if self.exact else 12)
 
-    def _patch(self, unit: tuple[list[int], int]) -> Tensor:
-        """[items, 2 + cells]: the metric on the clean, the corrupt and each patched run."""
-        items, layer = unit
+    def _groups(self, items: list[int]) -> list[list[int]]:
+        """Layers go together where one layer's cells would leave a batch mostly empty."""
+        grid, size = self.grid, 1
+        if self.engine.staggers and grid.window == 1:
+            runs = [item // self.samples for item in items]
+            tokens = grid.tokens(runs)
+            lengths = torch.tensor([len(grid.targets[run]) for run in runs])[tokens.run]
+            work = lengths - tokens.written if grid.columns.axis else torch.ones_like(lengths)
+            work = work if self.ablate or self.noise else work[~tokens.same_so_far]
+            fit = self.engine.batch_tokens // max(int(work.sum()) * len(grid.parts.chosen), 1)
+            size = max(1, min(fit, math.ceil(self.engine.anatomy.n_layers / 2)))
+        return [list(grid.layers[at : at + size]) for at in range(0, len(grid.layers), size)]
+
+    def _patch(self, unit: tuple[list[int], list[int]]) -> Tensor:
+        """[items, layers, 2 + cells]: the metric on the clean, the corrupt and each patched run."""
+        items, layers = unit
         if self._chunk is None or self._chunk.items != items:
             self._chunk = None  # Frees the old baselines before the new ones are made.
             self._chunk = self._prepare(items)
         chunk, engine = self._chunk, self.engine
-        patches = {site: self._edits(chunk, site) for site in self.grid.sites_of(layer)}
-        site, edits = next(iter(patches.items()))
-        values = chunk.ends[:, int(self.grid.denoise)][edits.prompt]
+        sites = [site for layer in layers for site in self.grid.sites_of(layer)]
+        patches = {site: self._edits(chunk, site) for site in sites}
+        prompt = prompts_of(patches).repeat(len(layers))
+        values = chunk.ends[:, int(self.grid.denoise)][prompt]
         if chunk.gradients is not None:
-            values += _first_order(edits, chunk.target.activations[site], chunk.gradients[site])
+            (site,) = sites
+            activation = chunk.target.activations[site]
+            values += _first_order(patches[site], activation, chunk.gradients[site])
         else:
-            if len(patches) == 1:
-                batches = engine.run(chunk.target, site, edits)
-            else:
-                batches = engine.run_together(chunk.target, patches)
-            found = [(cells, chunk.readout(out, edits.prompt[cells])) for cells, out in batches]
+            run = engine.run_apart if self.grid.window == 1 else engine.run_together
+            batches = run(chunk.target, patches)
+            found = [(cells, chunk.readout(outputs, prompt[cells])) for cells, outputs in batches]
             if found:  # One wait for the device, however many batches there were.
                 cells, metrics = (torch.cat(part) for part in zip(*found, strict=True))
                 values[cells] = metrics.cpu()
-        return torch.cat([chunk.ends, values.view(len(items), -1)], dim=1)
+        ends = chunk.ends[:, None].expand(-1, len(layers), -1)
+        return torch.cat([ends, values.view(len(layers), len(items), -1).transpose(0, 1)], dim=2)
 
     def _prepare(self, items: list[int]) -> _Chunk:
         grid, engine = self.grid, self.engine

@@ -89,6 +89,36 @@ def test_patch(flags, finding, planted, tmp_path):
     assert {"layer", "recovery"} <= set(pd.read_csv(tmp_path / "out" / "patching.csv"))
 
 
+def test_patch_ablates_chosen_heads_with_answers_as_token_ids(planted, tmp_path):
+    ids = planted_tokenizer().convert_tokens_to_ids
+    rows = PAIRS[["clean"]].assign(
+        corrupted=PAIRS.corrupt,
+        correct_idx=ids(["saysa", "saysb"]),
+        incorrect_idx=ids(["saysb", "saysa"]),
+    )
+    flags = ["--site", "head", "--ablate", "zero", "--head", "0", "--position", "-1"]
+    result = run("patch", rows, tmp_path, planted, *flags)
+    assert result.exit_code == 0, result.output
+    assert "Zeroing head 0 of block" in result.output
+    answers = list(zip(PAIRS.right, PAIRS.wrong, strict=True))
+    options = {"answers": answers, "site": "head", "ablate": "zero", "heads": 0, "positions": -1}
+    expected = lt.sweep(lt.load_model(planted), list(PAIRS.clean), details=True, **options)
+    written = pd.read_csv(tmp_path / "out" / "patching.csv")
+    pd.testing.assert_series_equal(written.effect, expected.patching.effect)
+
+
+def test_trace_reads_facts_and_finds_the_subject(planted, tmp_path):
+    facts = [
+        {"prompt": f"w1 {cue} light", "subject": cue, "attribute": f"says{cue}"} for cue in "ab"
+    ]
+    result = run("trace", facts, tmp_path, planted, "--site", "resid_pre", "--samples", "3")
+    assert result.exit_code == 0, result.output
+    said = " ".join(result.output.split())
+    assert "Restoring the stream entering block 0 at the span 'subject' restores" in said
+    first = pd.read_csv(tmp_path / "out" / "patching.csv").query("layer == 0").set_index("span")
+    assert first.recovery[["start", "subject"]].to_list() == pytest.approx([0, 1], abs=1e-4)
+
+
 def test_patch_reports_skipped_rows_stray_spaces_and_thin_cells(planted, tmp_path):
     rows = pd.concat([PAIRS, PAIRS.assign(right=["", " w1" * 500])])
     rows.iloc[0, :2] = "w1 a", "w1 a"

@@ -14,7 +14,6 @@ from lenstap.interventions.engine import packing
 from lenstap.studies.builtin import load_contexts
 from tests.interventions.test_patch import activation
 from tests.models import (
-    LAYERS,
     count_hooks,
     random_tokens,
     shared_data,
@@ -228,19 +227,20 @@ def test_a_training_model_is_left_as_it_was():
 
 
 def test_it_resumes_after_an_interruption(tmp_path):
-    model, calls = tiny_model(), []
+    model = tiny_model()
+    forward = model.transformer.ln_f.forward
     run = lambda **options: lt.sweep(model, CLEAN, CORRUPT, answers=ANSWERS, **options)  # noqa: E731
     expected = run()
 
-    def interrupt(*_):
-        calls.append(len(list(tmp_path.rglob("*.npz"))))
-        if calls[-1] == LAYERS - 1:
+    def interrupt(*_, **__):
+        if list(tmp_path.rglob("*.npz")):
             raise KeyboardInterrupt
+        return forward(*_, **__)
 
-    handle = model.transformer.ln_f.register_forward_hook(interrupt)
+    model.transformer.ln_f.forward = interrupt
     with pytest.raises(KeyboardInterrupt):
         run(checkpoint=tmp_path)
-    handle.remove()
+    del model.transformer.ln_f.forward
     assert count_hooks(model) == 0
     saved = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.npz")}
     pd.testing.assert_frame_equal(run(checkpoint=tmp_path), expected)
@@ -336,20 +336,26 @@ def test_cuda_gives_the_cpus_table(options):
     [
         ("resid_pre", "resid_pre_layer_by_position"),
         ("head", "head_out_all_positions_layer_by_head"),
+        *((site, site) for site in ("q", "k", "v", "pattern")),
     ],
 )
 def test_the_published_ioi_matrices(site, matrix):
     reference = json.loads(shared_data("ioi-gpt2-small/reference.json").read_text())
+    by_head = json.loads(shared_data("ioi-gpt2-small/qkv_patching.json").read_text())
+    expected = np.array((reference | by_head["heads_layer_by_head"])[matrix])
+    # The four further grids are held at blocks that have known heads, to keep the suite short.
+    layers = [8, 9, 11] if site == matrix else range(12)
     table = lt.sweep(
         lt.load_model("openai-community/gpt2"),
         reference["clean_prompts"],
         reference["corrupt_prompts"],
         answers=reference["answers_correct_incorrect"],
         site=site,
+        layers=layers,
         bos=True,
     )
     assert table.attrs["engine"] == "replay"
-    np.testing.assert_allclose(table.recovery, np.ravel(reference[matrix]), atol=1e-4, rtol=0)
+    np.testing.assert_allclose(table.recovery, expected[layers].ravel(), atol=1e-4, rtol=0)
 
 
 @pytest.mark.pretrained

@@ -160,15 +160,33 @@ def test_the_ordinary_way_and_a_small_budget_give_the_same_table(site):
         np.testing.assert_allclose(table.patched, expected.patched, atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("family", "site", "staggered"),
+    [("llama", "resid_post", True), ("opt", "neurons", True), ("gpt2", "v", False)],
+)
+def test_layers_share_a_batch_where_the_model_allows_it(
+    family, site, staggered, tmp_path, monkeypatch
+):
+    if not staggered:  # As if rows that wait for their block could not be handed on.
+        whole = lambda count, forward, *args, **kwargs: forward(*args, **kwargs)  # noqa: E731
+        monkeypatch.setattr("lenstap.interventions.engine.replay.first_rows", whole)
+    model, options = tiny_model(family, num_hidden_layers=4), {"answers": ANSWERS, "site": site}
+    table = lt.sweep(model, CLEAN, CORRUPT, checkpoint=tmp_path, **options)
+    assert table.attrs["engine"] == "replay"
+    assert len(list(tmp_path.rglob("*.npz"))) == (2 if staggered else 4)
+    expected = lt.sweep(model, CLEAN, CORRUPT, fast=False, **options)
+    np.testing.assert_allclose(table.patched, expected.patched, atol=1e-4)
+
+
 def test_the_self_check_covers_the_site_in_use(monkeypatch):
     from lenstap.interventions.engine.replay import ReplayRunner
 
     right = ReplayRunner._as_head_patch
 
     def halved(*arguments):
-        patches = right(*arguments)
-        next(iter(patches.values())).values.mul_(0.5)
-        return patches
+        site, edits = right(*arguments)
+        edits.values.mul_(0.5)
+        return site, edits
 
     monkeypatch.setattr(ReplayRunner, "_as_head_patch", halved)
     for site, engine in (("head", "replay"), ("pattern", "hooked")):

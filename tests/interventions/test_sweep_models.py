@@ -137,6 +137,26 @@ def test_a_checkpoint_knows_adapters_patches_and_single_neurons(tmp_path):
     check()
 
 
+def test_ranks_share_the_units_and_each_gets_the_whole_table(monkeypatch):
+    from lenstap.core import ranks
+
+    model, shares = tiny_model(), []
+    run = lambda **how: lt.sweep(model, CLEAN, CORRUPT, answers=ANSWERS, fast=False, **how)  # noqa: E731
+    expected = run()
+
+    def gather(share):
+        shares.append(share)
+        if len(shares) == 1:  # Rank 1 takes its turn while rank 0 waits for it.
+            monkeypatch.setattr(ranks, "rank", lambda: 1)
+            pd.testing.assert_frame_equal(run(split_ranks=True), expected)
+        return shares
+
+    monkeypatch.setattr(ranks, "world_size", lambda: 2)
+    monkeypatch.setattr(ranks, "gather", gather)
+    pd.testing.assert_frame_equal(run(split_ranks=True), expected)
+    assert [list(share) for share in shares] == [[0, 2], [1]]
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize(
     "options",
