@@ -53,7 +53,7 @@ def ioi(setting: Setting) -> Task:
 
 
 def _compare(setting: Setting, task: Task, site: str) -> None:
-    """A peer's every cell is one whole forward, so a sample of cells gives its whole grid's time."""
+    """A peer's every cell is one whole forward, so a sample of cells gives its grid's time."""
     config = setting.plain.config
     columns = task[0].shape[1] if site == "resid_pre" else config.n_head
     every = list(product(range(config.n_layer), range(columns)))
