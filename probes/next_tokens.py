@@ -90,6 +90,8 @@ def _on_host_soon(keep: Tensor) -> Callable[[], Tensor]:
 
 def _head_of(source: Source) -> Unembedding:
     if source.anatomy is not None:
+        if source.anatomy.predicts in ("classes", "tags"):
+            raise InputError(f"{source.name} predicts {source.anatomy.predicts}, and no token")
         return Unembedding.of(source.anatomy)
     if source.head is None:
         raise InputError(

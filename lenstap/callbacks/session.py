@@ -6,54 +6,48 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
-from torch import Tensor, nn
+import pandas as pd
+from torch import nn
 
 from lenstap.core.errors import InputError, warn
-from lenstap.instrument.observer import Batch, Observer, Source
+from lenstap.instrument.forwarding import Forwarding
+from lenstap.instrument.observer import Batch, Observer
 from lenstap.instrument.watch.watch import Watch, watch
 from lenstap.probes.half_life import HalfLife
 from lenstap.probes.probe import Probe
-from lenstap.studies.tracking import METRICS, DriftTracker
+from lenstap.probes.totals import Arrays
+from lenstap.studies.tracking import CAUSAL_METRICS, METRICS, DriftTracker
 
 Scalars = dict[str, float]
+#: The state of each probe, and the tracker's table.
+Measured = tuple[list[Arrays], pd.DataFrame | None]
 
 
-class _Logged(Observer):
+class _Logged(Forwarding):
     """Keeps the training batches since the last log apart, then adds them to the user's probe."""
 
     def __init__(self, probe: Probe, name: str) -> None:
         self.probe, self.recent, self.name = probe, probe.empty(), name
         self.in_training_step = False
 
-    @property
-    def _target(self) -> Probe:
-        return self.recent if self.in_training_step else self.probe
+    def inner(self) -> Iterable[Observer]:
+        return self.probe, self.recent
 
-    def start(self, source: Source) -> None:
-        self.probe.start(source)
-        self.recent.start(source)
-
-    def begin_step(self, batch: Batch) -> None:
-        self._target.begin_step(batch)
-
-    def update(self, state: int, hidden: Tensor, batch: Batch) -> None:
-        self._target.update(state, hidden, batch)
-
-    def end_step(self, batch: Batch, complete: bool) -> None:
-        self._target.end_step(batch, complete)
+    def receivers(self, batch: Batch) -> Iterable[tuple[Observer, Batch]]:
+        return [(self.recent if self.in_training_step else self.probe, batch)]
 
     def close(self) -> None:
         self._hand_over()
-        self.probe.close()
-        self.recent.close()
+        super().close()
 
     def scalars(self) -> Scalars:
-        table = self.recent.merged_across_ranks().compute().dropna(subset="state")
+        table = self.recent.merged_across_ranks().compute().dropna(subset="site")
         self._hand_over()
         scalars: Scalars = {}
         for metric, rows in table.groupby("metric") if "metric" in table else [(None, table)]:
             name = self.name if metric is None else f"{self.name}_{metric}"
-            scalars |= _by_state(name, rows.state, rows[self.probe.headline])
+            places = rows["state"].astype(object).where(rows["state"].notna(), rows["site"])
+            scalars |= _by_place(name, places, rows[self.probe.headline])
         return scalars
 
     def _hand_over(self) -> None:
@@ -67,7 +61,8 @@ class Session:
     def __init__(
         self, observers: Iterable[Observer], tracker: DriftTracker | None, options: dict[str, Any]
     ) -> None:
-        self._observers = list(_with_logging(observers))
+        self._given = tuple(observers)
+        self._observers = list(_with_logging(self._given))
         if not self._observers and tracker is None:
             raise InputError("the callback needs observers, such as lt.Identity(), or a tracker")
         self._logged = [observer for observer in self._observers if isinstance(observer, _Logged)]
@@ -101,7 +96,7 @@ class Session:
 
     def recent(self) -> Scalars:
         """Each probe's headline by state, over the training batches since the last call."""
-        return {k: v for logged in self._logged for k, v in self._attempt(logged.scalars).items()}
+        return {k: v for logged in self._logged for k, v in self.attempt(logged.scalars).items()}
 
     def tracked(self, step: int) -> Scalars:
         """The tracker's measures, averaged over words, if it is due."""
@@ -110,15 +105,37 @@ class Session:
             table = None if self._tracker is None else self._tracker.update(step)
             if table is None:
                 return {}
-            means = table.groupby("state")[list(METRICS)].mean()
-            named = (_by_state(f"tracked_{name}", means.index, means[name]) for name in METRICS)
+            names = [name for name in METRICS + CAUSAL_METRICS if name in table]
+            means = table.groupby("state")[names].mean()
+            named = (_by_place(f"tracked_{name}", means.index, means[name]) for name in names)
             return {key: value for scalars in named for key, value in scalars.items()}
 
-        return self._attempt(scalars)
+        return self.attempt(scalars)
 
-    def _attempt(self, scalars: Callable[[], Scalars]) -> Scalars:
+    @property
+    def probes(self) -> list[Probe]:
+        return [observer for observer in self._given if isinstance(observer, Probe)]
+
+    @property
+    def others(self) -> list[Observer]:
+        return [observer for observer in self._given if not isinstance(observer, Probe)]
+
+    def measured(self) -> Measured:
+        """What all ranks have measured, for `receive` in another process."""
+        states = [probe.merged_across_ranks().state_dict() for probe in self.probes]
+        return states, None if self._tracker is None else self._tracker.compute()
+
+    def receive(self, measured: Measured) -> None:
+        states, table = measured
+        for probe, arrays in zip(self.probes, states, strict=True):
+            probe.merge(probe.empty().load_state_dict(arrays))
+        if self._tracker is not None and table is not None:
+            self._tracker.merge(table)
+
+    def attempt(self, scalars: Callable[[], Scalars | None]) -> Scalars:
+        """With on_error="warn", a failure is a warning and gives nothing to log."""
         try:
-            return scalars()
+            return scalars() or {}
         except Exception as error:
             if self._options.get("on_error") != "warn":
                 raise
@@ -138,6 +155,7 @@ def _with_logging(observers: Iterable[Observer]) -> Iterator[Observer]:
             yield each
 
 
-def _by_state(name: str, states: Iterable[int], values: Iterable[float]) -> Scalars:
-    pairs = zip(states, values, strict=True)
-    return {f"lenstap/{name}/state_{s:02d}": float(v) for s, v in pairs if math.isfinite(v)}
+def _by_place(name: str, places: Iterable[int | str], values: Iterable[float]) -> Scalars:
+    labels = (place if isinstance(place, str) else f"state_{place:02d}" for place in places)
+    pairs = zip(labels, values, strict=True)
+    return {f"lenstap/{name}/{label}": float(v) for label, v in pairs if math.isfinite(v)}

@@ -1,5 +1,6 @@
 """A callback for the Hugging Face Trainer."""
 
+from functools import partial
 from typing import Any, Self
 
 from transformers import PrinterCallback, ProgressCallback, TrainerCallback
@@ -67,7 +68,14 @@ class WatchCallback(TrainerCallback):
         self._session.end()
 
     def _log(self, scalars: Scalars, args: Any, state: Any, control: Any, kwargs: Any) -> None:
+        if not scalars:
+            return
         # Trainer.log would print every number, and cancel the Trainer's own log of this step.
+        # Callbacks count on what it adds to every log.
+        always = {} if state.epoch is None else {"epoch": state.epoch}
+        if args.include_num_input_tokens_seen not in ("no", False):
+            always["num_input_tokens_seen"] = state.num_input_tokens_seen
         for callback in self._trainer.callback_handler.callbacks:
-            if scalars and not isinstance(callback, PrinterCallback | ProgressCallback):
-                callback.on_log(args, state, control, logs=dict(scalars), **kwargs)
+            if not isinstance(callback, PrinterCallback | ProgressCallback):
+                log = partial(callback.on_log, args, state, control, logs=scalars | always)
+                self._session.attempt(partial(log, **kwargs))

@@ -16,30 +16,19 @@ from lenstap.cli.ranks import is_first_rank, join_ranks
 from lenstap.core.errors import InputError
 from lenstap.readers.corpus import read_corpus
 
-_COUNT = click.IntRange(1)
-
 
 @click.command("corpus")
 @click.argument("file", type=options.INPUT)
 @options.model(multiple=True)
-@click.option("--column", default="text", show_default=True, help="Field that holds the text.")
-@click.option("--length", type=_COUNT, metavar="N", help="Longest sequence.  [default: 256]")
-@click.option("--concatenate", is_flag=True, help="Run the texts together, and cut at --length.")
-@click.option("--max-tokens", type=_COUNT, metavar="N", help="Read only the first N tokens.")
-@click.option(
-    "--batch-tokens",
-    type=_COUNT,
-    metavar="N",
-    default=2048,
-    show_default=True,
-    help="Tokens in one forward call.",
-)
+@options.column
+@options.length("256")
+@options.concatenate
+@options.max_tokens
+@options.batch_tokens(2048)
 @options.columns
-@click.option(
+@options.count(
     "--memory-mb",
-    type=_COUNT,
-    metavar="N",
-    help="Memory for the probes. With less, the corpus is read more often.  [default: 2000]",
+    "Memory for the probes; less means more passes.  [default: 2000]",
 )
 @options.threshold
 @options.bos

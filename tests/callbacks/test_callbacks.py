@@ -18,6 +18,11 @@ from tests.watching import Recorder, assert_equal, plain_loss
 
 pytestmark = pytest.mark.filterwarnings("error::lenstap.LenstapWarning")
 ROWS = random_tokens(16)
+CONTEXTS = [
+    {"text": f"The {clue} {verb} light", "word": "light", "sense": clue, "answer": answer}
+    for clue, answer in (("color", " day"), ("team", " lead"))
+    for verb in ("looked", "felt", "of", "bank")
+]
 
 
 def logged(folder):
@@ -27,6 +32,11 @@ def logged(folder):
         tag.removeprefix("train/"): {event.step: event.value for event in events.Scalars(tag)}
         for tag in events.Tags()["scalars"]
     }
+
+
+class ReadsEpoch(transformers.TrainerCallback):
+    def on_log(self, args, state, control, logs, **_):
+        assert logs["epoch"] == state.epoch
 
 
 def hugging_face(model, folder, *observers, **options):
@@ -47,6 +57,7 @@ def hugging_face(model, folder, *observers, **options):
     )
     data = [{"input_ids": row, "labels": row} for row in ROWS]
     trainer = transformers.Trainer(model, arguments, train_dataset=data, eval_dataset=data[:2])
+    trainer.add_callback(ReadsEpoch)
     with for_trainer.WatchCallback(trainer, *observers, **options) if observers else nullcontext():
         trainer.train()
 
@@ -68,14 +79,16 @@ class Module(lightning.LightningModule):
         return torch.optim.AdamW(self.parameters(), lr=0.01)
 
 
-def with_lightning(model, folder, *observers, **options):
+def with_lightning(model, folder, *observers, strategy="auto", **options):
     torch.manual_seed(0)
     trainer = lightning.Trainer(
         accelerator="cpu",
+        strategy=strategy,
+        devices=1 if strategy == "auto" else 2,
         max_steps=4,
         accumulate_grad_batches=2,
         log_every_n_steps=2,
-        val_check_interval=6,
+        val_check_interval=6 if strategy == "auto" else 4,
         logger=TensorBoardLogger(folder),
         callbacks=[for_lightning.WatchCallback(*observers, **options)] if observers else [],
         enable_checkpointing=False,
@@ -89,7 +102,8 @@ def with_lightning(model, folder, *observers, **options):
 @pytest.mark.parametrize("fit", [hugging_face, with_lightning])
 def test_training_is_unchanged_and_logged(fit, tmp_path, tokenizer):
     plain, model, identity, recorder = tiny_model(), tiny_model(), lt.Identity(), Recorder()
-    tracker = lt.DriftTracker(model, "builtin:light", every=2, tokenizer=tokenizer)
+    causal = {"states": [2], "folds": 2}
+    tracker = lt.DriftTracker(model, CONTEXTS, every=2, tokenizer=tokenizer, causal=causal)
     others = (recorder, lt.Windowed(lt.Identity(), steps=1))
     fit(plain, tmp_path / "plain")
     fit(model, tmp_path / "watched", identity, *others, tracker=tracker)
@@ -107,7 +121,8 @@ def test_training_is_unchanged_and_logged(fit, tmp_path, tokenizer):
     curves = logged(tmp_path / "watched")
     assert curves["loss"] == logged(tmp_path / "plain")["loss"]
     assert curves["lenstap/identity/state_02"] == pytest.approx(
-        {2: mean_identity(training[:4]), 4: mean_identity(training[4:])}, abs=1e-6
+        dict(zip(curves["loss"], map(mean_identity, (training[:4], training[4:])), strict=True)),
+        abs=1e-6,
     )
     assert identity.compute().identity[2] == pytest.approx(
         mean_identity(recorder.batches), abs=1e-6
@@ -115,6 +130,27 @@ def test_training_is_unchanged_and_logged(fit, tmp_path, tokenizer):
     tracked = tracker.compute().query("state == 2").set_index("step").separation.to_dict()
     assert list(tracked) == [0, 2, 4]
     assert curves["lenstap/tracked_separation/state_02"] == pytest.approx(tracked)
+    effects = tracker.compute().query("state == 2").set_index("step").effect.to_dict()
+    assert curves["lenstap/tracked_effect/state_02"] == pytest.approx(effects)
+    assert len(set(effects.values())) == 3
+
+
+def test_probes_come_home_from_lightnings_workers(tmp_path, tokenizer, monkeypatch):
+    for name in ("MASTER_ADDR", "MASTER_PORT"):  # Lightning sets them for good.
+        monkeypatch.setenv(name, "")
+        monkeypatch.delenv(name)
+    model, identity = tiny_model(), lt.Identity()
+    with lt.watch(model, identity):
+        model(ROWS[:1])
+    tracker = lt.DriftTracker(model, CONTEXTS, every=4, tokenizer=tokenizer)
+    capture = lt.Capture(tmp_path / "run")
+    with_lightning(model, tmp_path, identity, capture, tracker=tracker, strategy="ddp_notebook")
+    run = lt.load(tmp_path / "run")
+    assert set(run.steps["rank"]) == {0, 1}
+    assert set(identity.compute().n) == {ROWS.shape[1] + len(run)}
+    assert tracker.compute().step.unique().tolist() == [0, 4]
+    trained = tracker.compute().query("step == 4").identity.tolist()
+    assert tracker.measure(4).identity.tolist() == pytest.approx(trained)
 
 
 @pytest.mark.parametrize("fit", [hugging_face, with_lightning])

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import lenstap as lt
+from lenstap.probes.separations import cosine_separation
 from tests.models import LAYERS, random_tokens, tiny_model
 from tests.probes.streams import fed, show, source_of, steps_of, stream
 
@@ -42,6 +43,45 @@ def test_a_stored_run_gives_the_live_tables_whatever_the_grad_mode(tmp_path):
     for ours, theirs in zip(live, stored, strict=True):
         assert len(ours.compute())
         pd.testing.assert_frame_equal(ours.compute(), theirs.compute())
+
+
+def test_named_sites_are_measured_as_states_are_and_saved_with_them(tmp_path):
+    model, tokens = tiny_model("llama"), random_tokens()
+    sites = ["blocks.0.mlp.hook_post", "blocks.1.attn.hook_k", "blocks.1.attn.hook_pattern"]
+    norms, separation, identity = lt.Norms(), lt.Separation(by="sense"), lt.Identity()
+    windowed = lt.Windowed(lt.Anisotropy(), steps=1)
+    with lt.watch(model, norms, separation, identity, windowed, states=[2], sites=sites) as watch:
+        watch.tag(sense=["a", "b", "a"])
+        model(tokens)
+    cache = lt.cache(model, tokens, sites=sites[:2])
+    vectors = [cache[site].flatten(0, 1).flatten(1) for site in sites[:2]]
+    table = lt.Norms().load_state_dict(norms.state_dict()).compute()
+    assert (table.site[1:].tolist(), table.state.isna().tolist()) == (sites[:2], [0, 1, 1])
+    assert table.norm[1:].tolist() == pytest.approx([v.norm(dim=1).mean().item() for v in vectors])
+    wanted = [cosine_separation(v, list("a" * 9 + "b" * 9 + "a" * 9)).separation for v in vectors]
+    assert separation.with_interval().separation[1:].tolist() == pytest.approx(wanted, abs=1e-6)
+    assert identity.compute().state.tolist() == [2]
+    assert sites[0] in lt.save(windowed.result(), tmp_path).read_text()
+    for probe, site, cause in ((lt.Identity(), "q", "states only"), (norms, "pattern", "pattern")):
+        with pytest.raises(lt.InputError, match=cause), lt.watch(model, probe, sites=[site]):
+            pass
+
+
+def test_wrappers_hand_on_the_beginning_and_the_end_of_each_step():
+    calls = []
+
+    class Noting(lt.Norms):
+        def begin_step(self, batch):
+            calls.append(("begin", batch.step, len(batch.row)))
+
+        def end_step(self, batch, complete):
+            calls.append(("end", batch.step, len(batch.row)))
+
+    data = stream()
+    fed(lt.Windowed(lt.WithoutSinks(lt.Grouped(Noting(), by="sense")), steps=2), data)
+    sizes = data.tokens.groupby(["step", "sense"]).size()
+    wanted = [(call, step, n) for (step, _), n in sizes.items() for call in ("begin", "end")]
+    assert sorted(calls) == sorted(wanted)
 
 
 def test_next_tokens_are_the_models_own_and_the_model_stays_out_of_a_pickle():

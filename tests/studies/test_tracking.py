@@ -1,11 +1,14 @@
 import itertools
+import runpy
+from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
 from peft import PromptTuningConfig, get_peft_model
 
 import lenstap as lt
-from tests.models import LAYERS, tiny_model
+from tests.models import LAYERS, tiny_model, tiny_wordpiece
 from tests.watching import Recorder, assert_equal, plain_loss, train
 
 TEXTS = {
@@ -59,7 +62,7 @@ def test_each_measure_is_of_the_weights_at_its_step(tokenizer, soft_prompt):
 def test_training_and_an_outer_watch_do_not_notice(tokenizer):
     def build():
         model = tiny_model()
-        model.activation_checkpointing_enable()
+        model.gradient_checkpointing_enable()
         model.transformer.h[1].register_forward_hook(lambda *_: torch.rand(1).sum() is None or None)
         return model
 
@@ -97,3 +100,60 @@ def test_the_report_draws_state_against_step(tokenizer, tmp_path):
     page = lt.save(tracker.result(value="identity"), tmp_path).read_text()
     assert "Between steps 0 and 100, identity changes most" in page
     assert (tmp_path / "state_by_step.png").exists()
+
+
+ANSWERED = [
+    {"text": f"The {clue} {verb} light", "word": "light", "sense": clue, "answer": answer}
+    for clue, answer in (("color", " day"), ("team", " lead"))
+    for verb in ("looked", "felt", "of", "bank")
+]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_the_causal_test_is_that_of_the_steps_weights_and_goes_unnoticed(device, tokenizer):
+    options, steps = {"states": [1], "folds": 2}, itertools.count()
+    model = tiny_model(num_hidden_layers=2).to(device)
+    tracker = lt.DriftTracker(model, ANSWERED, every=9, tokenizer=tokenizer, causal=options)
+
+    def loss_of(model, tokens):
+        loss = plain_loss(model, tokens)
+        tracker.update(8 + next(steps))  # Once: with the first step's gradients waiting.
+        return loss
+
+    plain = tiny_model(num_hidden_layers=2).to(device)
+    assert_equal(train(model, loss_of, steps=2, accumulate=2), train(plain, steps=2, accumulate=2))
+    wanted = lt.causal(tiny_model(num_hidden_layers=2), ANSWERED, tokenizer=tokenizer, **options)
+    table = tracker.compute()
+    assert table.used.notna().tolist() == [False, True, False, False]
+    assert table.effect[1] == pytest.approx(wanted.verdicts.effect.item(), abs=1e-4)
+
+
+def test_what_the_causal_test_cannot_do_is_refused_before_training(tokenizer):
+    track = partial(lt.DriftTracker, tiny_model(), tokenizer=tokenizer)
+    with pytest.raises(lt.InputError, match="has no senses"):
+        track([{"text": "the bank", "word": "bank"}], causal=True)
+    with pytest.raises(lt.InputError, match="fold'"):
+        track(ANSWERED, causal={"fold": 2})
+
+
+def test_an_encoders_word_sees_what_follows_it():
+    model, tokenizer = tiny_model("bert"), tiny_wordpiece()
+    texts = ["the light of day", "the light team will lead the bank"]
+    contexts = [{"text": text, "word": "light"} for text in texts]
+    table = lt.DriftTracker(model, contexts, tokenizer=tokenizer).measure(0)
+    with torch.no_grad():
+        a, b = (model.base_model(**tokenizer(t, return_tensors="pt"))[0][0, 2] for t in texts)
+    assert table.context.iloc[-1] == pytest.approx(torch.cosine_similarity(a, b, 0).item(), 1e-5)
+
+
+def test_a_distinction_is_separated_before_it_is_used(tmp_path, monkeypatch):
+    """The example's language has a known answer: the verb follows the sense from step 160."""
+    monkeypatch.chdir(tmp_path)
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples/made_up_language.py"))
+    found = example["tracker"].compute().groupby("step")[["separated", "used"]].any()
+    assert not found.separated[0] and found.separated.loc[120:].all()
+    assert not found.used.loc[120:160].all() and found.used.loc[240:].all()
+    effect = example["tracker"].compute().groupby("step").effect.max()
+    assert effect.loc[:160].max() < 1 < effect.loc[240:].min()
+    assert "and uses that from step" in Path("out/language/report.html").read_text()
+    assert Path("out/language/separated_and_used.png").exists()

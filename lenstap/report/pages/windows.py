@@ -10,19 +10,27 @@ from matplotlib.colors import Normalize
 from matplotlib.ticker import MaxNLocator
 
 from lenstap.report.page import Chart, Page, Table
+from lenstap.report.pages.onsets import onset_chart, onset_findings, onset_table
 from lenstap.report.style import heat_map, label, new_figure
 
 _MOST_PANELS = 6
 _MOST_STEP_TICKS = 8
+_MEANINGS = {
+    "identity": "Identity is the cosine between a token's state and its own embedding.",
+    "context": "Context is the cosine between one word's states in different texts.",
+    "separation": "Separation is how much more alike states are within a label than across labels.",
+    "anisotropy": "Anisotropy is the mean cosine between the states of unrelated tokens.",
+    "norm": "The norm is the length of a token's state.",
+}
 
 
 def page(tables: Mapping[str, pd.DataFrame], manifest: Mapping[str, Any]) -> Page:
     value, keys = manifest["value"], manifest["keys"]
-    table = tables["windows"].dropna(subset="state").astype({"state": int, value: float})
+    table = _by_place(tables["windows"]).astype({value: float})
     groups = table.groupby(keys, sort=False) if keys else [((), table)]
     grids = {
         ", ".join(f"{key} {level}" for key, level in zip(keys, levels, strict=True)): (
-            rows.pivot(index="state", columns="step", values=value)
+            rows.pivot(index="state", columns="step", values=value).loc[rows["state"].unique()]
         )
         for levels, rows in groups
     }
@@ -43,13 +51,24 @@ def page(tables: Mapping[str, pd.DataFrame], manifest: Mapping[str, Any]) -> Pag
     changes = pd.concat(_changes(grid).assign(of=name) for name, grid in grids.items())
     if len(grids) > len(shown):
         caveats.append(f"The figure shows the first {len(shown)} of {len(grids)} series.")
-    return Page(
-        title,
-        [_finding(changes, value, table["step"].min(), table["step"].max())],
-        [Chart("state_by_step", figure, caption)],
-        [Table("First and last window", changes if keys else changes.drop(columns="of"))],
-        caveats,
-    )
+    findings = [_finding(changes, value, table["step"].min(), table["step"].max())]
+    charts = [Chart("state_by_step", figure, caption)]
+    listed = [Table("First and last window", changes if keys else changes.drop(columns="of"))]
+    if "used" in table:
+        noun = "sense" if manifest["marked"] else "label"
+        findings = [*onset_findings(table, noun), *findings]
+        charts.insert(0, onset_chart(table, noun, _MOST_PANELS))
+        listed.insert(0, Table("From which step on", onset_table(table), "Empty means not yet."))
+        caveats.append("Each step is tested by itself, so a lone step may pass by chance.")
+    return Page(title, findings, charts, listed, caveats)
+
+
+def _by_place(table: pd.DataFrame) -> pd.DataFrame:
+    """In order. Where there are named sites, their names stand for every `state`."""
+    table = table.dropna(subset="site").sort_values("state", kind="stable")
+    if table["state"].isna().any():
+        return table.assign(state=table["site"])
+    return table.astype({"state": int})
 
 
 def _draw_map(ax: Axes, grid: pd.DataFrame, value: str) -> None:
@@ -63,11 +82,14 @@ def _draw_map(ax: Axes, grid: pd.DataFrame, value: str) -> None:
 
 
 def _draw_lines(ax: Axes, grid: pd.DataFrame, value: str, n_layers: int) -> None:
-    shades = ScalarMappable(Normalize(0, n_layers + 1), "viridis")
+    numbered = grid.index.dtype.kind == "i"
+    shades = ScalarMappable(Normalize(0, n_layers + 1 if numbered else len(grid) - 1), "viridis")
     marker = "o" if grid.shape[1] < 30 else ""
-    for state, row in zip(grid.index, grid.to_numpy(), strict=True):
-        ax.plot(grid.columns, row, marker=marker, color=shades.to_rgba(state))
-    ax.figure.colorbar(shades, ax=ax, label="state", aspect=30, ticks=MaxNLocator(integer=True))
+    levels = grid.index if numbered else range(len(grid))
+    for shade, row in zip(levels, grid.to_numpy(), strict=True):
+        ax.plot(grid.columns, row, marker=marker, color=shades.to_rgba(shade))
+    name = "state" if numbered else "site, counted from the bottom of the map"
+    ax.figure.colorbar(shades, ax=ax, label=name, aspect=30, ticks=MaxNLocator(integer=True))
     ax.xaxis.set_major_locator(MaxNLocator(6, integer=True))
     ax.set(xlabel="step", ylabel=label(value))
 
@@ -82,8 +104,12 @@ def _finding(changes: pd.DataFrame, value: str, first_step: int, last_step: int)
     if first_step == last_step or known.empty:
         return f"No state has {value} in both a first and a last window, so no change shows."
     most = known.iloc[int(known["change"].abs().argmax())]
-    where = f"state {most['state']}" + (f" ({most['of']})" if most["of"] else "")
+    place = most["state"] if isinstance(most["state"], str) else f"state {most['state']}"
+    where = place + (f" ({most['of']})" if most["of"] else "")
+    if most["change"] == 0:
+        return f"Between steps {first_step:,} and {last_step:,}, {value} did not change anywhere."
     return (
-        f"Between steps {first_step:,} and {last_step:,}, {value} changes most at {where}: "
-        f"from {most['first']:.3g} to {most['last']:.3g}."
-    )
+        f"Between steps {first_step:,} and {last_step:,}, {value} changes most at {where}, where "
+        f"it {'rises' if most['change'] > 0 else 'falls'} from {most['first']:.3g} to "
+        f"{most['last']:.3g}. {_MEANINGS.get(value, '')}"
+    ).strip()
