@@ -162,7 +162,7 @@ def _answer(row: Row, column: str) -> Answer:
     return one(given[0]) if len(given) == 1 else list(map(one, given))
 
 
-def _later_and_earlier_years(row: Row, prompt: object, column: str) -> tuple[Answer, Answer]:
+def _later_and_earlier_years(row: Row, prompt: object, column: str) -> tuple[Answer, ...]:
     """In EAP-IG's greater-than, `correct_idx` is no token id: it is the year to exceed."""
     match, year = _GREATER_THAN.fullmatch(str(prompt)), row.integer(column)
     if match is None or year != int(match[2]) or year == 99:

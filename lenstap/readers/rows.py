@@ -29,6 +29,12 @@ def require_few_rows(name: str, count: int) -> None:
         raise InputError(f"{name} is over the limit of {MAX_ROWS:,} rows for a table; split it")
 
 
+def is_nested(value: object) -> bool:
+    """Whether a cell holds more than one value, as a list or an array does."""
+    dimensions: int = getattr(value, "ndim", 0)
+    return dimensions > 0 or isinstance(value, Mapping | list | tuple | set | bytes)
+
+
 def column_name(header: object) -> str:
     return _column_name(str(header))
 
@@ -58,7 +64,7 @@ class Row:
             return ""
         if isinstance(value, float) and value.is_integer():
             return str(int(value))  # A column of whole numbers with a gap is stored as floats.
-        if isinstance(value, Mapping | list | tuple | set | bytes) or getattr(value, "ndim", 0):
+        if is_nested(value):
             raise self.error(f"{column} holds a {type(value).__name__}, where text was expected")
         text = str(value)
         if not text.isascii() and re.search("[\ud800-\udfff]", text):

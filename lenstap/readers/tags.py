@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
-from lenstap.readers.rows import BareNull
+from lenstap.readers.rows import BareNull, is_nested
 
 Tag = bool | int | float | str
 
@@ -64,7 +64,7 @@ class TagTypes:
 
 def _kind(value: object) -> type | None:
     """None for an empty cell, and `object` for one that no tag can hold."""
-    if isinstance(value, Mapping | list | tuple | set | bytes) or getattr(value, "ndim", 0):
+    if is_nested(value):
         return object
     if value is None or value == "" or value != value or isinstance(value, BareNull):
         return None
