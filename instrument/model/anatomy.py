@@ -41,6 +41,9 @@ class Block:
     def of(cls, module: nn.Module, paths: Mapping[str, str]) -> "Block":
         found = {name: find(module, path) for name, path in paths.items()}
         parts = {name: part for name, part in found.items() if part is not None}
+        # In OLMo's hybrid, the norm that follows attention has the name of the one before an MLP.
+        if "ln1" not in parts and {"ln2", "ln2_post"} <= set(parts):
+            parts["ln1_post"] = parts.pop("ln2")
 
         def first(*names: str) -> nn.Module | None:
             return next((parts[name] for name in names if name in parts), None)
