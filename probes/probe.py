@@ -63,7 +63,7 @@ class Probe(Observer):
     _stackable = False
 
     _not_finite: transient[NotFinite] = transient(lambda _: NotFinite())
-    _stacker: transient[Stacker] = transient(lambda self: Stacker(self.source.states))
+    _stacker: transient[Stacker] = transient(lambda _: Stacker(()))
     _in_step: transient[bool] = transient(lambda _: False)
 
     def __init_subclass__(cls, stackable: bool = False) -> None:

@@ -9,7 +9,7 @@ from click.testing import CliRunner
 
 import lenstap as lt
 from lenstap.cli.main import main
-from lenstap.instrument.text.encoding import tokenizer_for
+from lenstap.instrument.text.loading import tokenizer_for
 from lenstap.studies.corpus import tally
 from tests.models import LAYERS, save_tiny, shared_data, tiny_model
 

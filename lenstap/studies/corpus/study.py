@@ -26,7 +26,7 @@ _FORMAT = 1
 @cpu_by_default()
 def corpus(
     model: Any,
-    texts: str | os.PathLike[str] | Iterable[str] | None = None,
+    texts: str | os.PathLike[str] | Iterable[Any] | None = None,
     *,
     tokenizer: Any = None,
     length: int | None = None,
