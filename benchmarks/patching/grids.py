@@ -73,13 +73,10 @@ def _compare(setting: Setting, task: Task, site: str) -> None:
     print(f"| | {len(every)} cells | ratio to lenstap | largest difference |\n|---|---|---|---|")
     print(f"| lenstap | {ours:.2f} s | | |")
     for name in peers:
-        whole = timings.median(f"{name}, setting up") + timings.median(name) * len(every) / len(
-            cells
-        )
-        difference = (timings.values[name].cpu() - timings.values["lenstap"][chosen]).abs().max()
-        print(
-            f"| {name}, from {len(cells)} | {whole:.1f} s | {whole / ours:.1f}× | {difference:.1e} |"
-        )
+        patching_time = timings.median(name) * len(every) / len(cells)
+        whole = timings.median(f"{name}, setting up") + patching_time
+        error = (timings.values[name].cpu() - timings.values["lenstap"][chosen]).abs().max()
+        print(f"| {name}, from {len(cells)} | {whole:.1f} s | {whole / ours:.1f}× | {error:.1e} |")
     peak = timings.values["matmul"] / timings.median("matmul")
     share = counter.get_total_flops() / ours / peak
     print(f"\nlenstap runs at {share:.0%} of this machine's {peak / 1e9:.0f} GFLOP/s.")

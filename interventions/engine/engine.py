@@ -26,7 +26,6 @@ from lenstap.interventions.engine.hooked import HookedRunner, SiteHook
 from lenstap.interventions.engine.replay import ReplayRunner
 from lenstap.interventions.engine.self_check import replay_objection
 
-DEFAULT_MEMORY_MB = 1024
 # Larger batches are no faster, and only delay progress and checkpoints.
 _USEFUL_TOKENS = {"cpu": 1024, "cuda": 32768}
 # Vectors of d_model that a block holds for each token at its peak, mostly in the MLP.
@@ -58,10 +57,8 @@ class Engine:
         sites: Sequence[str] = (),
         tail: int = 1,
         mask_token_id: int | None = None,
-        memory_mb: float | None = None,
-        fast: bool = True,
     ) -> None:
-        how = how or Execution(memory_mb=memory_mb, fast=fast)
+        how = how or Execution()
         require_head(anatomy)
         self.anatomy, self._tail = anatomy, tail
         self._other_hooks = hooked_by_others(anatomy.trunk)

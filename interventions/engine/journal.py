@@ -68,6 +68,8 @@ class Journal:
             folder = self.make_folder(self._folder / name)
             if witness is not None:
                 folder = self._agreeing(folder, witness().float().cpu())
+        if self._split and len(set(ranks.gather(digest(units)))) > 1:
+            raise InputError("the ranks were given different work; each must make the same call")
         indices = range(len(units))
         mine = indices[ranks.rank() :: ranks.world_size()] if self._split else indices
         done = {}

@@ -1,6 +1,7 @@
 import gc
 import json
 import warnings
+from functools import lru_cache
 
 import numpy as np
 import pandas as pd
@@ -9,10 +10,11 @@ import torch
 from transformers import BatchEncoding
 
 import lenstap as lt
+from lenstap.instrument.hooks.reading import read_sites
+from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.sites import block_site
 from lenstap.interventions.engine import packing
 from lenstap.studies.builtin import load_contexts
-from tests.interventions.test_patch import activation
 from tests.models import (
     count_hooks,
     random_tokens,
@@ -38,6 +40,9 @@ REPLAYED = [
 ]
 
 
+anatomy_of = lru_cache(maxsize=1)(Anatomy.of)
+
+
 @torch.no_grad()
 def oracle(model, row, site, clean=CLEAN, corrupt=CORRUPT, *, noise=False):
     """The logits of one cell and pair, from a whole unbatched forward of the model."""
@@ -45,10 +50,11 @@ def oracle(model, row, site, clean=CLEAN, corrupt=CORRUPT, *, noise=False):
     if noise:
         source, target = target, source
     name, head = block_site(site, row.layer), getattr(row, "head", None)
-    value, position = activation(model, name, source), getattr(row, "position", None)
+    anatomy, position = anatomy_of(model), getattr(row, "position", None)
+    value = read_sites(anatomy, [name], lambda: model(source))[name]
     value = value if head is None else value[:, :, head]
     value = value if position is None else value[:, position]
-    with lt.patch(model, name, value, position=position, head=head):
+    with lt.patch(anatomy, name, value, position=position, head=head):
         return model(target).logits[0, -1]
 
 

@@ -10,7 +10,6 @@ import torch
 from transformer_lens.utilities.statistics import derive_generator
 
 import lenstap as lt
-from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.sites import block_site
 from lenstap.interventions.sweeps.tracing import causal_trace
 from tests.interventions.test_sweep import ANSWERS, CLEAN, CORRUPT
@@ -41,7 +40,7 @@ def end_of(spans, name):
 def locate(model, site, layer):
     """The module, whether its input is meant, and a view of that tensor as [token, part, width]."""
     family = model.config.model_type
-    block = Anatomy.of(model).blocks[layer].module
+    block = getattr(model.base_model, "h" if family == "gpt2" else "layers")[layer]
     by_head = lambda tensor: tensor[0].unflatten(-1, (-1, D_HEAD))  # noqa: E731
     whole = lambda tensor: tensor[0, :, None]  # noqa: E731
     if site in "qkv":

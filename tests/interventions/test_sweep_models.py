@@ -140,11 +140,13 @@ def test_a_checkpoint_knows_adapters_patches_and_single_neurons(tmp_path):
 def test_ranks_share_the_units_and_each_gets_the_whole_table(monkeypatch):
     from lenstap.core import ranks
 
-    model, shares = tiny_model(), []
+    model, shares, other_plan = tiny_model(), [], None
     run = lambda **how: lt.sweep(model, CLEAN, CORRUPT, answers=ANSWERS, fast=False, **how)  # noqa: E731
     expected = run()
 
     def gather(share):
+        if isinstance(share, str):
+            return [share, other_plan or share]
         shares.append(share)
         if len(shares) == 1:  # Rank 1 takes its turn while rank 0 waits for it.
             monkeypatch.setattr(ranks, "rank", lambda: 1)
@@ -155,6 +157,9 @@ def test_ranks_share_the_units_and_each_gets_the_whole_table(monkeypatch):
     monkeypatch.setattr(ranks, "gather", gather)
     pd.testing.assert_frame_equal(run(split_ranks=True), expected)
     assert [list(share) for share in shares] == [[0, 2], [1]]
+    other_plan = "another"
+    with pytest.raises(lt.InputError, match="different work"):
+        run(split_ranks=True)
 
 
 @pytest.mark.cuda

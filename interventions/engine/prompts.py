@@ -1,3 +1,0 @@
-"""The speller's earlier home."""
-
-from lenstap.instrument.text.speller import Speller as Speller
