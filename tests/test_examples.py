@@ -25,9 +25,9 @@ def run(name):
     return runpy.run_path(str(EXAMPLES / name), run_name="__main__")
 
 
-def test_every_example_is_run_here():
-    source = Path(__file__).read_text()
-    assert [file.name for file in EXAMPLES.glob("*.py") if f'"{file.name}"' not in source] == []
+def test_every_example_is_run():
+    source = "".join(file.read_text("utf-8") for file in Path(__file__).parent.rglob("test_*.py"))
+    assert [file.name for file in EXAMPLES.glob("*.py") if file.name not in source] == []
 
 
 def test_a_training_loop_and_reading_its_run_with_h5py():
