@@ -58,7 +58,7 @@ gpu-check-real:
 	$(GPU_RUN) -m pytest -m 'cuda(real=True) and not pretrained'
 gpu-check-capture:
 	$(call BENCHMARK,capture --device cuda --only disk peers forward training,\
-		--steps 16 --repeats 3,--layers 1 --steps 1 --repeats 1 --scale 0.01)
+		--steps 16 --repeats 3,--layers 2 --steps 1 --repeats 1 --scale 0.01)
 gpu-check-memory:
 	$(call BENCHMARK,memory --device cuda --only cost agreement,,--tiny --repeats 1)
 gpu-check-patching:
