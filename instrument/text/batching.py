@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lenstap.core.devices import to_device as to_device
+from lenstap.core.devices import to_device
 from lenstap.instrument.model.anatomy import Anatomy
 
 

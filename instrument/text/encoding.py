@@ -14,12 +14,6 @@ from lenstap.core.errors import InputError
 from lenstap.instrument.text.chat import Chat, render
 
 
-def tokenizer_for(model: Any, tokenizer: Any = None, *, trust_remote_code: bool = False) -> Any:
-    from lenstap.instrument.text import loading
-
-    return loading.tokenizer_for(model, tokenizer, trust_remote_code=trust_remote_code)
-
-
 @dataclass(frozen=True)
 class Encoded:
     """A text's tokens, and the characters that each one spells."""

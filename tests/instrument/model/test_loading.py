@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForSequenceClassification, PreTrainedModel
 
 import lenstap as lt
-from lenstap.instrument.text.encoding import tokenizer_for
+from lenstap.instrument.text.loading import tokenizer_for
 from tests.models import random_tokens, save_tiny, tiny_model
 
 
