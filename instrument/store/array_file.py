@@ -130,21 +130,21 @@ def whole(arrays: Mapping[str, Array]) -> Contents:
 def _write_blocks(out: DirectWriter, spec: Spec, pieces: Iterable[Array], limit: int) -> bytes:
     """Returns the blocks' checksums."""
     size, written = spec.block_rows(limit) * spec.row_bytes, 0
-    checksums, begun = bytearray(), b""
+    checksums, begun = bytearray(), bytearray()
     for piece in pieces:
         data = _bytes_of(piece)
-        for start in range(0, len(data), PIECE_BYTES):
-            part = data[start : start + PIECE_BYTES]
+        while len(data):
+            if begun or len(data) < size:  # A block that lies across pieces.
+                part = data[: size - len(begun)]
+                begun += part.data
+                if len(begun) == size:
+                    checksums += _checksums(memoryview(bytes(begun)), size)
+                    begun.clear()
+            else:
+                part = data[: min(len(data), max(size, PIECE_BYTES)) // size * size]
+                checksums += _checksums(part.data, size)
             out.write(part)
-            lead = min(-written % size, len(part))  # These bytes finish a block that is begun.
-            cut = len(part) - (len(part) - lead) % size
-            begun += part[:lead].tobytes()
-            if len(begun) == size:
-                checksums += _checksums(memoryview(begun), size)
-                begun = b""
-            checksums += _checksums(part[lead:cut].data, size)
-            begun += part[cut:].tobytes()
-            written += len(part)
+            data, written = data[len(part) :], written + len(part)
     if written != spec.nbytes:
         raise RuntimeError(f"{spec.name} came as {written} bytes in place of {spec.nbytes}")
     return bytes(checksums + _checksums(memoryview(begun), size))
