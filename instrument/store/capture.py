@@ -164,7 +164,7 @@ class _Session:
     def __init__(
         self, claim: Claim, tail: Tail, max_bytes: float, *, resume: bool, embeddings: bool
     ) -> None:
-        self._folder, self.pid = claim.lease.folder(), os.getpid()
+        self._lease, self._folder, self.pid = claim.lease, claim.lease.folder(), os.getpid()
         self.terms = Terms(claim.description, claim.rank, embeddings, tail.nbytes / 4)
         self.step: Step | None = None
         stored = [step for shard in claim.shards for step in shard.steps["step"].tolist()]
@@ -201,6 +201,7 @@ class _Session:
             warn(message)
 
     def close(self) -> None:
+        self._lease.is_ending = True
         self.writer.close()
         self.report()
         if self.writer.failed:  # The loop may have caught the error and gone on.

@@ -21,6 +21,7 @@ from lenstap.core.errors import InputError, LenstapError, warn
 RENEW_SECONDS, EXPIRY_SECONDS = 2.0, 20.0
 # Nodes' clocks are trusted to agree this far, and no further.
 _CLOCK_ERROR_SECONDS = 300
+_CLOSING_SECONDS = 120
 _RECORD_BYTES = 512
 _held: dict[str, "Lease"] = {}
 
@@ -76,6 +77,9 @@ class Lease:
         self._path, self.token = folder / f".rank-{rank}.lock", secrets.token_hex(8)
         self._holder = Holder(self.token, socket.gethostname(), _namespace(), os.getpid(), 0)
         self._guard, self._released = threading.RLock(), threading.Event()
+        #: Set once its capture is closing, which Ctrl-C leaves to go on in the background.
+        self.is_ending = False
+        self._await_ending()
         self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
         try:
             if _is_locked(self._descriptor):
@@ -119,6 +123,12 @@ class Lease:
                 finally:
                     self._close()
 
+    def _await_ending(self) -> None:
+        for other in list(_held.values()):
+            if other.is_ending and (other._path == self._path or other._is_at(self._path)):
+                warn(f"waiting up to {_CLOSING_SECONDS} s for an interrupted capture to close")
+                other._released.wait(_CLOSING_SECONDS)
+
     def _is_at(self, path: Path) -> bool:
         return (holder := _read(path)) is not None and holder.token == self.token
 
@@ -138,8 +148,8 @@ class Lease:
 
     def _close(self) -> None:
         _held.pop(self.token, None)
-        self._released.set()
         os.close(self._descriptor)
+        self._released.set()
 
 
 def _forget_after_fork() -> None:

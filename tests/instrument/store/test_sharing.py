@@ -28,7 +28,6 @@ from tests.instrument.store.runs import (
     seal,
     show,
     store,
-    wait_until,
 )
 
 
@@ -249,7 +248,7 @@ def test_an_interrupt_while_closing_still_seals_the_tail_and_frees_the_run(tmp_p
         capture.close()
         time.sleep(20)
     signal.signal(signal.SIGUSR1, handler)
-    free.set()
-    wait_until(lambda: not lease.other_holders(tmp_path))
-    assert_planted(store(tmp_path, [1], append=True), range(2))
+    threading.Timer(0.3, free.set).start()
+    with pytest.warns(lt.LenstapWarning, match="for an interrupted capture to close"):
+        assert_planted(store(tmp_path, [1], append=True), range(2))
     assert kept_as_in_a_notebook.tb
