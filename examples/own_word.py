@@ -31,6 +31,8 @@ drift = lt.drift(model, contexts)
 print(drift.separation.query("metric == 'cosine'")[["state", "separation", "p"]])
 
 # So few contexts can show only a very large effect; write a few dozen for each sense.
-causal = lt.causal(model, contexts)
+# The texts end at the word, so the readout needs tokens that each sense makes likely.
+contrast = {"animal": [" flying", " species"], "club": [" ball", " hit"]}
+causal = lt.causal(model, contexts, contrast=contrast)
 print(causal.verdicts[["state", "verdict"]])
 print("Report:", lt.save([drift, causal], "out/bat"))

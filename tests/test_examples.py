@@ -50,6 +50,13 @@ def test_your_own_word():
     assert Path("out/bat/effects.csv").exists()
 
 
+def test_steering_and_erasing():
+    names = run("steer_and_erase.py")
+    assert list(names["result"].verdicts.verdict) == ["drives the logits"]
+    assert (names["plain"].split()[2], names["steered"].split()[2]) == ("is", "are")
+    assert names["before"] > 0.95 and 0.4 <= names["after"] <= 0.6
+
+
 def test_an_ioi_sweep():
     cells = run("ioi_sweep.py")["stream"].patching
     # The prompts differ in one token, so restoring it before the first block restores all.
