@@ -32,6 +32,7 @@ from lenstap.interventions.causal.verdicts import DRIVES, SMALL
 from lenstap.interventions.engine.engine import Engine
 from lenstap.interventions.engine.journal import Journal
 from lenstap.readers.contexts import Contexts
+from lenstap.report.style import COLORS, GREY, new_figure, styled
 from lenstap.studies.builtin import load_contexts
 from lenstap.studies.causal.tables import judged
 from lenstap.studies.causal.uses import Reader, Reading
@@ -128,17 +129,50 @@ def trained(cases: Cases) -> object:
 
 
 def light(cases: Cases) -> object:
+    """Also draws the README's figure."""
     swapped = LIGHT | {"contrast": {"weight": " color", "color": " weight"}}
-    runs = {
-        "right": ("pythia-160m", None, LIGHT),
-        "reversed": ("pythia-160m", None, swapped),
-        "untrained": ("pythia-160m", 0, LIGHT),
-    }
+    runs = {"right": (None, LIGHT), "reversed": (None, swapped), "untrained": (0, LIGHT)}
     tables = {
-        key: cases.run(f"light-{key}", partial(verdicts, name, seed, "builtin:light-causal", **how))
-        for key, (name, seed, how) in runs.items()
+        key: cases.run(
+            f"light-{key}", partial(verdicts, "pythia-160m", seed, "builtin:light-causal", **how)
+        )
+        for key, (seed, how) in runs.items()
     }
+    with styled():
+        figure, axes = new_figure(2, height=5.4, sharex=True)
+        for name, key, ink in (("trained", "right", COLORS[1]), ("untrained", "untrained", GREY)):
+            table = tables[key].query("not by_construction")
+            curves = ("separation", "separation_low", "separation_high"), ("effect", "low", "high")
+            for ax, (middle, low, high) in zip(axes[:, 0], curves, strict=True):
+                ax.fill_between(table.state, table[low], table[high], color=ink, alpha=0.15, lw=0)
+                ax.plot(table.state, table[middle], color=ink, label=name)
+            drives = table[table.verdict == DRIVES]
+            ax.plot(
+                drives.state, drives.effect, "o", color=ink, ms=7, label=DRIVES * (key == "right")
+            )
+        above, below = axes[:, 0]
+        above.set(
+            title="Pythia-160M: how far apart are the senses of “light”?",
+            ylabel="cosine separation",
+        )
+        below.set(
+            title="Does swapping the sense move “light in weight / color”?",
+            ylabel="effect, in logits",
+        )
+        below.set(xlabel="state (0 is the embedding)", xticks=table.state)
+        below.legend()
+        figure.savefig(cases.out / "causal.png")
     return pd.DataFrame({key: table.verdict for key, table in tables.items()})
+
+
+def components(cases: Cases) -> object:
+    def compute() -> pd.DataFrame:
+        model, tokenizer = load("pythia-160m", None)
+        options = LIGHT | {"states": [6], "components": 6, "detail": False, "tokenizer": tokenizer}
+        return lt.causal(model, "builtin:light-causal", **options).components
+
+    table = cases.run("components", compute)
+    return table.sort_values("effect", ascending=False).groupby("role").head(5)
 
 
 class _Remembered(Runs):
@@ -256,7 +290,7 @@ def cities(cases: Cases) -> object:
 
 PARTS = {
     part.__name__: part
-    for part in (trained, untrained, light, contrasts, coverage, das, placebos, cities)
+    for part in (trained, untrained, light, contrasts, coverage, das, placebos, components, cities)
 }
 
 

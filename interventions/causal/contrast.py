@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 from transformer_lens.utilities.statistics import derive_generator
 
+from lenstap.core.devices import to_device
 from lenstap.instrument.model.unembedding import Unembedding
 from lenstap.interventions.causal.design import Design, members
 from lenstap.interventions.causal.runs import Runs
@@ -61,18 +62,22 @@ class Contrast:
 
     def signature(self) -> list[Any]:
         # Not the pool, whose last few tokens may differ between ranks by rounding.
-        return [self.source, self.key.tolist(), self.pool[self.tokens[0]].tolist()]
+        return [self.source, self.key.tolist(), self.pool[self.tokens].tolist()]
 
     def logits(self, outputs: Outputs) -> Tensor:
         """[n, pool], without the rest of the vocabulary."""
         head = outputs.head
         if head is None:
-            return outputs.logits()[:, self.pool.to(outputs.rows.device)]
+            return self.among(outputs.logits())
         if id(head) not in self._heads:
             pool = self.pool.to(head.weight.device)
             bias = None if head.bias is None else head.bias[pool]
             self._heads[id(head)] = replace(head, weight=head.weight[pool], bias=bias)
         return self._heads[id(head)].logits(outputs.rows)
+
+    def among(self, logits: Tensor) -> Tensor:
+        """[n, pool], from the whole vocabulary's."""
+        return logits.index_select(1, to_device(self.pool, logits.device))
 
     def toward(self, logits: Tensor, fold: Tensor, to_key: Tensor, from_key: Tensor) -> Tensor:
         """[n, replicates]: one key's score minus another's, from [n, pool] logits on the CPU."""

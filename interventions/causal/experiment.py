@@ -26,6 +26,8 @@ from lenstap.interventions.engine.metrics import Divergence
 READOUTS = ("contrast", "kl")
 # In the place of a state, the unit of work that refits at all of them.
 _REFIT = -1
+# On a CPU, KL is three times as fast on a few distributions, which stay in the cache.
+_CACHED_ROWS = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,6 +78,7 @@ class Experiment:
             units,
             experiment=[*signature, about, self._readouts, self._seed],
             label=label,
+            witness=runs.witness,
         )
         shape = n_states, len(self._variants), len(self._readouts), len(design.kept)
         effects = before.new_zeros(*shape[:2], len(every), shape[2])
@@ -194,10 +197,19 @@ class Experiment:
 
     def _read(self, outputs: Outputs, pairs: Tensor, which: Tensor) -> tuple[Tensor, Tensor]:
         """[n, readouts, replicates] for runs of `pairs[which]`, and the logits of the pool."""
-        logits = self._contrast.logits(outputs).cpu()
-        values = [self._contrast.toward(logits, *self._ends(pairs[which]))]
-        if "kl" in self._readouts:
-            kl = self._divergence(pairs)(outputs.logits(), which).cpu().double()
+        contrast, whole = self._contrast, outputs.logits() if "kl" in self._readouts else None
+        logits = (contrast.logits(outputs) if whole is None else contrast.among(whole)).cpu()
+        values = [contrast.toward(logits, *self._ends(pairs[which]))]
+        if whole is not None:
+            rows, divergence = (
+                len(whole) if whole.is_cuda else _CACHED_ROWS,
+                self._divergence(pairs),
+            )
+            kl = (
+                torch.cat(list(map(divergence, whole.split(rows), which.split(rows))))
+                .cpu()
+                .double()
+            )
             values.append(-kl[:, None].expand_as(values[0]))
         return torch.stack(values, dim=1), logits
 

@@ -1,6 +1,7 @@
 """Every subspace that the causal test of one word needs."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -41,18 +42,19 @@ def fit_subspaces(
     first, refitted = bases[:, : len(main)], bases[:, len(main) :].unflatten(1, (-1, n_folds))
     if kind == "das":
 
+        @lru_cache(maxsize=1)
+        def searcher(fit: int) -> Search:
+            runs.forget()  # Each search records contexts of its own.
+            generator = derive_generator(seed, "das", fit % n_folds)
+            return Search(runs, design, contrast, fit % n_folds, main[fit], generator)
+
         def search(unit: tuple[int, int]) -> Tensor:
             fit, index = unit
-            if index == 0:
-                runs.forget()
-            fold = fit % n_folds
-            generator = derive_generator(seed, "das", fold)
-            found = Search(runs, design, contrast, fold, main[fit], generator)
-            return found.improve(first[index, fit], index)
+            return searcher(fit).improve(first[index, fit], index)
 
         units = [(fit, index) for fit in range(len(main)) for index in range(len(bases))]
         about = [runs.signature(), design.signature(), contrast.signature(), seed]
-        parts = journal.map(search, units, experiment=about, label="Searching for subspaces")
+        parts = journal.map(search, units, experiment=about, label="DAS", witness=runs.witness)
         learned = torch.stack(parts).unflatten(0, (len(main), -1)).transpose(0, 1)
         runs.forget()
         refitted = _carried(refitted, first[:, None, :n_folds], learned[:, None, :n_folds])

@@ -17,44 +17,16 @@ from lenstap.interventions.causal.contrast import Contrast
 from lenstap.interventions.causal.design import Design
 from lenstap.interventions.causal.fits import SUBSPACES
 from lenstap.interventions.causal.nudges import project
-from lenstap.interventions.causal.runs import Chunk, Runs
-from lenstap.interventions.engine.edits import Edits, Outputs, Prompt
+from lenstap.interventions.causal.runs import Chunk, Runs, stacked_on_cpu
+from lenstap.interventions.engine.edits import Edits, Outputs, Prompt, pick
 from lenstap.interventions.engine.journal import Journal
 
 # With 19 of them, a word that comes first has p = 0.05.
 _COUNT = 19
-_NOUNS = [
-    "thing",
-    "object",
-    "item",
-    "piece",
-    "part",
-    "unit",
-    "place",
-    "area",
-    "group",
-    "person",
-    "house",
-    "table",
-    "road",
-    "paper",
-    "window",
-    "door",
-    "box",
-    "city",
-    "story",
-    "idea",
-    "book",
-    "room",
-    "wall",
-    "chair",
-    "garden",
-    "letter",
-    "picture",
-    "village",
-    "office",
-    "hand",
-]
+_NOUNS = (
+    "thing object item piece part unit place area group person house table road paper window "
+    "door box city story idea book room wall chair garden letter picture village office hand"
+)
 
 
 def placebo_tokens(
@@ -63,7 +35,7 @@ def placebo_tokens(
     """The user's nouns, or the 19 of ours with the fewest tokens that are not being tested."""
     if wanted is False:
         return {}
-    nouns = _NOUNS if wanted is True else wanted
+    nouns = _NOUNS.split() if wanted is True else wanted
     if isinstance(nouns, str) or not all(isinstance(noun, str) and noun.strip() for noun in nouns):
         raise InputError(f"placebos must be True, False or a list of words; got {wanted!r}")
     tested = {word.lower() for word in words}
@@ -103,16 +75,17 @@ class Placebos:
         """Each noun's mean `sense` effect, [states]."""
         about = [part.signature() for part in (self._word, self._design, self._contrast)]
         about.append([self._first.tolist(), self._subspace])
-        found = journal.map(self._effect, list(nouns.values()), experiment=about, label="Placebos")
+        units, witness = list(nouns.values()), self._word.witness
+        found = journal.map(
+            self._effect, units, experiment=about, label="Placebos", witness=witness
+        )
         return dict(zip(nouns, found, strict=True))
 
     def _effect(self, tokens: Sequence[int]) -> Tensor:
         design, runs = self._design, self._runs(tokens)
         embedded = torch.empty(len(runs.prompts), len(tokens), runs.states.shape[-1])
-        states, before = (
-            torch.empty_like(runs.states),
-            torch.empty(len(embedded), len(self._contrast.pool)),
-        )
+        states = torch.empty_like(runs.states)
+        before = torch.empty(len(embedded), len(self._contrast.pool))
         for chunk in runs.chunks:
             embedded[chunk] = self._embed(runs, chunk, tokens)
             for context, state, logits in self._unpatched(runs, chunk, embedded):
@@ -130,9 +103,8 @@ class Placebos:
                 added = project(states[index, donor] - own, basis[fold])
                 if not added.any():
                     continue
-                for cells, outputs in self._patched(
-                    runs, chunk, place, embedded, index, own + added
-                ):
+                patched = self._patched(runs, chunk, place, embedded, index, own + added)
+                for cells, outputs in patched:
                     change = self._contrast.logits(outputs).cpu() - before[recipient[cells]]
                     ends = fold[cells], key[donor[cells]], key[recipient[cells]]
                     totals[index] += self._contrast.toward(change, *ends)[:, 0].sum()
@@ -168,18 +140,20 @@ class Placebos:
             for cells, outputs in runs.engine.run_together(baseline, {self._embedding: edits}):
                 assert outputs.place is not None
                 row, slot = outputs.place.T
-                states = torch.stack([state[row, slot + embedded.shape[1] - 1] for state in seen])
+                states = stacked_on_cpu(
+                    [pick(state, row, slot + embedded.shape[1] - 1) for state in seen]
+                )
                 logits = self._contrast.logits(outputs).cpu()
-                parts.append((torch.tensor(chunk)[cells], states.cpu().float(), logits))
+                parts.append((torch.tensor(chunk)[cells], states, logits))
         return parts
 
     def _patched(
         self, runs: Runs, chunk: Chunk, place: Tensor, embedded: Tensor, index: int, values: Tensor
     ) -> Iterator[tuple[Tensor, Outputs]]:
-        anatomy, baseline, site = runs.engine.anatomy, runs.baseline(chunk), runs.sites[index]
+        baseline, site = runs.baseline(chunk), runs.sites[index]
         position = runs.position[chunk][place]
         patches = {site: Edits.one_each(place, position, values.to(baseline.activations[site]))}
-        is_last = anatomy.causal and bool((position == baseline.lengths[place] - 1).all())
+        is_last = runs.engine.is_causal and bool((position == baseline.lengths[place] - 1).all())
         # Where the placebo is one token at the very end, nothing below the patch can matter.
         if not (is_last and embedded.shape[1] == 1):
             swap = self._swap(runs, chunk, place, embedded)

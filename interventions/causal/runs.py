@@ -7,10 +7,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from lenstap.core.devices import to_device
 from lenstap.core.errors import LenstapError
 from lenstap.instrument.hooks.taps import Taps
 from lenstap.instrument.model.sites import state_sites
-from lenstap.interventions.engine.edits import Edits, Outputs, Prompt, Recording
+from lenstap.interventions.engine.edits import Edits, Outputs, Prompt, Recording, pick
 from lenstap.interventions.engine.engine import Engine
 
 #: Some contexts, by number, whose baseline is recorded as one.
@@ -39,6 +40,10 @@ class Runs:
     def signature(self) -> list[object]:
         return [self.prompts, self.position.tolist(), self.numbers]
 
+    def witness(self) -> Tensor:
+        """Outputs by which the journal knows saved work to be this model's, hooks and all."""
+        return self.outputs.rows[:4]
+
     def split(self, contexts: Sequence[int]) -> list[Chunk]:
         lengths = [len(self.prompts[context]) for context in contexts]
         chunks = self.engine.chunks(lengths, len(self.sites))
@@ -64,8 +69,8 @@ class Runs:
     def edits(self, chunk: Chunk, index: int, place: Tensor, added: Tensor) -> Edits:
         """Cells that each add a vector at the word of `chunk[place]`, at the index-th state."""
         position = self.position[chunk][place]
-        own = self.baseline(chunk).activations[self.sites[index]][place, position]
-        return Edits.one_each(place, position, (own + added.to(own.device)).to(own.dtype))
+        own = pick(self.baseline(chunk).activations[self.sites[index]], place, position)
+        return Edits.one_each(place, position, (own + to_device(added, own.device)).to(own.dtype))
 
     def nudged(
         self, chunk: Chunk, index: int, place: Tensor, added: Tensor
@@ -91,8 +96,8 @@ class Runs:
                 for readout, total in enumerate(read(outputs, cells).sum(0)):
                     # Not backward(), which would write to the gradients of the user's model.
                     found = torch.autograd.grad(total, seen, retain_graph=True)
-                    at_word = torch.stack([slope[row, slot] for slope in found])
-                    slopes[:, readout, cells] = at_word.cpu().float()
+                    at_word = stacked_on_cpu([pick(slope, row, slot) for slope in found])
+                    slopes[:, readout, cells] = at_word
         return slopes
 
     @contextmanager
@@ -117,9 +122,16 @@ class Runs:
         # Backwards, so that the baseline that is made last is the first one needed again.
         for chunk in reversed(self.chunks):
             baseline, word = self.baseline(chunk), (torch.arange(len(chunk)), self.position[chunk])
-            at_word = torch.stack([baseline.activations[site][word] for site in self.sites])
-            states[:, chunk] = at_word.cpu().float()
+            at_word = stacked_on_cpu(
+                [pick(baseline.activations[site], *word) for site in self.sites]
+            )
+            states[:, chunk] = at_word
             outputs.append(baseline.outputs)
             del baseline  # It may have to go before the next one is made.
         order = torch.tensor([c for chunk in reversed(self.chunks) for c in chunk]).argsort()
         return states, Outputs(torch.cat([part.rows for part in outputs])[order], outputs[0].head)
+
+
+def stacked_on_cpu(states: Sequence[Tensor]) -> Tensor:
+    """In float32, with one wait, though the blocks may lie on several devices."""
+    return torch.stack([state.to(states[0].device, torch.float32) for state in states]).cpu()

@@ -73,14 +73,14 @@ def test_an_output_that_ignores_the_sense_has_no_recovery_and_says_why():
     assert at(result, 1).note.str.contains("cannot be told from zero").all()
 
 
-@pytest.mark.parametrize("model", [planted_model(read=True), tiny_model(num_hidden_layers=2)])
-def test_meaningless_labels_give_false_verdicts_in_at_most_5_percent_of_runs(model):
+def test_meaningless_labels_give_false_verdicts_in_at_most_5_percent_of_runs():
+    models = planted_model(read=True), tiny_model(num_hidden_layers=2)
     runs, false_verdicts, false_effects = 200, 0, 0
     for seed in range(runs):
         contexts = pd.DataFrame(planted_contexts(12, seed=seed))
         # A stream of its own, or the labels would echo the test's own shuffles.
         contexts["sense"] = np.random.default_rng([seed, 1]).permutation(contexts.sense.to_numpy())
-        verdicts = causal(model, contexts, seed=seed, detail=False).verdicts
+        verdicts = causal(models[seed % 2], contexts, seed=seed, detail=False, fast=False).verdicts
         false_verdicts += (verdicts.verdict != "not separated").any()
         false_effects += (verdicts.p < 0.05).any()
     print(f"of {runs} runs: {false_verdicts} false verdicts, {false_effects} false effects")

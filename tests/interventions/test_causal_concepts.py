@@ -11,7 +11,8 @@ from lenstap.report.page import draw_page
 from tests.interventions.planted import SENSES, planted_contexts, planted_model
 from tests.interventions.test_causal import CONTRAST, TOKENIZER, causal
 from tests.interventions.test_causal_controls import ids
-from tests.models import count_hooks, tiny_model
+from tests.interventions.test_patch import activation
+from tests.models import count_hooks, tiny_adapted, tiny_model, tiny_wordpiece
 
 BRIEF = {"states": [1], "detail": False}
 
@@ -64,6 +65,59 @@ def test_each_pair_is_read_at_its_own_two_answers():
         expected = donor[to] - donor[away] - own[to] + own[away]
         assert pair.contrast_gap == pytest.approx(float(expected), abs=1e-4)
     assert "12 answer(s) have several tokens, and only the first is read." in result.caveats
+
+
+@pytest.mark.filterwarnings("ignore::lenstap.LenstapWarning")
+@pytest.mark.parametrize("kind", ["masked", "classifier"])
+@torch.no_grad()
+def test_an_encoder_sees_what_follows_the_word(kind):
+    tokenizer, is_masked = tiny_wordpiece(), kind == "masked"
+    model = (
+        tiny_model("bert") if is_masked else tiny_model("bert", head="ForSequenceClassification")
+    )
+    fillers = ["the", "suitcase", "felt", "color", "looked", "team", "river", "loan"]
+    rows = [
+        {"text": f"light {filler} {clue}", "word": "light", "sense": label}
+        for label, clue in (("LABEL_0", "bank"), ("LABEL_1", "lead"))
+        for filler in fillers
+    ]
+    rows = pd.DataFrame(rows).assign(id=[f"c{n}" for n in range(16)]).set_index("id", drop=False)
+    options = {"tokenizer": tokenizer, "suffix": " [MASK]" * is_masked, **BRIEF}
+    columns = [7, 8] if is_masked else [0, 1]
+    given = dict(zip(("LABEL_0", "LABEL_1"), columns, strict=True)) if is_masked else None
+    result = lt.causal(model, rows, contrast=given, **options)
+    tokens = {
+        i: tokenizer(t + options["suffix"], return_tensors="pt").input_ids
+        for i, t in rows.text.items()
+    }
+
+    def readout(pair):
+        logits = model(tokens[pair.recipient]).logits[0]
+        difference = float((logits[-2] if is_masked else logits)[columns].diff())
+        return difference if rows.sense[pair.donor] == "LABEL_1" else -difference
+
+    effects = []
+    for pair in result.causal_pairs.itertuples():
+        with lt.patch(model, 1, activation(model, 1, tokens[pair.donor])[0, 1], position=1):
+            patched = readout(pair)
+        effects.append(patched - readout(pair))
+    assert result.effects.effect[0] == pytest.approx(np.mean(effects), abs=1e-5)
+    assert result.verdicts.readout_source[0] == "given"
+    assert any("too few to test specificity" in c for c in result.caveats) != is_masked
+    if is_masked:
+        assert lt.causal(model, rows, **options).verdicts.readout_source[0] == "model"
+        with pytest.raises(lt.InputError, match="mask token"):
+            lt.causal(model, rows, tokenizer=tokenizer)
+
+
+@pytest.mark.filterwarnings("ignore::lenstap.LenstapWarning")
+def test_a_hand_written_model_is_tested_and_erased():
+    model = tiny_adapted()
+    result = causal(model, planted_contexts(8), contrast=CONTRAST, states=[1, -1], detail=False)
+    assert result.effects.effect[4] == pytest.approx(result.gaps.gap[0], abs=1e-5)
+    with torch.no_grad(), lt.erase(model, result.direction(1)):
+        erased = model.module(ids("w1 a light"))[0]
+    assert not torch.allclose(erased, model.module(ids("w1 a light"))[0])
 
 
 def test_steering_turns_every_step_of_a_generation(concept):

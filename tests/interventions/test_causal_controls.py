@@ -1,6 +1,7 @@
 """The causal test against what should fool it, and each of its statistics against one by hand."""
 
 import math
+import warnings
 from collections import Counter
 
 import numpy as np
@@ -144,6 +145,24 @@ def test_the_jackknife_follows_one_that_refits_and_patches_again():
     row = result.verdicts.iloc[0]
     margin = stats.t.ppf(0.975, 9) * 3 * exact.std()
     assert (row.high - row.effect, row.effect - row.low) == pytest.approx((margin,) * 2, rel=0.15)
+
+
+def test_a_model_without_a_backward_pass_keeps_its_effects_and_says_what_it_loses():
+    def refuse(slope):
+        raise RuntimeError("derivative is not implemented")
+
+    def without_gradient(module, inputs, output):
+        if output.requires_grad:
+            output.register_hook(refuse)
+
+    model, options = tiny_model(), {"contrast": CONTRAST, "states": [1], "detail": False}
+    whole = causal(model, planted_contexts(8), **options)
+    model.transformer.ln_f.register_forward_hook(without_gradient)
+    with warnings.catch_warnings(action="ignore", category=lt.LenstapWarning):
+        result = causal(model, planted_contexts(8), **options)
+    assert result.verdicts.effect[0] == pytest.approx(whole.verdicts.effect[0], abs=1e-5)
+    assert np.isfinite(result.verdicts.low[0])
+    assert [any("too narrow" in c for c in r.caveats) for r in (whole, result)] == [False, True]
 
 
 def test_specificity_is_the_effects_rank_among_all_pairs_of_tokens():

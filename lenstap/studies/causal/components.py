@@ -16,8 +16,10 @@ from lenstap.interventions.engine.edits import Outputs
 from lenstap.interventions.engine.journal import Journal
 
 
-def strongest_state(verdicts: pd.DataFrame) -> int | None:
-    """Where the `sense` effect is largest, among the states that drive the logits if any do."""
+def traced_state(wanted: bool | int, verdicts: pd.DataFrame) -> int | None:
+    """The user's, or else that with the largest effect, among those that drive if any do."""
+    if wanted is not True:
+        return wanted
     free = verdicts[~verdicts.by_construction & (verdicts.effect > 0)]
     driving = free[free.verdict == DRIVES]
     rows = driving if len(driving) else free

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -158,9 +159,13 @@ def _try_words(
     # The intervals and DAS need gradients, which inference mode would forbid.
     with torch.inference_mode(False), evaluating(anatomy):
         traced = method.components is not False
-        engine = Engine(anatomy, prompts, how, sites=receiving_sites(anatomy) if traced else ())
+        sites, mask = (
+            receiving_sites(anatomy) if traced else (),
+            reader.speller.tokenizer.mask_token_id,
+        )
+        engine = Engine(anatomy, prompts, how, sites=sites, mask_token_id=mask)
         wiring = Wiring(engine, prompts[0]) if traced else None
-        bench = Bench(method, engine, how.journal(anatomy), wiring, reader.spell)
+        bench = Bench(method, engine, how.journal(anatomy), wiring, cache(reader.spell))
         numbered = enumerate(words, 1)
         return [bench.test(word, f"Patching {n} of {len(words)}") for n, word in numbered], engine
 

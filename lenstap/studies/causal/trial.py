@@ -21,7 +21,7 @@ from lenstap.interventions.engine.engine import Engine
 from lenstap.interventions.engine.journal import Journal
 from lenstap.probes.significance import separation_with_interval
 from lenstap.studies.causal import tables
-from lenstap.studies.causal.components import component_table, strongest_state
+from lenstap.studies.causal.components import component_table, traced_state
 from lenstap.studies.causal.words import Word
 
 
@@ -70,29 +70,22 @@ class Bench:
         runs = Runs(self.engine, prompts, position, method.states)
         contrast = choose_contrast(word.clues(method.contrast), runs, design, seed)
         fits = fit_subspaces(runs, design, contrast, method.subspace, seed, self.journal)
-        measured = Experiment(
-            runs, design, contrast, fits, detail=method.detail, seed=seed
-        ).measure(self.journal, method.subspace, label)
+        experiment = Experiment(runs, design, contrast, fits, detail=method.detail, seed=seed)
+        measured = experiment.measure(self.journal, method.subspace, label)
+        del experiment  # It holds whole distributions.
         runs.forget()
 
-        estimates, n_layers = estimate(design, measured, seed), self.engine.anatomy.n_layers
-        found = tables.judged(
-            design, estimates, self._geometry(word, runs), contrast.source, n_layers
-        )
+        evidence = estimate(design, measured, seed), self._geometry(word, runs)
+        found = tables.judged(design, *evidence, contrast.source, self.engine.anatomy.n_layers)
         found |= tables.described(word, contrast, measured, self.spell)
+        caveats = list(_caveats(word, contrast, measured))
         if method.placebos:
             first = torch.tensor([use.first for use in word.uses])
-            effects = Placebos(runs, first, design, contrast, method.subspace).effects(
-                method.placebos, self.journal
-            )
+            placebos = Placebos(runs, first, design, contrast, method.subspace)
+            effects = placebos.effects(method.placebos, self.journal)
             found |= tables.with_placebos(found["verdicts"], effects)
-        caveats = list(_caveats(word, contrast, measured))
         if self.wiring is not None:
-            state = (
-                strongest_state(found["verdicts"])
-                if method.components is True
-                else method.components
-            )
+            state = traced_state(method.components, found["verdicts"])
             if state is None:
                 caveats.append(f"No state has an effect for {word.name!r} to trace to components.")
             else:
