@@ -133,6 +133,18 @@ class Engine:
         """One ordinary forward, padded on the right, with gradients if they are enabled."""
         return self._hooked.forward(prompts, hooks)
 
+    def starts(self, baseline: Recording, unchanged: Tensor) -> Tensor:
+        """Where `rerun` may begin each prompt, if so many of its first tokens stay as they are."""
+        if not isinstance(self._runner, ReplayRunner):
+            return torch.zeros_like(unchanged)
+        return unchanged.minimum(baseline.lengths - self._tail).clamp_min(0)
+
+    def rerun(self, baseline: Recording, start: Tensor, hooks: Sequence[SiteHook]) -> Outputs:
+        """As `forward` on a baseline with state 0, but each row holds its prompt from `start`."""
+        if isinstance(self._runner, ReplayRunner):
+            return self._runner.rerun(baseline, start, hooks)
+        return self.forward(baseline.prompts, hooks)
+
     def run(
         self, baseline: Recording, site: str, edits: Edits, *, every_cell: bool = False
     ) -> Iterator[tuple[Tensor, Outputs]]:

@@ -131,6 +131,14 @@ class ReplayRunner:
             plain[site] = edits
         return self._run(baseline, plain, max_tokens, apart and self.staggers)
 
+    def rerun(self, baseline: Recording, start: Tensor, hooks: Sequence[SiteHook]) -> Outputs:
+        rows, length = torch.arange(len(start)), baseline.lengths - start
+        width = padded_width(self.anatomy, int(length.max()))
+        grid = Grid.of((len(rows), width), rows, 0 * rows, start, length)
+        joining = [self._entry(block_site("resid_pre", 0))] * len(rows)
+        read = self.hooked.read_at(rows, 0 * rows, length - 1)
+        return Outputs(self._forward(baseline, rows, joining, grid, hooks, read), self.hooked.head)
+
     def _as_head_patch(
         self, baseline: Recording, site: str, edits: Edits, max_tokens: int
     ) -> tuple[str, Edits]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -11,9 +11,11 @@ from lenstap.cli import options
 from lenstap.cli.options import Command, ModelChoice
 from lenstap.cli.output import Output
 from lenstap.core.errors import InputError, warn
-from lenstap.core.result import Result
 from lenstap.readers.prompt_pairs import PromptPair, read_prompt_pairs
 from lenstap.readers.rows import gather
+
+if TYPE_CHECKING:
+    from lenstap.core.result import Result
 
 #: Raises InputError for clean and corrupt token ids that a study cannot take.
 Check = Callable[[Sequence[int], Sequence[int]], None]
@@ -33,7 +35,7 @@ def shared_options(command: Command) -> Command:
 
 
 def run_on_pairs(
-    study: Callable[..., Result],
+    study: Callable[..., "Result"],
     *,
     file: Path,
     columns: dict[str, str] | None,
