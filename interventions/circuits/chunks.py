@@ -1,5 +1,6 @@
 """The clean and corrupt runs of as many pairs as the memory budget holds."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -29,12 +30,17 @@ def wiring_for(task: Task, how: Execution) -> Wiring:
     return Wiring(task.engine(how, receiving_sites(task.anatomy)), task.clean[0])
 
 
-def split(wiring: Wiring, task: Task, pairs: Sequence[int], vectors: int) -> list[list[int]]:
-    """Groups of pairs that fit, with so many more vectors of d_model held for each token."""
-    tokens = dict.fromkeys(pairs, 0)
+def split(
+    wiring: Wiring, task: Task, pairs: Sequence[int], vectors: int, *, recorded: int = 0
+) -> list[list[int]]:
+    """Groups of pairs that fit, with so many more vectors of d_model for each token of a rerun."""
+    tokens, rerun = dict.fromkeys(pairs, 0), 0.0
     for run in task.runs_of(pairs):
         tokens[task.pair[run]] += len(task.clean[run])
-    chunks = wiring.engine.chunks(list(tokens.values()), 2 * len(wiring.sites) + vectors)
+        rerun = max(rerun, len(_differing(task.clean[run], task.corrupt[run])), task.tail)
+    if wiring.engine.name == "replay":
+        vectors = math.ceil(vectors * min(1, rerun / min(tokens.values())))
+    chunks = wiring.engine.chunks(list(tokens.values()), 2 * len(wiring.sites) + recorded + vectors)
     return [[pairs[at] for at in chunk] for chunk in chunks]
 
 
@@ -47,6 +53,8 @@ class Chunk:
     corrupt: Recording
     #: The tokens from each run's first difference on. Before it, no sender differs.
     live: Where
+    #: [runs], the position from which a rerun computes.
+    start: Tensor
     readout: Readout
 
     @classmethod
@@ -64,20 +72,25 @@ class Chunk:
         for side, prompts in (("clean", task.clean), ("corrupt", task.corrupt)):
             further = receiving_sites(task.anatomy) if side == patched else []
             sides[side] = engine.record([prompts[run] for run in runs], [*wiring.sites, *further])
-            if side != patched:
+            if side != (patched or "clean"):
                 sides[side].cache.clear()
-        live = [
-            (place, position)
-            for place, run in enumerate(runs)
-            for position in _differing(task.clean[run], task.corrupt[run])
-        ]
+        differing = [_differing(task.clean[run], task.corrupt[run]) for run in runs]
+        start = engine.starts(sides["clean"], torch.tensor([span.start for span in differing]))
+        live = [(place, position) for place, span in enumerate(differing) for position in span]
         prompt, position = torch.tensor(live, dtype=torch.long).reshape(-1, 2).T
         pair = torch.tensor([pairs.index(task.pair[run]) for run in runs])
         readout = task.readout(runs, sides["clean"].outputs)
-        return cls(pairs, pair, sides["clean"], sides["corrupt"], (prompt, position), readout)
+        return cls(
+            pairs, pair, sides["clean"], sides["corrupt"], (prompt, position), start, readout
+        )
 
     def live_on(self, device: torch.device) -> Where:
         return to_device(self.live[0], device), to_device(self.live[1], device)
+
+    def slots_on(self, device: torch.device) -> Where:
+        """The live tokens, as the hooks of a rerun find them."""
+        run, position = self.live
+        return to_device(run, device), to_device(position - self.start[run], device)
 
     def metric(self, outputs: Outputs) -> Tensor:
         """[runs], of one output for each run."""

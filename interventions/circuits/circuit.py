@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 
 from lenstap.core.errors import InputError, LenstapError, require_choice, require_count
 from lenstap.core.files import sealed
@@ -110,7 +111,7 @@ def circuit(
     generator = np.random.default_rng(seed)
     choosing, held_out = _divide(task, screen_pairs, generator)
 
-    with evaluating(task.anatomy):
+    with torch.inference_mode(False), evaluating(task.anatomy):
         wiring, journal = wiring_for(task, how), how.journal(task.anatomy)
         graph = wiring.graph
         if sizes[-1] > graph.edges.sum():

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 
 from lenstap.core.errors import require_choice, require_count
 from lenstap.core.result import Result
@@ -66,7 +67,7 @@ def edges(
     require_count("steps", steps)
     how = Execution(
         memory_mb=memory_mb,
-        fast=fast and method == "exact",
+        fast=fast,
         checkpoint=checkpoint,
         progress=progress,
         split_ranks=split_ranks,
@@ -75,7 +76,7 @@ def edges(
         model, clean, corrupt, answers=answers, metric=metric, tokenizer=tokenizer, bos=bos
     )
     denoise, pairs = direction == "denoise", range(task.n_pairs)
-    with evaluating(task.anatomy):
+    with torch.inference_mode(False), evaluating(task.anatomy):
         wiring = wiring_for(task, how)
         chosen = wiring.graph.between(senders, receivers)
         scorer = Scorer(wiring, task, how.journal(task.anatomy), denoise)

@@ -44,7 +44,7 @@ def _run(wiring: Wiring, chunk: Chunk, circuit: EdgeSet) -> Tensor:
 
     def note(site: str, senders: range, tensor: Tensor, hook: object) -> None:
         live = chunk.live_on(tensor.device)
-        change = tensor[live].flatten(1) - corrupt.activations[site][live]
+        change = tensor[chunk.slots_on(tensor.device)].flatten(1) - corrupt.activations[site][live]
         changes[senders.start : senders.stop] = wiring.writes(site, change)
 
     def rewire(port: Port, tensor: Tensor) -> Tensor:
@@ -53,7 +53,7 @@ def _run(wiring: Wiring, chunk: Chunk, circuit: EdgeSet) -> Tensor:
         inside = weights[port.receivers.start : port.receivers.stop, : port.reach]
         added = torch.tensordot(inside, changes[: port.reach], dims=1).to(stream.device)
         received = wiring.receiver(port, stream)(stream + added)
-        return tensor.index_put(live, received.transpose(0, 1))
+        return tensor.index_put(chunk.slots_on(tensor.device), received.transpose(0, 1))
 
     hooks = [(site, partial(note, site, senders)) for site, senders in wiring.writers()]
-    return chunk.metric(wiring.intercepted(chunk.clean.prompts, rewire, hooks))
+    return chunk.metric(wiring.intercepted(chunk.clean, chunk.start, rewire, hooks))

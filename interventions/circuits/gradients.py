@@ -34,7 +34,7 @@ def integrated_gradients(wiring: Wiring, chunk: Chunk, steps: int) -> Tensor:
     changes = wiring.changes(chunk.clean, chunk.corrupt, live, everyone)
     changed = by_run(torch.stack([change.to(clean.device) for _, change in changes]))
     for step in range(steps):
-        embedding = torch.lerp(corrupt, clean, (step + 0.5) / steps)
+        embedding = torch.lerp(corrupt[live], clean[live], (step + 0.5) / steps)
         # One product for each block, since narrow ones are slow.
         for _, block in groupby(_input_gradients(wiring, chunk, embedding), lambda x: x[0].layer):
             ports, gradients = zip(*block, strict=True)
@@ -59,18 +59,20 @@ def _input_gradients(
     def keep(site: str, tensor: Tensor, hook: object) -> None:
         kept[site] = tensor.detach()
 
-    with torch.inference_mode(False), torch.enable_grad():
+    with torch.enable_grad():
         root = embedding.clone().requires_grad_()
-        hooks = [(EMBEDDING, lambda tensor, hook: root.clone())]
+        hooks = [
+            (EMBEDDING, lambda tensor, hook: tensor.index_put(chunk.slots_on(tensor.device), root))
+        ]
         hooks += [(site, partial(keep, site)) for site in wiring.sites]
-        outputs = wiring.intercepted(chunk.clean.prompts, fork, hooks)
+        outputs = wiring.intercepted(chunk.clean, chunk.start, fork, hooks)
         slopes = torch.autograd.grad(
             chunk.metric(outputs).sum(), [received[port] for port in ports]
         )
     run = Recording(chunk.clean.prompts, kept, chunk.clean.outputs)
     for port, slope in zip(ports, slopes, strict=True):
-        live = chunk.live_on(slope.device)
-        with torch.inference_mode(False), torch.enable_grad():
+        live = chunk.slots_on(slope.device)
+        with torch.enable_grad():
             stream = wiring.stream(run, port, live)
             copies = stream.repeat(len(port.receivers), 1, 1).requires_grad_()
             inputs = wiring.receiver(port, stream)(copies)

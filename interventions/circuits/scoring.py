@@ -71,7 +71,9 @@ class Scorer:
 
     def exact(self, edges: EdgeSet, pairs: Sequence[int]) -> Scores:
         graph, batches = self.wiring.graph, list(self._batches(edges))
-        chunks = split(self.wiring, self.task, pairs, 7 * graph.n_layers + 2 * _UNIT_VECTORS)
+        chunks = split(
+            self.wiring, self.task, pairs, 2 * _UNIT_VECTORS, recorded=7 * graph.n_layers
+        )
         held: dict[int, Chunk] = {}
 
         def compute(unit: tuple[int, int]) -> Tensor:

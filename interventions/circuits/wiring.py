@@ -122,9 +122,13 @@ class Wiring:
         return output if isinstance(output, Tensor) else output[0]  # type: ignore[no-any-return]
 
     def intercepted(
-        self, prompts: Sequence[Prompt], change: Callable[[Port, Tensor], Tensor], hooks: SiteHooks
+        self,
+        baseline: Recording,
+        start: Tensor,
+        change: Callable[[Port, Tensor], Tensor],
+        hooks: SiteHooks,
     ) -> Outputs:
-        """A forward in which `change` replaces each port's [prompt, position, receiver, width]."""
+        """A rerun in which `change` replaces each port's [prompt, slot, receiver, width]."""
 
         def at_site(port: Port, tensor: Tensor, hook: object = None) -> Tensor:
             shaped = tensor.reshape(*tensor.shape[:2], len(port.receivers), -1)
@@ -141,7 +145,7 @@ class Wiring:
                     at_modules.before(mlp, partial(at_mlp, port))
                 else:
                     at_sites.append((self.site(port), partial(at_site, port)))
-            return self.engine.forward(prompts, at_sites)
+            return self.engine.rerun(baseline, start, at_sites)
 
     def _norm(self, port: Port) -> Callable[[Tensor], Tensor]:
         """As `forward`, so that the hooks of a run that is under way do not fire."""
