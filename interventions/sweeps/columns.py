@@ -104,7 +104,7 @@ def _span_slots(pair: Pair, names: list[str], every: bool, whole: bool) -> Itera
 def _with_special_tokens(prompt: Prompt) -> dict[Any, range]:
     spans = list(prompt.spans.values())
     around = {0: range(spans[0].start), -1: range(spans[-1].stop, len(prompt.token_ids))}
-    return {**prompt.spans, **around}  # type: ignore[dict-item]
+    return {**prompt.spans, **around}
 
 
 def _uneven_spans(pairs: Sequence[Pair], names: list[str]) -> list[str]:

@@ -166,7 +166,7 @@ def _draw(
     items: Sequence[tuple[int, int]],
 ) -> Tensor:
     """Each prompt and sample has a generator of its own, so batching changes no draw."""
-    width = task.anatomy.embedding.weight.shape[1]
+    width = next(task.anatomy.embedding.parameters()).shape[1]
     noise = torch.zeros(len(items), max(len(task.clean[run]) for run, _ in items), width)
     for row, (run, sample) in enumerate(items):
         hidden = task.prompts[task.pair[run]][0].spans[span]

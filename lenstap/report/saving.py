@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import pandas as pd
 
@@ -20,7 +20,7 @@ from lenstap.report.sheets import read_sheet, write_sheet
 
 _ALWAYS_RECORDED = ("model", "revision", "dtype", "seed", "input_hash", "versions")
 #: A result, or the plain table that a study such as `lt.sweep` returns.
-Saveable = Result | pd.DataFrame
+Saveable: TypeAlias = Result | pd.DataFrame
 
 
 def save(
@@ -46,7 +46,7 @@ def save(
 
 def as_results(results: Saveable | Iterable[Saveable]) -> list[Result]:
     several = isinstance(results, Iterable) and not isinstance(results, pd.DataFrame)
-    listed: list[Any] = list(results) if several else [results]  # type: ignore[arg-type]
+    listed: list[Any] = list(results) if several else [results]
     listed = [Result.of_table(one) if isinstance(one, pd.DataFrame) else one for one in listed]
     if not listed or not all(isinstance(result, Result) for result in listed):
         raise InputError(
