@@ -90,7 +90,7 @@ def test_watching_on_and_off_compiles_twice_in_all():
         for _ in range(3):
             compiled(TOKENS)
             record(compiled, lambda: compiled(TOKENS)).assert_whole([0])
-        with evaluating(model):
+        with evaluating(compiled):
             record(compiled, lambda: compiled(TOKENS[:1])).assert_whole([0])
     assert backend.runs == [0, 1, 0, 1, 0, 1, 0]
 
