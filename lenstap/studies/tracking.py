@@ -23,7 +23,8 @@ from lenstap.instrument.model.sites import state_sites
 from lenstap.instrument.text.batching import by_length, pad_for
 from lenstap.instrument.text.encoding import uses_bos
 from lenstap.instrument.text.loading import tokenizer_for
-from lenstap.interventions.causal.verdicts import ALPHA, DRIVES
+from lenstap.interventions.causal.verdicts import DRIVES
+from lenstap.interventions.statistics import ALPHA
 from lenstap.probes.formulas import context_with_others, identity
 from lenstap.probes.separations import cosine_separation
 from lenstap.probes.splitting import WindowsResult
@@ -65,7 +66,7 @@ class DriftTracker:
         columns: Mapping[str, str] | None = None,
     ) -> None:
         require_count("every", every)
-        self._every, self._anatomy = every, Anatomy.of(model)
+        self._every, self._given, self._anatomy = every, model, Anatomy.of(model)
         self._model = model if isinstance(model, nn.Module) else self._anatomy.model
         self._tokenizer = tokenizer_for(model, tokenizer)
         self._bos = uses_bos(self._tokenizer, bos, not self._anatomy.causal)
@@ -148,7 +149,7 @@ class DriftTracker:
 
     def _verdicts(self, options: dict[str, Any]) -> pd.DataFrame:
         self._require_testable()  # A trainer may have sharded the model since.
-        result = causal_test(self._anatomy, self._contexts, **options)
+        result = causal_test(self._given, self._contexts, **options)
         self._caveats, verdicts = result.caveats, result.verdicts
         return verdicts[["word", "state"]].assign(
             separated=verdicts["separation_p"] < ALPHA,

@@ -40,6 +40,9 @@ def assert_as_released(name, table, released):
     assert set(then) <= set(table), name
     if name == "corpus.words":  # Rounding used to break the tie where context is 1 throughout.
         then["lowest_state"] = then["lowest_state"].where(then["lowest"] < 1 - 1e-9, 0)
+    if "token" in then:  # Bytes and unknown ids used to be spelt as U+FFFD, or as nothing.
+        is_spelt = ~(then["token"].str.contains("\ufffd") | (then["token"] == ""))
+        then["token"] = then["token"].where(is_spelt, table["token"].to_numpy())
     if not name.startswith(ONLY_THE_COLUMNS):
         now, then = (t[list(then)].reset_index(drop=True) for t in (table, then))
         now, then = (t.astype(object).where(t.notna(), np.nan).infer_objects() for t in (now, then))
@@ -52,8 +55,13 @@ def test_a_released_program_gives_the_released_tables(released, loaded, tmp_path
     tables |= program.patching(*loaded)
     for name, result in program.studies(*loaded, tmp_path).items():
         tables |= {f"{name}.{key}": table for key, table in result.tables.items()}
+    differences = []
     for file in sorted((released / "tables").iterdir()):
-        assert_as_released(file.stem, tables[file.stem], released)
+        try:
+            assert_as_released(file.stem, tables[file.stem], released)
+        except AssertionError as difference:
+            differences.append(str(difference))
+    assert not differences, "\n".join(differences)
 
 
 @pytest.mark.parametrize("saved_as", ["pickle", "state_dict"])
@@ -123,7 +131,9 @@ def test_released_calls_still_bind_and_mean_the_same(released):
         for parameter, kind, default in then:
             if not kind.startswith("VAR_"):
                 default_now = defaults.pop(parameter, None)
-                assert default_now and default in ("required", default_now), (name, parameter)
+                # A budget changes no result, so its default may change.
+                is_same = default in ("required", default_now) or parameter == "memory_mb"
+                assert default_now and is_same, (name, parameter)
         assert "required" not in defaults.values(), name
 
 

@@ -189,9 +189,9 @@ def test_a_small_budget_reads_the_corpus_more_often_and_changes_no_result(tokeni
         wanted = lt.corpus(model, TEXTS, **options)
     with counting_blocks(model) as thrice:
         assert_same(lt.corpus(model, TEXTS, memory_mb=5, **options), wanted, check_exact=True)
-    # Beside the survey: states 0 and 1 need one block, and the other two passes all three.
+    # Beside the survey, states 0 and 1 stop before the last block, and the other two passes do not.
     batches = once.count(0) // 2
-    assert (thrice.count(0), thrice.count(1)) == (4 * batches, 3 * batches)
+    assert (thrice.count(0), thrice.count(2)) == (4 * batches, 3 * batches)
     with pytest.raises(lt.InputError, match="one state of width 32 needs 3 MB"):
         lt.corpus(model, TEXTS, memory_mb=1, **options)
 

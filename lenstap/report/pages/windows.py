@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
@@ -85,9 +86,9 @@ def _draw_lines(ax: Axes, grid: pd.DataFrame, value: str, n_layers: int) -> None
     numbered = grid.index.dtype.kind == "i"
     shades = ScalarMappable(Normalize(0, n_layers + 1 if numbered else len(grid) - 1), "viridis")
     marker = "o" if grid.shape[1] < 30 else ""
-    levels = grid.index if numbered else range(len(grid))
-    for shade, row in zip(levels, grid.to_numpy(), strict=True):
-        ax.plot(grid.columns, row, marker=marker, color=shades.to_rgba(shade))
+    colors = shades.to_rgba(np.array(grid.index if numbered else range(len(grid))))
+    for color, row in zip(colors, grid.to_numpy(), strict=True):
+        ax.plot(grid.columns, row, marker=marker, color=color)
     name = "state" if numbered else "site, counted from the bottom of the map"
     ax.figure.colorbar(shades, ax=ax, label=name, aspect=30, ticks=MaxNLocator(integer=True))
     ax.xaxis.set_major_locator(MaxNLocator(6, integer=True))

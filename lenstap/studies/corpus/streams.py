@@ -95,7 +95,7 @@ class Texts:
             yield f"The model ran in {name}, which blurs cosines near 1."
 
     def _batches(self, max_tokens: int | None) -> Iterator[TokenBatch]:
-        batching = self._batching | {"max_tokens": max_tokens}
+        batching: dict[str, Any] = self._batching | {"max_tokens": max_tokens}
         texts, bidirectional = self._texts.with_blanks(), not self._anatomy.causal
         return token_batches(texts, self.tokenizer, bidirectional=bidirectional, **batching)
 
@@ -110,11 +110,12 @@ class Texts:
 
     def _run(self, batch: TokenBatch, last_state: int) -> None:
         forward = partial(batch.run, self._anatomy)
-        if last_state >= self._anatomy.n_layers:
+        # A watch reads a state after every other hook has, so the stop comes at the next one.
+        if (stop := last_state + 1) >= self._anatomy.n_layers:
             forward()
         else:
             nowhere = torch.zeros(0, dtype=torch.long)
-            read_sites(self._anatomy, last_state, forward, (nowhere, nowhere), stop_early=True)
+            read_sites(self._anatomy, stop, forward, (nowhere, nowhere), stop_early=True)
 
 
 class Stored:

@@ -8,7 +8,7 @@ from typing import TypeVar
 import numpy as np
 
 from lenstap.core import ranks
-from lenstap.core.errors import InputError, LenstapError, warn
+from lenstap.core.errors import LenstapError, warn
 from lenstap.core.files import sealed
 from lenstap.probes.probe import Probe
 from lenstap.probes.totals import Within
@@ -85,11 +85,3 @@ class Tally:
         now = time.monotonic()
         self._due = now + max(SAVE_EVERY, _WORK_PER_SAVE * (now - started))
         return done
-
-
-def make_folder(folder: Path) -> Path:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"cannot keep checkpoints in {folder}: {error}") from error
-    return folder
