@@ -19,6 +19,8 @@ from tests.released import interface, program
 
 # These depend on the machine, on torch's version, or on a method that has been corrected since.
 ONLY_THE_COLUMNS = ("memory.", "estimate.", "check.", "causal.", "capture.stored")
+# A budget changes no result, and the program's sweep holds that None means the released direction.
+NOW_NONE = ("memory_mb", "direction")
 
 
 @pytest.fixture(scope="module")
@@ -123,6 +125,7 @@ def test_a_released_results_folder_is_drawn_again(kind, released, monkeypatch):
 
 
 def test_released_calls_still_bind_and_mean_the_same(released):
+    changed = []
     for name, then in json.loads((released / "interface.json").read_text())["signatures"].items():
         now = interface.parameters(interface.resolve(name))
         placed = [p for p in then if "POSITIONAL" in p[1]]
@@ -131,10 +134,11 @@ def test_released_calls_still_bind_and_mean_the_same(released):
         for parameter, kind, default in then:
             if not kind.startswith("VAR_"):
                 default_now = defaults.pop(parameter, None)
-                # A budget changes no result, so its default may change.
-                is_same = default in ("required", default_now) or parameter == "memory_mb"
-                assert default_now and is_same, (name, parameter)
+                is_same = default in ("required", default_now) or parameter in NOW_NONE
+                if not (default_now and is_same):
+                    changed.append((name, parameter, default, default_now))
         assert "required" not in defaults.values(), name
+    assert not changed
 
 
 def test_released_flags_are_still_taken(released):
