@@ -121,7 +121,8 @@ class Batches(IterableDataset[Item]):
     def _lane(self, epoch: int, start: int, numbers: range) -> Iterator[Item]:
         order, count = self._order, len(numbers)
         # Of like size, so that the last fill is mixed as well as any.
-        n_fills = -(-count // max(1, self._fill_rows // order.batch_size))
+        most = count if self._fill_rows == self._n_rows else self._fill_rows // order.batch_size
+        n_fills = -(-count // max(1, most))
         parts = (numbers[i * count // n_fills : (i + 1) * count // n_fills] for i in range(n_fills))
         rows = min(self._n_rows, -(-count // max(1, n_fills)) * order.batch_size)
         halves = cycle([self._buffers(int(rows * _SPARE_ROOM)) for _ in range(2)])

@@ -103,8 +103,8 @@ class Claim:
         """The last rank to leave writes the index. Returns what to tell the user of it."""
         self.lease.declare(run=self.description.id, leaving=True)
         folder = self.lease.folder()
-        # A rank of an earlier and larger job may look alive for some minutes after its end.
-        if any(not holder.leaving for holder in other_holders(folder, self.lease)):
+        # A rank that is wrongly taken for dead writes the index again when it leaves.
+        if any(not (h.leaving or h.is_overdue) for h in other_holders(folder, self.lease)):
             return None
         try:
             catalog = Catalog(folder, self.description, *survey(folder, self.description))

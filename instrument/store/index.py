@@ -75,7 +75,8 @@ def _hyperslabs(shape: tuple[int, ...], starts: list[int], stops: list[int]) -> 
     for first in range(0, len(starts), group):
         space = h5py.h5s.create_simple(shape)
         space.select_none()
-        for start, stop in zip(starts[first:][:group], stops[first:][:group], strict=True):
+        part = slice(first, first + group)
+        for start, stop in zip(starts[part], stops[part], strict=True):
             corner, block = (start, *(0 for _ in shape[1:])), (stop - start, *shape[1:])
             space.select_hyperslab(corner, ones, block=block, op=h5py.h5s.SELECT_OR)
         yield space

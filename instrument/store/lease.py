@@ -38,6 +38,11 @@ class Holder(NamedTuple):
     #: It will seal nothing more.
     leaving: bool = False
 
+    @property
+    def is_overdue(self) -> bool:
+        """By this node's clock, so only for choices that are harmless when wrong."""
+        return (time.time_ns() - self.renewed_ns) / 1e9 > EXPIRY_SECONDS
+
 
 def other_holders(folder: Path, own: "Lease | None" = None) -> list[Holder]:
     """Those that may be alive, as far as can be told without waiting."""

@@ -182,7 +182,7 @@ class Run:
             asked |= {site: keys[0]} if len(keys) == 1 else dict(zip(keys, keys, strict=True))
         if not asked:
             raise InputError("batches needs a state or a site")
-        is_single = np.ndim(sites) == 0 and list(asked) == [sites]
+        is_single = isinstance(sites, str | int | np.integer) and list(asked) == [sites]
         chosen = self._select(rows, conditions) if rows is not None or conditions else None
         wanted = next(iter(asked.values())) if is_single else asked
         return Batches(self._catalog, wanted, chosen, listed(columns), order)
@@ -204,9 +204,9 @@ class Run:
         if self._head_file is not None:
             self._require_unchanged()
             head = read_head(self._head_file, self._description, place)
-        keys = self._description.shapes.keys()
+        keys = set(self._description.shapes)
         if states is not None:
-            keys = {key: None for state in listed(states) for key in self._keys(state)}.keys()
+            keys = {key for state in listed(states) for key in self._keys(state)}
         places = np.arange(len(self.steps))
         places = places if steps is None else places[among(self.steps["step"], steps)]
         feed(self._catalog, observers, places=places, keys=keys, head=head, device=place)

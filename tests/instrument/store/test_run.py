@@ -127,6 +127,16 @@ def test_ranks_read_as_one_run_in_lenstap_in_h5py_and_packed(tmp_path, monkeypat
             np.testing.assert_array_equal(file["tokens"]["rank"], run.tokens["rank"])
 
 
+def test_the_index_interleaves_many_steps_of_two_ranks(tmp_path, monkeypatch):
+    monkeypatch.setattr(ranks, "world_size", lambda: 2)
+    for rank in range(2):
+        monkeypatch.setattr(ranks, "rank", lambda rank=rank: rank)
+        store(tmp_path, range(rank, 300, 2), tail_bytes=64e6)
+    with h5py.File(tmp_path / "index.h5") as index:
+        expected = torch.cat([planted(step, 1) for step in range(300)])
+        np.testing.assert_array_equal(index["states/1"][:], expected)
+
+
 def test_the_index_and_the_description_can_be_lost(run):
     (run.path / "index.h5").write_bytes(b"rubbish")
     (run.path / "run.json").unlink()

@@ -77,6 +77,14 @@ def test_nobody_waits_for_a_job_that_died_here_or_long_ago(tmp_path, monkeypatch
         assert_planted(store(tmp_path / name, [1], resume=True), range(2))
 
 
+def test_a_dead_rank_of_a_larger_job_does_not_keep_the_index_from_being_written(tmp_path):
+    exit_code(on_node("node-17", lambda: preempted(tmp_path)))
+    record = json.loads((tmp_path / ".rank-0.lock").read_text())
+    record["renewed_ns"] -= 30 * 10**9
+    (tmp_path / ".rank-0.lock").rename(tmp_path / ".rank-5.lock").write_text(json.dumps(record))
+    assert store(tmp_path, [1], resume=True).index_is_current
+
+
 def test_a_live_writer_on_another_node_keeps_its_run(no_locks, tmp_path, monkeypatch):
     monkeypatch.setattr(lease, "EXPIRY_SECONDS", 20)
     first = begun(tmp_path)
