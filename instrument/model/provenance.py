@@ -5,6 +5,7 @@ import platform
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -148,6 +149,7 @@ def _settings(config: Any) -> dict[str, Any]:
     }
 
 
+@cache
 def _version(library: str) -> str:
     try:
         return metadata.version(library)

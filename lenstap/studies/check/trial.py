@@ -73,9 +73,11 @@ class Trial:
     @cached_property
     def sites(self) -> dict[str, Tensor]:
         """Every site of the plain forward."""
-        return self.read(
-            [s.name for kind in BLOCK_SITES for s in sites_of_kind(self.anatomy, kind)]
-        )
+        found = [site for kind in BLOCK_SITES for site in sites_of_kind(self.anatomy, kind)]
+        try:
+            return self.read([site.name for site in found])
+        except LenstapError:  # Only running it shows that an attention forms no single pattern.
+            return self.read([site.name for site in found if site.kind != "pattern"])
 
     def state(self, number: int) -> Tensor:
         """[ROWS, SLOTS, d_model] of the plain forward."""

@@ -1,5 +1,7 @@
 """The block in which studies run a model, and what counts as rounding there."""
 
+from types import SimpleNamespace
+
 import peft
 import pytest
 import torch
@@ -89,3 +91,14 @@ def test_the_tolerance_follows_the_dtype_and_the_model():
     assert not any(is_rounding(model, 0.1, prompt) for model in (calm, touchy, half))
     assert relative_error(torch.tensor([3.0, 5.0]), torch.tensor([3.0, 4.0])) == pytest.approx(0.2)
     assert relative_error(torch.tensor([torch.nan]), torch.ones(1)) == torch.inf
+
+
+def test_8_bit_layers_that_depend_on_the_batch_are_named():
+    model = tiny_model("llama")
+    layer = model.model.layers[0].mlp.up_proj
+    layer.__class__ = type("Linear8bitLt", (torch.nn.Linear,), {})
+    layer.state = SimpleNamespace(threshold=0.0)
+    assert not Anatomy.of(model).depends_on_batch
+    layer.state.threshold = 6.0
+    with pytest.warns(lt.LenstapWarning, match="8-bit"), evaluating(Anatomy.of(model)):
+        pass
