@@ -58,9 +58,7 @@ class WatchCallback(Callback):
     def on_train_batch_start(self, *_: Any, **__: Any) -> None:
         self._session.mark_training_step(True)
 
-    def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any
-    ) -> None:
+    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         self._session.mark_training_step(False)
         # While gradients accumulate, the step stays the same.
         stepped, self._last_step = trainer.global_step != self._last_step, trainer.global_step
@@ -68,7 +66,7 @@ class WatchCallback(Callback):
         if stepped:
             # These are the weights with which the next step's loss is computed.
             _log(trainer, self._session.tracked(trainer.global_step), step + 1)
-        counts = stepped or not pl_module.automatic_optimization
+        counts = stepped or not trainer.lightning_module.automatic_optimization
         if counts and interval and (step + 1) % interval == 0:
             _log(trainer, self._session.recent(), step)
 
