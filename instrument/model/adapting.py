@@ -49,7 +49,7 @@ def adapt(
     if not stack:
         raise InputError("blocks must list the model's blocks in order, as a ModuleList does")
     ends = {"embedding": embedding, "final_norm": final_norm, "unembedding": unembedding}
-    named = {f"blocks[{layer}]": block for layer, block in enumerate(stack)}
+    named: dict[str, object] = {f"blocks[{layer}]": block for layer, block in enumerate(stack)}
     named |= {name: part for name, part in ends.items() if part is not None or name == "embedding"}
     inside = {id(module) for module in model.modules()}
     for name, part in named.items():

@@ -14,7 +14,7 @@ from transformers import (
     AutoModelForSequenceClassification,
     AutoModelForTokenClassification,
 )
-from transformers.utils import find_adapter_config_file
+from transformers.utils.peft_utils import find_adapter_config_file
 
 from lenstap.core.errors import InputError, first_line, require_choice
 from lenstap.core.units import DTYPES

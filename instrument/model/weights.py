@@ -26,7 +26,7 @@ def fetched(module: nn.Module) -> AbstractContextManager[Any]:
     """An offloaded module has its own weights, on the CPU, inside the block."""
     if not any(getattr(hook, "offload", False) for hook in _accelerate_hooks(module)):
         return nullcontext()
-    from accelerate.utils import align_module_device
+    from accelerate.utils import align_module_device  # type: ignore[import-untyped]
 
     block: AbstractContextManager[Any] = align_module_device(module, torch.device("cpu"))
     return block

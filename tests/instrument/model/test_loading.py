@@ -119,3 +119,9 @@ def test_weights_go_straight_to_the_gpu(model_folder, monkeypatch):
     assert all(tensor.is_cuda for tensor in (*model.parameters(), *model.buffers()))
     expected = lt.load_model(model_folder, device="cpu")(tokens).logits
     torch.testing.assert_close(model(tokens.cuda()).logits.cpu(), expected, atol=1e-4, rtol=0)
+
+
+def test_device_auto_lets_accelerate_place_the_model(model_folder):
+    placed, plain = (lt.load_model(model_folder, device=device) for device in ("auto", "cpu"))
+    found = placed(random_tokens().to(placed.device)).logits.cpu()
+    torch.testing.assert_close(found, plain(random_tokens()).logits, atol=1e-4, rtol=0)
