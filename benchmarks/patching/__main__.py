@@ -2,6 +2,7 @@
 
 import argparse
 import tempfile
+import warnings
 
 import torch
 
@@ -30,6 +31,7 @@ def main() -> None:
     given = parser.parse_args()
     if unknown := set(given.parts) - set(PARTS):
         parser.error(f"unknown parts: {', '.join(sorted(unknown))}")
+    warnings.filterwarnings("ignore", "Intervals from only")
     print(hardware(given.device))
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
         name = Setting.save_random(folder, given.layers) if given.random_weights else None
