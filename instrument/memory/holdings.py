@@ -16,7 +16,8 @@ def dense_tensors(value: object) -> Iterator[Tensor]:
     """Looks inside containers, sparse tensors and wrappers such as DTensor."""
     if isinstance(value, Tensor):
         if type(value) is not Tensor and private.is_wrapper_subclass(value):
-            for name in value.__tensor_flatten__()[0]:
+            wrapper: Any = value
+            for name in wrapper.__tensor_flatten__()[0]:
                 yield from dense_tensors(getattr(value, name))
         elif value.layout is torch.strided:
             if private.has_storage(value) and not value.is_meta:  # Offloaded weights take none.
