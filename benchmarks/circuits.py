@@ -54,6 +54,7 @@ def circuit(setting: Setting, given: Any) -> None:
     pairs = read_prompt_pairs(given.file)[0][: given.rows]
     clean, corrupt = [pair.clean for pair in pairs], [pair.corrupt for pair in pairs]
     options = {"metric": given.metric, "bos": True, "leaders": given.leaders}
+    options["checkpoint"] = given.checkpoint
     find = partial(lt.circuit, answers=[pair.answers for pair in pairs], **options)
     runs = []
     peak = peak_resident(lambda: runs.append(timed(lambda: find(setting.plain, clean, corrupt))))
@@ -85,6 +86,7 @@ def main() -> None:
     parser.add_argument("--leaders", type=int, help="0 chooses by EAP-IG alone")
     parser.add_argument("--heads", type=Path, help='known heads, as {"role": ["9.9", ...]}')
     parser.add_argument("--out", help="a folder for the results")
+    parser.add_argument("--checkpoint", help="a folder from which to resume")
     given = parser.parse_args()
     if given.part == "circuit" and not given.file:
         parser.error("circuit needs a file of prompt pairs")

@@ -35,7 +35,7 @@ class CircuitResult(Result):
     faithfulness: pd.DataFrame
     #: The edges of the largest circuit. `size` is that of the smallest circuit that has each.
     edges: pd.DataFrame
-    #: Every edge of the model, with its `estimate` and, for the leaders, its exact `effect`.
+    #: Every edge of the model, with its `score`, its `estimate` and a leader's exact `effect`.
     scores: pd.DataFrame
 
     @property
@@ -52,7 +52,7 @@ class CircuitResult(Result):
         require_choice("size", size, (None, *sizes))
         graph = Graph(**self.manifest["graph"])
         scores = np.zeros(graph.edges.shape)
-        scores[graph.index(self.scores)] = -self.scores.effect.fillna(self.scores.estimate)
+        scores[graph.index(self.scores)] = -self.scores.score
         inside = np.zeros_like(graph.edges)
         inside[graph.index(self.edges[self.edges["size"] <= (size or max(sizes))])] = True
         return json.dumps(graph.export(scores, inside)).encode()
@@ -117,19 +117,18 @@ def circuit(
         if sizes[-1] > graph.edges.sum():
             raise InputError(f"sizes has {sizes[-1]}, but the model has {graph.edges.sum()} edges")
         scorer = Scorer(wiring, task, journal, denoise=False)
-        estimate, effect = _score(scorer, choosing, leaders, exact_pairs)
-        ranking = np.where(np.isnan(effect), estimate, effect)
-        found = [graph.circuit(ranking, size) for size in sizes]
+        estimate, effect, score = _score(scorer, choosing, leaders, exact_pairs)
+        found = [graph.circuit(score, size) for size in sizes]
         controls = [graph.random_circuit(int(edges.sum()), generator) for edges in found]
         values = run_circuits(wiring, task, journal, [*found, *controls], held_out)
         caveats = caveats_of(wiring, task, Scores(values[2:], values[0], values[1]))
 
     def table(edges: EdgeSet, **more: Array) -> pd.DataFrame:
-        columns = {"effect": effect, "estimate": estimate} | more
+        columns = {"score": score, "effect": effect, "estimate": estimate} | more
         return edge_table(graph, edges, **{name: grid[edges] for name, grid in columns.items()})
 
     first_size = np.array(sizes)[np.argmax(found, axis=0)]
-    order = np.argsort(-np.abs(ranking[found[-1]]), kind="stable")
+    order = np.argsort(-np.abs(score[found[-1]]), kind="stable")
     return CircuitResult(
         faithfulness=_faithfulness(sizes, found, controls, values, seed),
         edges=table(found[-1], size=first_size).iloc[order].reset_index(drop=True),
@@ -172,10 +171,15 @@ def _divide(task: Task, most: int, generator: np.random.Generator) -> tuple[list
     return choosing, sorted(set(range(task.n_pairs)) - set(choosing))
 
 
-def _score(scorer: Scorer, pairs: list[int], leaders: int, exact_pairs: int) -> tuple[Array, Array]:
-    """Every edge's estimate, and the exact effect of the leaders; NaN for the others."""
-    graph = scorer.wiring.graph
-    estimate = scorer.estimated(_STEPS, pairs).effect
+def _score(
+    scorer: Scorer, pairs: list[int], leaders: int, exact_pairs: int
+) -> tuple[Array, Array, Array]:
+    """Every edge's estimate; the leaders' exact effect, or NaN; and the score made of both."""
+    graph, few, rest = scorer.wiring.graph, pairs[:exact_pairs], pairs[exact_pairs:]
+    estimate = on_few = scorer.estimated(_STEPS, few).effect
+    if rest:
+        on_rest = scorer.estimated(_STEPS, rest).effect
+        estimate = (len(few) * on_few + len(rest) * on_rest) / len(pairs)
     if not np.isfinite(estimate).all():
         raise LenstapError("the metric's gradients are not finite; if they overflow, use float32")
     leading = np.zeros_like(graph.edges)
@@ -183,8 +187,9 @@ def _score(scorer: Scorer, pairs: list[int], leaders: int, exact_pairs: int) -> 
     leading.flat[order[: min(leaders, graph.edges.sum())]] = True
     effect = np.full_like(estimate, np.nan)
     if leaders:
-        effect[leading] = scorer.exact(leading, pairs[:exact_pairs]).effect[leading]
-    return estimate, effect
+        effect[leading] = scorer.exact(leading, few).effect[leading]
+    # The estimates show how the few pairs differ from all, which takes out much of their noise.
+    return estimate, effect, estimate + np.where(leading, effect - on_few, 0)
 
 
 def _faithfulness(

@@ -68,7 +68,7 @@ def _curve(sizes: pd.DataFrame) -> Chart:
 def _graph(edges: pd.DataFrame) -> Chart:
     drawn = edges.head(_MOST_DRAWN)
     ends = drawn.receiver.str.extract(r"(?P<node>[^<]+)<?(?P<inlet>[qkv]?)")
-    strength = drawn.effect.fillna(drawn.estimate).abs()
+    strength = drawn.score.abs()
     weight = (strength / (strength.max() or 1)) ** 0.5
     place = _places({*drawn.sender, *ends.node})
     n_rows = 1 + max(y for _, y in place.values())

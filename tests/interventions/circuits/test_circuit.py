@@ -72,6 +72,16 @@ def test_a_planted_circuit_is_found_and_a_random_one_fails():
     assert row.random_high < 0.5
 
 
+def test_a_leaders_score_is_its_exact_effect_moved_as_the_estimates_are_by_more_pairs():
+    model, clean, corrupt = tiny_model(), random_tokens(6, 4), random_tokens(6, 4, seed=1)
+    options = {"answers": (3, 4), "sizes": [5], "leaders": 262, "exact_pairs": 1}
+    few = lt.circuit(model, clean, corrupt, screen_pairs=1, **options).scores
+    more = lt.circuit(model, clean, corrupt, screen_pairs=3, **options).scores
+    np.testing.assert_allclose(few.score, few.effect, atol=1e-6)
+    np.testing.assert_allclose(more.score, few.effect + more.estimate - few.estimate, atol=1e-5)
+    assert (more.estimate - few.estimate).abs().max() > 0.01
+
+
 def test_a_mirrored_pair_is_never_held_out_from_its_twin():
     model = tiny_model()
     clean, corrupt = torch.cat([CLEAN, CORRUPT]), torch.cat([CORRUPT, CLEAN])
@@ -111,7 +121,7 @@ def test_export_gives_each_head_its_own_keys_and_values(tmp_path):
         expected |= {f"{edge.sender}->{name}" for name in names}
     assert {name for name, edge in graph["edges"].items() if edge["in_graph"]} == expected
     first = result.edges[~result.edges.receiver.str.contains("<")].dropna().iloc[0]
-    assert graph["edges"][f"{first.sender}->{first.receiver}"]["score"] == -first.effect
+    assert graph["edges"][f"{first.sender}->{first.receiver}"]["score"] == -first.score
 
 
 @pytest.mark.parametrize(
