@@ -113,9 +113,9 @@ class Graph:
 
     def export(self, scores: Array, circuit: EdgeSet) -> dict[str, Any]:
         """The JSON of EAP-IG's `Graph.from_json`, where each head has its own keys and values."""
-        sends = circuit.any(1)
+        sends = np.asarray(circuit.any(1))
         nodes = {name: {"in_graph": bool(sends[at])} for at, name in enumerate(self.senders)}
-        edges = {}
+        edges: dict[str, Any] = {}
         for port in self.ports:
             for receiver in port.receivers:
                 names = [self.receivers[receiver]]
@@ -169,8 +169,8 @@ class Graph:
         circuit = np.zeros_like(self.edges)
         circuit[tuple(np.array(growth, dtype=int).reshape(-1, 2).T)] = True
         while True:
-            fed = self._feeds[:, circuit.any(0)].any(1)
-            heard = self._feeds[circuit.any(1)].any(0)
+            fed = self._feeds @ circuit.any(0)
+            heard = circuit.any(1) @ self._feeds
             fed[0] = heard[-1] = True
             kept: EdgeSet = circuit & fed[:, None] & heard
             if (kept == circuit).all():
@@ -189,5 +189,5 @@ def _named(role: str, wanted: Iterable[str] | None, names: list[str]) -> EdgeSet
             f"this model has no {role} {unknown[0]!r}; its {role}s run from {names[0]!r} and "
             f"{names[1]!r} to {names[-2]!r} and {names[-1]!r}"
         )
-    chosen: EdgeSet = np.isin(spellings, listed).any(0)
+    chosen: EdgeSet = np.asarray(np.isin(spellings, listed).any(0))
     return chosen

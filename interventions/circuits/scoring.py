@@ -114,7 +114,7 @@ class Scorer:
         experiment = [self.task.signature(), self.denoise, "eap-ig", steps]
         parts = self.journal.map(compute, units, experiment=experiment, label="EAP-IG")
         sums, ends = zip(*(_unpacked(part, graph.edges.size) for part in parts), strict=True)
-        return Scores(sum(sums).reshape(3, *graph.edges.shape), *np.concatenate(ends).T)
+        return Scores(np.sum(sums, axis=0).reshape(3, *graph.edges.shape), *np.concatenate(ends).T)
 
     def _batches(self, edges: EdgeSet) -> Iterator[tuple[Port, list[list[int]]]]:
         """Each port's edges as (sender, head), a unit's worth at a time."""
@@ -162,7 +162,7 @@ def edge_edits(
     """
     stream = wiring.stream(baseline, port, where)
     receive = wiring.receiver(port, stream)
-    values, heads = [], []
+    values, heads = [], list[int]()
     for change, readers in changes:
         chosen = to_device(torch.tensor(readers), stream.device)
         values.append(wiring.response(port, receive((stream + change.to(stream))[None], chosen)))

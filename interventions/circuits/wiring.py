@@ -119,7 +119,7 @@ class Wiring:
             return received
         mlp: Any = self._anatomy.blocks[port.layer].mlp
         output = mlp(received)
-        return output if isinstance(output, Tensor) else output[0]  # type: ignore[no-any-return]
+        return output if isinstance(output, Tensor) else output[0]
 
     def intercepted(
         self,

@@ -32,7 +32,7 @@ def command(senders: tuple[str, ...], receivers: tuple[str, ...], seed: int, **g
     def study(*arguments: Any, **settings: Any) -> Any:
         from lenstap.interventions.circuits.edges import edges
 
-        ends = {"senders": senders or None, "receivers": receivers or None}
-        return edges(*arguments, **ends, **settings, details=True)
+        settings |= {"senders": senders or None, "receivers": receivers or None, "details": True}
+        return edges(*arguments, **settings)
 
     pairs.run_on_pairs(study, usable=equally_long, **given)

@@ -102,7 +102,7 @@ def _places(nodes: set[str]) -> dict[str, tuple[float, int]]:
         block = re.match(r"[am](\d+)", name)
         depth = int(block[1]) if block else -1 if name == "input" else float("inf")
         rows.setdefault((depth, name[0]), []).append(name)
-    place = {}
+    place: dict[str, tuple[float, int]] = {}
     for y, (_, row) in enumerate(sorted(rows.items())):
         # Lone nodes take turns at each side, or their edges would all lie on one line.
         shift = (0.12 if y % 2 else -0.12) * (len(row) == 1 and 0 < y < len(rows) - 1)
