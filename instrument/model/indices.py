@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 IndicesLike = Any
 
 
-class Run(NamedTuple):
+class Rising(NamedTuple):
     """A slice that rises."""
 
     start: int
@@ -33,7 +33,7 @@ class Run(NamedTuple):
 class Indices:
     """A set of indices. Negative ones count from the end, and a wide range stays small."""
 
-    runs: tuple[Run, ...]
+    runs: tuple[Rising, ...]
 
     @classmethod
     def of(cls, value: IndicesLike, name: str = "positions") -> Self:
@@ -50,7 +50,7 @@ class Indices:
             if isinstance(item, range):
                 rising = item if item.step > 0 else item[::-1]
                 if rising and rising[0] >= 0:
-                    runs.append(Run(rising[0], rising[-1] + 1, rising.step))
+                    runs.append(Rising(rising[0], rising[-1] + 1, rising.step))
                 else:
                     numbers.update(rising)
             elif isinstance(item, slice):
@@ -126,27 +126,27 @@ def _whole(value: Any, name: str) -> int:
     return int(value.__index__())
 
 
-def _run(chosen: slice, name: str) -> Run:
+def _run(chosen: slice, name: str) -> Rising:
     start, stop, step = (
         None if part is None else _whole(part, name)
         for part in (chosen.start, chosen.stop, chosen.step)
     )
     if step is not None and step < 1:
         raise InputError(f"a slice of {name} needs a step of at least 1; got {chosen}")
-    return Run(start or 0, stop, step or 1) if stop != 0 else Run(0, 0)
+    return Rising(start or 0, stop, step or 1) if stop != 0 else Rising(0, 0)
 
 
-def _consecutive(numbers: list[int]) -> list[Run]:
+def _consecutive(numbers: list[int]) -> list[Rising]:
     spans: list[list[int]] = []
     for number in numbers:
         if spans and number == spans[-1][1] != 0:
             spans[-1][1] += 1
         else:
             spans.append([number, number + 1])
-    return [Run(start, stop or None) for start, stop in spans]
+    return [Rising(start, stop or None) for start, stop in spans]
 
 
-def _within(run: Run, index: Any, length: Any) -> "Tensor":
+def _within(run: Rising, index: Any, length: Any) -> "Tensor":
     start = run.start if run.start >= 0 else length + run.start
     inside: Tensor = index >= start
     if run.stop is not None:

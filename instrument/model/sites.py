@@ -1,18 +1,19 @@
-"""The one table of the places that lenstap reads and patches, and where a model has them."""
+"""The one table of the sites that lenstap reads and patches, and finding them by name."""
 
 import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from lenstap.core.errors import InputError
 from lenstap.instrument.model.indices import Indices, IndicesLike
+from lenstap.instrument.model.placement import Share, is_parallel, place_of
 
 if TYPE_CHECKING:  # The command line reads the table without importing torch.
     from torch import Tensor, nn
 
-    from lenstap.instrument.model.anatomy import Anatomy, Block
+    from lenstap.instrument.model.anatomy import Anatomy
 
 FINAL = "ln_final.hook_out"
 #: Each short name and the TransformerLens one, in the order in which a block reaches them.
@@ -37,11 +38,6 @@ _KINDS = {spelling: kind for kind, name in BLOCK_SITES.items() for spelling in (
 }
 #: A state's number, a short name, or a name such as "blocks.3.attn.hook_z" or "blocks.3.head".
 SiteName = int | str
-
-# How a fused projection lays out its output. The others hold all queries, all keys, all values.
-_BY_KEY_HEAD = ("bloom", "falcon", "gpt_bigcode", "gpt_neox", "internlm2", "persimmon")
-_CODEGEN_GROUPS = 4
-_PARALLEL_FLAGS = ("use_parallel_residual", "parallel_attn", "new_decoder_architecture")
 
 
 def block_site(kind: str, layer: int) -> str:
@@ -90,14 +86,6 @@ def _places(site: Any, n_layers: int) -> list[tuple[str, int]]:
     return [(_KINDS[match[2]], int(match[1]))]
 
 
-class Columns(NamedTuple):
-    """A site's share of a projection: the same columns of each of some equal groups."""
-
-    groups: int
-    start: int
-    stop: int
-
-
 @dataclass(frozen=True, eq=False)
 class Site:
     """A module's input or output, or a share of it. A pattern is formed inside its module."""
@@ -109,7 +97,7 @@ class Site:
     is_input: bool
     #: For one token: (width,), (heads, d_head), or (heads, -1) for a pattern over the keys.
     shape: tuple[int, ...]
-    columns: Columns | None = None
+    share: Share | None = None
     #: Where one module stands in the stack several times: which of them this is, and of how many.
     turn: int = 0
     turns: int = 1
@@ -149,19 +137,19 @@ class Site:
 
     def activation(self, tensor: "Tensor") -> "Tensor":
         """[..., *shape] from the module's input or output."""
-        if self.columns is not None:
-            groups, start, stop = self.columns
+        if self.share is not None:
+            groups, start, stop = self.share
             tensor = _grouped(tensor, groups)[..., start:stop].flatten(-2)
         return tensor.reshape(*tensor.shape[:-1], *self.shape) if self.has_heads else tensor
 
     def replaced(self, tensor: "Tensor", activation: "Tensor") -> "Tensor":
         """The module's input or output, with this activation in place of its own."""
-        if self.columns is None:
+        if self.share is None:
             return activation.reshape(tensor.shape)
-        groups, start, stop = self.columns
+        groups, start, stop = self.share
         grouped = _grouped(tensor, groups)
-        share = activation.reshape(*grouped.shape[:-1], stop - start).to(grouped.dtype)
-        return grouped.slice_scatter(share, grouped.ndim - 1, start, stop).reshape(tensor.shape)
+        own = activation.reshape(*grouped.shape[:-1], stop - start).to(grouped.dtype)
+        return grouped.slice_scatter(own, grouped.ndim - 1, start, stop).reshape(tensor.shape)
 
     def by_token(self, activation: "Tensor") -> "Tensor":
         """To [rows, slots, *shape] and back: TransformerLens puts a pattern's heads first."""
@@ -208,7 +196,7 @@ def every_site(anatomy: "Anatomy") -> list[str]:
 
 
 def _lacking(anatomy: "Anatomy", kind: str, where: str) -> InputError:
-    parallel = kind == "resid_mid" and _is_parallel(anatomy)
+    parallel = kind == "resid_mid" and is_parallel(anatomy)
     reason = ": its attention and MLP run side by side" if parallel else ""
     if anatomy.adapted:
         reason = "; give lt.adapt the parts= of a block, and n_heads="
@@ -220,91 +208,8 @@ def _locate(anatomy: "Anatomy", kind: str, layer: int) -> Site | None:
     block = anatomy.blocks[index]
     if kind == "final" and anatomy.final_norm is not None:
         return Site(kind, layer, anatomy.final_norm, False, (anatomy.d_model,))
-    place = _projection(anatomy, block, kind) if kind in "qkv" else _whole(anatomy, block, kind)
+    place = place_of(anatomy, block, kind)
     if place.module is None or not all(place.shape):
         return None
     same = [other.module is block.module for other in anatomy.blocks]
     return Site(kind, layer, place.module, *place[1:], sum(same[:index]), sum(same))
-
-
-class _Place(NamedTuple):
-    module: "nn.Module | None" = None
-    is_input: bool = False
-    shape: tuple[int, ...] = ()
-    columns: Columns | None = None
-
-
-def _whole(anatomy: "Anatomy", block: "Block", kind: str) -> _Place:
-    stream, neurons = (anatomy.d_model,), block.parts.get("mlp.out")
-    # A hand-written block may attend in its own forward.
-    attends = block.module if block.attention is None and anatomy.adapted else block.attention
-    return {
-        "resid_pre": _Place(block.module, True, stream),
-        "pattern": _Place(attends, False, (anatomy.n_heads, -1)),
-        "head": _Place(block.head_mixer, True, (anatomy.n_heads, _head_width(anatomy, block))),
-        "attn_out": _Place(block.attention_writer, False, stream),
-        "resid_mid": _Place(*_middle(anatomy, block), stream),
-        "neurons": _Place(neurons, True, _features(neurons)[:1]),
-        "mlp_out": _Place(block.mlp_writer, False, stream),
-        "resid_post": _Place(block.module, False, stream),
-        # Without a final norm, the last two states are the same.
-        "final": _Place(block.module, False, stream),
-    }[kind]
-
-
-def _middle(anatomy: "Anatomy", block: "Block") -> tuple["nn.Module | None", bool]:
-    """The stream between attention and MLP, and whether it is that module's input."""
-    parts = block.parts
-    if _is_parallel(anatomy):
-        return None, True
-    if anatomy.post_norm:
-        return parts.get("ln1"), False
-    # OLMo 2 normalises what each sublayer writes, and not what it reads.
-    return block.mlp if "ln2_post" in parts and "ln1" not in parts else parts.get("ln2"), True
-
-
-def _is_parallel(anatomy: "Anatomy") -> bool:
-    return any(getattr(anatomy.config, flag, False) for flag in _PARALLEL_FLAGS)
-
-
-def _projection(anatomy: "Anatomy", block: "Block", kind: str) -> _Place:
-    """Queries, keys or values as their projection gives them, before any norm or rotation."""
-    d_head, heads = _head_width(anatomy, block), anatomy.n_heads
-    fused = block.parts.get("attn.qkv")
-    module = block.parts.get(f"attn.{kind}") if fused is None else fused
-    if hasattr(fused, "original_component"):  # A bridge splits it in three, and runs those.
-        fused, module = None, getattr(block.attention, kind, None)
-    if not d_head or (width := _features(module)[1]) % d_head:
-        return _Place()
-    count = width // d_head
-    if fused is None:
-        if kind == "q" and count == 2 * heads:  # Each query is followed by its head's gate.
-            return _Place(module, False, (heads, d_head), Columns(heads, 0, d_head))
-        fits = count == heads if kind == "q" else count and heads % count == 0
-        return _Place(module if fits else None, False, (count, d_head))
-    key_heads = (count - heads) // 2
-    if key_heads < 1:
-        return _Place()
-    groups, order = (key_heads if _family(anatomy) in _BY_KEY_HEAD else 1), "qkv"
-    if _family(anatomy) == "codegen":
-        groups, order = _CODEGEN_GROUPS, "qvk"
-    counts = {"q": heads, "k": key_heads, "v": key_heads}
-    start = sum(counts[earlier] for earlier in order[: order.index(kind)]) * d_head // groups
-    columns = Columns(groups, start, start + counts[kind] * d_head // groups)
-    return _Place(module, False, (counts[kind], d_head), columns)
-
-
-def _family(anatomy: "Anatomy") -> str:
-    return str(getattr(anatomy.config, "model_type", ""))
-
-
-def _head_width(anatomy: "Anatomy", block: "Block") -> int:
-    return _features(block.head_mixer)[0] // anatomy.n_heads if anatomy.n_heads else 0
-
-
-def _features(module: "nn.Module | None") -> tuple[int, int]:
-    """The widths into and out of a Linear or GPT-2's Conv1D, or zeros."""
-    for names in (("in_features", "out_features"), ("nx", "nf")):
-        if all(hasattr(module, name) for name in names):
-            return getattr(module, names[0]), getattr(module, names[1])
-    return 0, 0

@@ -1,0 +1,111 @@
+"""Which module of a block holds each kind of site, in the layouts that architectures use."""
+
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:  # The command line reads the table of sites without importing torch.
+    from torch import nn
+
+    from lenstap.instrument.model.anatomy import Anatomy, Block
+
+# How a fused projection lays out its output. The others hold all queries, all keys, all values.
+_BY_KEY_HEAD = ("bloom", "falcon", "gpt_bigcode", "gpt_neox", "internlm2", "persimmon")
+_CODEGEN_GROUPS = 4
+_PARALLEL_FLAGS = ("use_parallel_residual", "parallel_attn", "new_decoder_architecture")
+
+
+class Share(NamedTuple):
+    """A site's share of a projection: the same columns of each of some equal groups."""
+
+    groups: int
+    start: int
+    stop: int
+
+
+class Place(NamedTuple):
+    """Without a module, or with a width of 0, the block has no such site."""
+
+    module: "nn.Module | None" = None
+    is_input: bool = False
+    shape: tuple[int, ...] = ()
+    share: Share | None = None
+
+
+def place_of(anatomy: "Anatomy", block: "Block", kind: str) -> Place:
+    locate = _projection if kind in ("q", "k", "v") else _whole
+    return locate(anatomy, block, kind)
+
+
+def _whole(anatomy: "Anatomy", block: "Block", kind: str) -> Place:
+    stream, neurons = (anatomy.d_model,), block.parts.get("mlp.out")
+    # A hand-written block may attend in its own forward.
+    attends = block.module if block.attention is None and anatomy.adapted else block.attention
+    return {
+        "resid_pre": Place(block.module, True, stream),
+        "pattern": Place(attends, False, (anatomy.n_heads, -1)),
+        "head": Place(block.head_mixer, True, (anatomy.n_heads, _head_width(anatomy, block))),
+        "attn_out": Place(block.attention_writer, False, stream),
+        "resid_mid": Place(*_middle(anatomy, block), stream),
+        "neurons": Place(neurons, True, _features(neurons)[:1]),
+        "mlp_out": Place(block.mlp_writer, False, stream),
+        "resid_post": Place(block.module, False, stream),
+        # Without a final norm, the last two states are the same.
+        "final": Place(block.module, False, stream),
+    }[kind]
+
+
+def _middle(anatomy: "Anatomy", block: "Block") -> tuple["nn.Module | None", bool]:
+    """The stream between attention and MLP, and whether it is that module's input."""
+    parts = block.parts
+    if is_parallel(anatomy):
+        return None, True
+    if anatomy.post_norm:
+        return parts.get("ln1"), False
+    # OLMo 2 normalises what each sublayer writes, and not what it reads.
+    return block.mlp if "ln2_post" in parts and "ln1" not in parts else parts.get("ln2"), True
+
+
+def is_parallel(anatomy: "Anatomy") -> bool:
+    return any(getattr(anatomy.config, flag, False) for flag in _PARALLEL_FLAGS)
+
+
+def _projection(anatomy: "Anatomy", block: "Block", kind: str) -> Place:
+    """Queries, keys or values as their projection gives them, before any norm or rotation."""
+    d_head, heads = _head_width(anatomy, block), anatomy.n_heads
+    fused = block.parts.get("attn.qkv")
+    module = block.parts.get(f"attn.{kind}") if fused is None else fused
+    if hasattr(fused, "original_component"):  # A bridge splits it in three, and runs those.
+        fused, module = None, getattr(block.attention, kind, None)
+    if not d_head or (width := _features(module)[1]) % d_head:
+        return Place()
+    count = width // d_head
+    if fused is None:
+        if kind == "q" and count == 2 * heads:  # Each query is followed by its head's gate.
+            return Place(module, False, (heads, d_head), Share(heads, 0, d_head))
+        fits = count == heads if kind == "q" else count and heads % count == 0
+        return Place(module if fits else None, False, (count, d_head))
+    key_heads = (count - heads) // 2
+    if key_heads < 1:
+        return Place()
+    groups, order = (key_heads if _family(anatomy) in _BY_KEY_HEAD else 1), "qkv"
+    if _family(anatomy) == "codegen":
+        groups, order = _CODEGEN_GROUPS, "qvk"
+    counts = {"q": heads, "k": key_heads, "v": key_heads}
+    start = sum(counts[earlier] for earlier in order[: order.index(kind)]) * d_head // groups
+    share = Share(groups, start, start + counts[kind] * d_head // groups)
+    return Place(module, False, (counts[kind], d_head), share)
+
+
+def _family(anatomy: "Anatomy") -> str:
+    return str(getattr(anatomy.config, "model_type", ""))
+
+
+def _head_width(anatomy: "Anatomy", block: "Block") -> int:
+    return _features(block.head_mixer)[0] // anatomy.n_heads if anatomy.n_heads else 0
+
+
+def _features(module: "nn.Module | None") -> tuple[int, int]:
+    """The widths into and out of a Linear or GPT-2's Conv1D, or zeros."""
+    for names in (("in_features", "out_features"), ("nx", "nf")):
+        if all(hasattr(module, name) for name in names):
+            return getattr(module, names[0]), getattr(module, names[1])
+    return 0, 0
