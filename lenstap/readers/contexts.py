@@ -68,7 +68,7 @@ def as_contexts(
             if columns:
                 raise InputError(f"{source} is in the layout of {format}, which names no columns")
             read = datasets.read_wic if format == "wic" else datasets.read_coarsewsd
-            return read(source, skip_bad_rows)
+            return _noted(read(source, skip_bad_rows))
     elif isinstance(source, WordInContext):
         source = [_record(source)]
     elif isinstance(source, Iterable) and not (
@@ -78,8 +78,8 @@ def as_contexts(
     table = as_any_table(source, _LAYOUTS.get(format, _LAYOUTS[None]), _OPTIONAL, columns)
     rawc = set(datasets.RAWC_COLUMNS) <= set(table.columns) and "text" not in table.columns
     if format == "rawc" or rawc:
-        return datasets.rawc_contexts(table, skip_bad_rows)
-    return _from_table(table, skip_bad_rows, label_first="label" in (columns or {}))
+        return _noted(datasets.rawc_contexts(table, skip_bad_rows))
+    return _noted(_from_table(table, skip_bad_rows, label_first="label" in (columns or {})))
 
 
 def _record(context: WordInContext) -> dict[str, Any]:
@@ -106,16 +106,18 @@ def _from_table(table: Table, skip_bad_rows: bool, *, label_first: bool) -> Cont
 
     found, skipped = table.parse(parse, skip_bad_rows=skip_bad_rows)
     contexts, splits = zip(*found, strict=True)
-    notes = (
-        [] if marked else ["There is no word column, so each text's last token is the one meant."]
-    )
+    unmarked = "There is no word column, so each text's last token is the one meant."
     return Contexts(
         named(contexts),
         table.name,
         splits=splits if any(splits) else (),
         skipped=skipped,
-        notes=(*notes, *_invisible_differences(contexts)),
+        notes=() if marked else (unmarked,),
     )
+
+
+def _noted(found: Contexts) -> Contexts:
+    return replace(found, notes=(*found.notes, *_invisible_differences(found)))
 
 
 def _invisible_differences(contexts: Sequence[WordInContext]) -> Iterator[str]:
@@ -148,7 +150,7 @@ def _context(row: Row, text_column: str, sense_column: str, *, marked: bool) -> 
         chat=text if isinstance(text, Chat) else None,
         word=row.text("word") if marked else "",
         sense=row.optional_text(sense_column),
-        answer=row.verbatim("answer") if row.optional_text("answer") else None,
+        answer=row.answer("answer") if row.optional_text("answer") else None,
         id=row.optional_text("id"),
         occurrence=row.integer("occurrence"),
         start=row.integer("start"),

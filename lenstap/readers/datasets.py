@@ -58,16 +58,16 @@ def read_wic(path: Path, skip_bad_rows: bool) -> Contexts:
         gold = row.optional_text("gold")
         if gold is not None and gold.lower() not in _TRUTH:
             raise row.error(f"the gold label is {gold!r}, not T or F")
-        sides = []
+        lemma, kind, sides = cells[0].strip(), _KINDS.get(cells[1].strip().upper()), []
         for text, index in zip(cells[3:], map(int, indices.groups()), strict=True):
             tokens = list(re.finditer(r"\S+", text))
             if index >= len(tokens):
                 raise row.error(f"the index is {index}, but {text!r} has {len(tokens)} words")
             # The index is all there is to go on: "be" may stand in the text as "were".
             form, start = tokens[index][0], tokens[index].start()
-            sides.append(WordInContext(text, form, start=start, lemma=cells[0], origin=row.origin))
+            sides.append(WordInContext(text, form, start=start, lemma=lemma, origin=row.origin))
         same = None if gold is None else _TRUTH[gold.lower()]
-        return sides[0], sides[1], Pair(0, 0, None, same, row.text("split"), _KINDS.get(cells[1]))
+        return sides[0], sides[1], Pair(0, 0, None, same, row.text("split"), kind)
 
     rows = (row for file in _data_files(path, "*") for row in _labelled_lines(file))
     paired, skipped = gather(rows, parse, name=str(path), skip_bad_rows=skip_bad_rows)

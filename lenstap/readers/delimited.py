@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any
 
 from lenstap.core.errors import InputError
-from lenstap.readers.rows import Row, column_name
+from lenstap.readers.rows import Row, Trimmed, column_name
 from lenstap.readers.text import MAX_LINE_CHARACTERS
 
 _DELIMITERS = ",;\t|"
@@ -101,12 +101,21 @@ def _records(lines: Sequence[str], dialect: dict[str, Any]) -> Iterator[list[str
         done = 0
         try:
             for cells in reader:
-                done = reader.line_num
+                begun, done = done, reader.line_num
+                if dialect.get("skipinitialspace"):
+                    cells = _mark_trimmed(cells, "".join(lines[start + begun : start + done]))
                 yield cells
         except csv.Error:
             yield None
             failed_at, done = max(failed_at, start + reader.line_num), done + 1
         start += done
+
+
+def _mark_trimmed(cells: list[str], record: str) -> list[str]:
+    return [
+        Trimmed(cell) if cell and f" {cell}" in record and f'"{cell}"' not in record else cell
+        for cell in cells
+    ]
 
 
 def _allow_long_cells() -> None:

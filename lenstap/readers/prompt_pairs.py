@@ -149,9 +149,10 @@ def _answer(row: Row, column: str) -> Answer:
     def one(value: object) -> str | int:
         cell = replace(row, values={column: value})
         text = cell.verbatim(column) or cell.text(column)
+        if column == "attribute":  # ROME's are bare words that follow a space.
+            return f" {text.lstrip()}"
         if not _HOLDS_IDS.fullmatch(column):
-            # ROME's attributes are bare words that follow a space.
-            return f" {text.lstrip()}" if column == "attribute" else text
+            return cell.answer(column)
         if (token_id := cell.integer(column)) is None or token_id < 0:
             raise row.error(f"{column} is {text!r}, not a token id")
         return token_id

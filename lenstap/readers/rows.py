@@ -24,6 +24,10 @@ class BareNull(str):
     """YAML's unquoted null: a word where text is required, and nothing where it is optional."""
 
 
+class Trimmed(str):
+    """An unquoted cell of a file typed with ", ", where a leading space of its own cannot show."""
+
+
 def require_few_rows(name: str, count: int) -> None:
     if count > MAX_ROWS:
         raise InputError(f"{name} is over the limit of {MAX_ROWS:,} rows for a table; split it")
@@ -69,6 +73,16 @@ class Row:
         text = str(value)
         if not text.isascii() and re.search("[\ud800-\udfff]", text):
             raise self.error(f"{column} holds half of a surrogate pair, which is not a character")
+        return text
+
+    def answer(self, column: str) -> str:
+        """What follows a prompt. With a leading space and without, it is different tokens."""
+        text = self.verbatim(column)
+        if isinstance(self.values.get(column), Trimmed):
+            raise self.error(
+                f"{column} may or may not begin with a space, since this file has one after each "
+                f'delimiter; put it in quotes, as " {text}" or "{text}"'
+            )
         return text
 
     def text_or_chat(self, column: str) -> str | Chat:

@@ -156,3 +156,19 @@ def test_labelled_texts_need_no_word_and_may_use_other_names(tmp_path, tokenizer
 def test_a_slip_is_not_taken_for_a_table_without_words(tmp_path, content, columns, cause):
     with pytest.raises(lt.InputError, match=cause):
         lt.read_contexts(write(tmp_path, {"c.csv": content}), columns=columns)
+
+
+def test_an_answer_whose_space_cannot_show_is_refused_under_any_name(tmp_path):
+    content = 'text, label, next\nThe cat, one, " is"\nThe cats, two, are\n'
+    path = write(tmp_path, {"c.csv": content})
+    with pytest.warns(lt.LenstapWarning, match=r'row 3: answer may .* as " are" or "are"'):
+        found = lt.read_contexts(path, columns={"answer": "next"}, skip_bad_rows=True)
+    assert [(context.sense, context.answer) for context in found] == [("one", " is")]
+
+
+def test_stray_spaces_in_a_published_layout(tmp_path):
+    lines = "go \tN \t1-1\tA\u00a0go .\tMy go .\ngo\tN\t1-1\tOne go .\tNo go .\n"
+    found = lt.read_contexts(write(tmp_path, {"dev.data.txt": lines}))
+    assert found.by_word() == {"go": [0, 1, 2, 3]}
+    assert found.pairs[0] == Pair(0, 1, None, None, "dev", "noun")
+    assert "1 text(s) hold a leading, no-break" in found.notes[0]

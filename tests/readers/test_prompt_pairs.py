@@ -121,3 +121,14 @@ def test_refusals(tmp_path, content, columns, cause):
 )
 def test_the_published_files_load_without_a_bad_row(name, count):
     assert len(read_prompt_pairs(shared_data(name))[0]) == count
+
+
+def test_a_file_typed_with_spaces_must_quote_its_answers(tmp_path):
+    start = f"clean, corrupt, right, wrong\n{CLEAN}, {CORRUPT}, "
+    (pair,) = read(tmp_path, "p.csv", start + '" Ann", "Bo"\n')
+    assert (pair.corrupt, pair.answers) == (CORRUPT, (" Ann", "Bo"))
+    for answers in ("Ann, Bo", " Ann,  Bo"):
+        with pytest.raises(InputError, match=r'row 2: right may .* quotes, as " Ann" or "Ann"'):
+            read(tmp_path, "p.csv", start + answers)
+    (pair,) = read(tmp_path, "p.csv", "clean, corrupt, correct_idx, incorrect_idx\na, b, 12, 7")
+    assert pair.answers == (12, 7)
