@@ -27,6 +27,10 @@ class Editor:
     one_head: bool = False
     #: Whether the value is a whole activation, of which only the chosen part is written.
     is_whole: bool = False
+    #: [prompts], if the value is from `lt.cache`, which keeps each prompt's tokens first.
+    cached_lengths: Tensor | None = None
+    #: Whether every row so far was as long as its prompt in the cache.
+    lengths_agree: Tensor | bool = True
     #: Whether some call had the position in every row. A tensor, so that no hook waits.
     reached: Tensor | bool | None = None
 
@@ -34,7 +38,7 @@ class Editor:
         """Shaped as in TransformerLens, where a pattern has its heads before its slots."""
         value, slot_axis, head_axis = self.value, *((2, 1) if self._is_pattern else (1, 2))
         if self.is_whole:
-            value = _fitted(value, activation, forward)
+            value = self._aligned(_fitted(value, activation, forward), activation, forward)
         if self.heads is None:
             return self._at_tokens(activation, value, slot_axis, forward)
         heads = to_device(torch.tensor(self.heads, device="cpu"), activation.device)
@@ -50,6 +54,24 @@ class Editor:
     @property
     def _is_pattern(self) -> bool:
         return self.site.kind == "pattern"
+
+    def _aligned(self, cached: Tensor, activation: Tensor, forward: Forward) -> Tensor:
+        """Each cached token in the slot where this call has it, however the call is padded."""
+        if self.cached_lengths is None:
+            return cached
+        own, cached = self.site.by_token(activation), self.site.by_token(cached)
+        real = layout_of(forward.call, own).real
+        lengths = _for_each_beam(to_device(self.cached_lengths, own.device), len(own), forward)
+        found = own.shape[1] if real is None else real.sum(1)
+        self.lengths_agree = (lengths == found).all() & self.lengths_agree
+        if real is None:
+            return self.site.by_token(cached)
+        source = (real.cumsum(1) - 1).clamp(min=0)
+        cached = cached[torch.arange(len(own), device=own.device)[:, None], source]
+        if self._is_pattern:
+            keys = source[:, None, None].expand_as(cached)
+            cached = cached.gather(3, keys) * real[:, None, None]
+        return self.site.by_token(_mixed(real, cached, own))
 
     def _at_tokens(self, old: Tensor, value: Value, slot_axis: int, forward: Forward) -> Tensor:
         if self.where is None:

@@ -11,6 +11,7 @@ from transformer_lens.ActivationCache import ActivationCache
 
 from lenstap.core import private
 from lenstap.core.errors import InputError, LenstapError, warn
+from lenstap.instrument.hooks.cache import Cache
 from lenstap.instrument.hooks.feeds import Feeds
 from lenstap.instrument.hooks.hooks import Hooks
 from lenstap.instrument.hooks.taps import Taps
@@ -54,14 +55,22 @@ def patch(
     if not sites:
         raise InputError("site is empty, so nothing would be patched")
     one_head = head is not None and not isinstance(head, slice) and not _is_list(head)
+    # A cache of one token for each prompt broadcasts, whatever their lengths.
+    lengths = value.mask.sum(1) if isinstance(value, Cache) and value.mask.shape[1] > 1 else None
     editors = [
-        Editor(one, own, where, one.choose_heads(head), one_head, is_whole=own is not value)
+        Editor(one, own, where, one.choose_heads(head), one_head, own is not value, lengths)
         for one in sites
         for own in [_value_at(one, value)]
     ]
     described = (part for e in editors for part in (e.site.name, e.heads, e.value))
     with altering(anatomy, where, *described), _Patch(anatomy, editors).applied():
         yield
+    # Only now, so that no hook waits for the device.
+    if not all(editor.lengths_agree for editor in editors):
+        raise InputError(
+            "the prompts in the cache are not as long as those that were patched, so the results "
+            "are wrong; for one token of each, cache only that, as with positions=-1"
+        )
     if (missed := next((editor for editor in editors if not editor.reached), None)) is not None:
         asked = where if isinstance(where, Indices) else position
         outcome = f"missed a row that has no token at position {asked}"

@@ -129,7 +129,8 @@ class Speller:
     def _prompt(self, encoded: Encoded, name: str, spans: dict[str, range] | None = None) -> Prompt:
         token_ids = self.checked(encoded.token_ids, name)
         mask_id = self.tokenizer.mask_token_id if self._bidirectional else None
-        mask = token_ids.index(mask_id) if mask_id and token_ids.count(mask_id) == 1 else None
+        masks = [slot for slot, token_id in enumerate(token_ids) if token_id == mask_id]
+        mask = masks[0] if len(masks) == 1 else None
         return Prompt(token_ids, encoded.text, spans or {}, mask)
 
     def _given_ids(self, given: Any, name: str) -> list[int]:

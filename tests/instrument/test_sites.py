@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import lenstap as lt
+from benchmarks import tiny_architectures
 from lenstap.instrument.hooks.reading import read_sites
 from lenstap.instrument.hooks.taps import Taps
 from lenstap.instrument.model.anatomy import Anatomy
@@ -126,6 +127,19 @@ def test_resid_mid_is_the_whole_stream(family):
     with Taps(anatomy, name) as taps:
         patched = taps.run_with_hooks(clean, fwd_hooks=[(name, lambda x, hook: donor)])
     assert patched.equal(model(other).logits)
+
+
+def test_gemma_4_adds_an_embedding_of_its_own_after_resid_mid():
+    model, (clean, other) = tiny_architectures.tiny_model("gemma4_text"), random_tokens(2)[:, None]
+    donor = lt.cache(model, other, ["blocks.1.resid_mid", 2])
+
+    def leaving():
+        with lt.patch(model, "blocks.1.resid_mid", donor):
+            return lt.cache(model, clean, 2)[2]
+
+    assert not torch.allclose(leaving(), donor[2], atol=1e-3)
+    model.model.layers[1].hidden_size_per_layer_input = 0
+    assert leaving().equal(lt.cache(model, other, 2)[2])
 
 
 def test_reading_at_tokens_and_stopping_early():

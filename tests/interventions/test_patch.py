@@ -303,6 +303,30 @@ def test_hook_points_are_transformer_lenss_own(bridges):
     assert count_hooks(model) == 0 and list(model.state_dict()) == weights
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("kind", ["resid_post", "head", "pattern"])
+def test_a_cache_reaches_the_same_tokens_of_a_left_padded_batch(kind, device):
+    model, name = tiny_model("llama").to(device), block_site(kind, 1)
+    donors, prompts = [[11, 12, 13, 14, 15], [16, 17, 18]], [[21, 22, 23, 24, 25], [26, 27, 28]]
+    tokens = torch.tensor([prompts[0], [0, 0, *prompts[1]]], device=device)
+    for where in ({}, {"position": -1}, {"positions": [0, 2]}):
+        with lt.patch(model, name, lt.cache(model, donors, name), **where):
+            together = model(tokens, attention_mask=(tokens != 0).long()).logits[1, 2:]
+        with lt.patch(model, name, lt.cache(model, donors[1], name), **where):
+            alone = model(tokens[1:, 2:]).logits[0]
+        torch.testing.assert_close(together, alone, atol=1e-4, rtol=1e-4)
+
+
+def test_a_cache_of_other_lengths_is_refused_unless_it_holds_one_token():
+    model, donors = tiny_model(), [[11, 12, 13], [14, 15]]
+    uneven = lt.cache(model, donors, -1)
+    with pytest.raises(lt.InputError, match="not as long"), lt.patch(model, -1, uneven):
+        model(TOKENS[:2, :3])
+    with lt.patch(model, -1, lt.cache(model, donors, -1, positions=-1), position=-1):
+        patched = model(TOKENS[:2]).logits[1, -1]
+    torch.testing.assert_close(patched, model(torch.tensor(donors[1:])).logits[0, -1])
+
+
 @pytest.mark.parametrize("build", [lambda: tiny_model("bert"), tiny_adapted])
 def test_encoders_and_hand_written_models_are_patched(build):
     model = build()
