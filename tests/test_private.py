@@ -59,6 +59,12 @@ def test_what_generate_knows():
     assert seen[4].method == "beam_search" and len(seen[4].parents) == 6
 
 
+def test_a_schema_tells_a_view_from_a_write():
+    aten = torch.ops.aten
+    (view,), (write,) = map(private.returns_of, (aten.t.default, aten.neg_.default))
+    assert (view.alias_info.is_write, write.alias_info.is_write) == (False, True)
+
+
 def test_the_marks_on_modules():
     model, layer = tiny_model(), nn.Linear(1, 1)
     assert private.attention_implementation(model.config) == "sdpa"

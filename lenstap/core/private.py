@@ -123,6 +123,11 @@ def saved_by(node: Any) -> Iterator[Any]:
                 yield one.data
 
 
+def returns_of(operator: Any) -> Any:
+    """What an operator's schema says of each result. Empty if it has no schema."""
+    return getattr(getattr(operator, "_schema", None), "returns", ())
+
+
 def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Indices and values. The public names refuse a tensor that is not coalesced."""
     return tensor._indices(), tensor._values()
