@@ -80,6 +80,11 @@ def adapt(
 
 
 def _block(module: nn.Module, paths: Mapping[str, str]) -> Block:
+    if isinstance(module, nn.TransformerEncoderLayer) and not module.self_attn.batch_first:
+        raise InputError(
+            "a block must take [rows, slots, d_model], but this one takes slots first; build it "
+            "with batch_first=True, which has the same weights"
+        )
     block = Block.of(module, paths)
     for name, path in paths.items():
         if name not in PARTS:

@@ -216,7 +216,8 @@ def _identify(call: Call, lookup: Lookup | None, hidden: Tensor) -> tuple[Tensor
         embedding = looked_up = None
     known = looked_up if call.input_ids is None else call.input_ids
     if known is not None:
-        if known.numel() != grid.numel():
+        # A model that puts slots first has as many tokens, in another order.
+        if known.numel() != grid.numel() or known.shape == grid[::-1] != grid:
             raise LenstapError(
                 f"the model turns {tuple(known.shape)} tokens into {tuple(grid)} slots, so its "
                 "states cannot be matched with them"

@@ -85,3 +85,20 @@ def test_tensor_parallelism_is_refused_and_fsdp_is_not():
         assert fingerprint(Anatomy.of(sharded)) == plain
     finally:
         torch.distributed.destroy_process_group()
+
+
+def test_blocks_that_take_slots_first_are_refused():
+    class Turn(nn.Module):
+        def forward(self, stream):
+            return stream.transpose(0, 1)
+
+    model = nn.Sequential(nn.Embedding(9, 4), Turn(), nn.Linear(4, 4))
+    mine = lt.adapt(model, blocks=[model[2]], embedding=model[0])
+    with (
+        pytest.raises(lt.LenstapError, match=r"\(2, 3\) tokens into \(3, 2\) slots"),
+        lt.watch(mine, lt.Norms()),
+    ):
+        model(torch.arange(6).view(2, 3))
+    model[2] = nn.TransformerEncoderLayer(4, 2, 8)
+    with pytest.raises(lt.InputError, match="batch_first=True"):
+        lt.adapt(model, blocks=[model[2]], embedding=model[0])
