@@ -17,7 +17,6 @@ __version__ = "0.1.0"
 _HOMES = {
     "Anisotropy": "probes.anisotropy",
     "Batch": "instrument.observer",
-    "Batches": "instrument.store.batches",
     "Cache": "instrument.hooks.cache",
     "Capture": "instrument.store.capture",
     "CaptureResult": "studies.capture",
@@ -26,7 +25,6 @@ _HOMES = {
     "CircuitResult": "interventions.circuits.circuit",
     "CompareResult": "studies.compare.study",
     "Context": "probes.context",
-    "Contexts": "readers.contexts",
     "Corpus": "readers.corpus",
     "CorpusResult": "studies.corpus.result",
     "DamagedRunError": "instrument.store.format",
@@ -111,7 +109,6 @@ if TYPE_CHECKING:
     from lenstap.instrument.observer import NamedSite as NamedSite
     from lenstap.instrument.observer import Observer as Observer
     from lenstap.instrument.observer import Source as Source
-    from lenstap.instrument.store.batches import Batches as Batches
     from lenstap.instrument.store.capture import Capture as Capture
     from lenstap.instrument.store.format import DamagedRunError as DamagedRunError
     from lenstap.instrument.store.run import Run as Run
@@ -148,7 +145,6 @@ if TYPE_CHECKING:
     from lenstap.probes.splitting import Windowed as Windowed
     from lenstap.probes.splitting import WithoutSinks as WithoutSinks
     from lenstap.probes.tokens import Tokens as Tokens
-    from lenstap.readers.contexts import Contexts as Contexts
     from lenstap.readers.contexts import read_contexts as read_contexts
     from lenstap.readers.corpus import Corpus as Corpus
     from lenstap.readers.corpus import read_corpus as read_corpus
