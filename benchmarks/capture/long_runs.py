@@ -1,5 +1,10 @@
 """A run of many sealed tails, as a slow loop leaves after days, and a run of many tokens."""
 
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
 import psutil
 
 import lenstap as lt
@@ -8,14 +13,17 @@ from benchmarks.capture.setting import Setting
 from benchmarks.resident import peak_resident
 from benchmarks.timing import timed
 
+_MEMORY = "/dev/shm"
+
 
 def report(setting: Setting) -> None:
     _many_tokens(setting)
     path, tails, shape = setting.new_path(), max(20, round(20_000 * setting.scale)), (16, 8, 2)
-    seconds = timed(lambda: synthetic.store(path, range(tails), *shape, tail_bytes=1))[0]
-    print(
-        f"{tails:,} tails were sealed in {seconds:.0f} s, in {len([*path.glob('shard-*')])} shards"
-    )
+    # Sealed in memory where that can be, to spare two syncs a tail. The rest is timed on the disk.
+    with tempfile.TemporaryDirectory(dir=_MEMORY if os.access(_MEMORY, os.W_OK) else None) as made:
+        synthetic.store(Path(made), range(tails), *shape, tail_bytes=1)
+        shutil.copytree(made, path)
+    print(f"{tails:,} sealed tails lie in {len([*path.glob('shard-*')])} shards", flush=True)
     seconds, states = timed(lambda: lt.load(path).states(1, step=tails // 2))
     print(f"Opening the run and reading one step of {len(states)} tokens: {seconds:.3f} s")
     seconds = timed(lambda: synthetic.store(path, range(1), *shape, append=True))[0]

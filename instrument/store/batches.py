@@ -9,11 +9,13 @@ thread fills the other half.
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain, cycle, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import xxhash
 from torch import Tensor
 from torch.utils.data import IterableDataset, get_worker_info
 
@@ -29,6 +31,7 @@ _STRETCHES_IN_A_FILL = 256
 _SPARE_ROOM = 1.1
 # Row numbers, their order and their records, beside the states themselves.
 _BOOKKEEPING_BYTES = 160
+_PLACE = ("epoch", "taken", "workers")
 _TYPES: dict[tuple[type, ...], type] = {(bool,): bool, (int,): np.int64, (float,): np.float64}
 
 Item = tuple[Tensor | dict[Key, Tensor], dict[str, Any]]
@@ -91,16 +94,42 @@ class Batches(IterableDataset[Item]):
         self._share, self._n_shares = order.share or (ranks.rank(), ranks.world_size())
         row_bytes = sum(spec.row_bytes for spec in self._specs.values()) + _BOOKKEEPING_BYTES
         self._fill_rows = int(min(order.buffer_bytes / 2 / _SPARE_ROOM / row_bytes, self._n_rows))
-        # Shared, so that workers that persist between epochs see it change.
-        self._place = torch.zeros(2, dtype=torch.int64, device="cpu").share_memory_()
+        # The epoch, the batch that it starts at, the workers that a bookmark asks for, and those
+        # that last read. Shared, so that workers and their parent see each other's changes.
+        self._place = torch.zeros(4, dtype=torch.int64, device="cpu").share_memory_()
 
-    def set_epoch(self, epoch: int, start: int = 0) -> "Batches":
-        """Shuffle for this epoch. To resume, `start` is how many batches this rank had taken."""
+    def set_epoch(self, epoch: int) -> "Batches":
+        """Shuffle for this epoch. The one that `resume` chose keeps its place."""
         require_count("epoch", epoch, least=0)
-        require_count("start", start, least=0)
-        if start > len(self):
-            raise InputError(f"start is {start}, but an epoch has {len(self)} batches")
-        self._place[0], self._place[1] = epoch, start
+        if epoch != self._place.numpy()[0]:
+            self._place.numpy()[:] = epoch, 0, 0, 0
+        return self
+
+    def bookmark(self, taken: int) -> dict[str, Any]:
+        """Plain values for `resume`, once the loop that is now running has taken so many batches.
+
+        A loop that was itself resumed counts from 0 again. One rank's bookmark serves them all.
+        """
+        require_count("taken", taken, least=0)
+        epoch, start, asked, lanes = self._place.tolist()
+        if taken > (given := len(self) - start if lanes else 0):
+            raise InputError(f"taken is {taken}, but this loop has at most {given} batches so far")
+        place = {"epoch": epoch, "taken": start + taken, "workers": lanes if taken else asked}
+        return place | self._terms
+
+    def resume(self, bookmark: Mapping[str, Any]) -> "Batches":
+        """Go on after a bookmark. Whatever would repeat or skip rows is refused."""
+        terms = self._terms
+        if not isinstance(bookmark, Mapping) or bookmark.keys() != {*_PLACE, *terms}:
+            raise InputError(f"resume needs what batches.bookmark gave; got {bookmark!r}")
+        changes = [
+            f"{name} was {bookmark[name]!r} and is now {value!r}"
+            for name, value in terms.items()
+            if bookmark[name] != value
+        ]
+        if changes and bookmark["taken"]:
+            raise _other_order("; ".join(changes))
+        self._place.numpy()[:] = *(bookmark[name] for name in _PLACE), 0
         return self
 
     def __len__(self) -> int:
@@ -111,12 +140,31 @@ class Batches(IterableDataset[Item]):
         return min(-(-largest // size), len(self._own_places()))
 
     def __iter__(self) -> Iterator[Item]:
-        epoch, start = self._place.tolist()
+        epoch, start, asked, _ = self._place.tolist()
         info = get_worker_info()
-        # A DataLoader asks its first worker first, so that one must have the next batch.
         lanes = 1 if info is None else info.num_workers
+        if 0 < start < len(self) and lanes != asked:
+            raise _other_order(f"the number of workers was {asked} and is now {lanes}")
+        self._place.numpy()[3] = lanes
+        # A DataLoader asks its first worker first, so that one must have the next batch.
         lane = 0 if info is None else (info.id + start) % lanes
         return self._lane(epoch, start, range(lane, len(self), lanes))
+
+    @cached_property
+    def _terms(self) -> dict[str, Any]:
+        """What decides which rows are in which batch, beside the epoch and the workers."""
+        order, digest = self._order, xxhash.xxh3_64(self._catalog.steps.tobytes())
+        digest.update(b"" if self._rows is None else self._rows.data)
+        return {
+            "run": self._catalog.description.id,
+            "rows": f"{self._n_rows} ({digest.hexdigest()})",
+            "ranks": int(self._n_shares),
+            "batch_size": int(order.batch_size),
+            "shuffle": bool(order.shuffle),
+            "seed": int(order.seed),
+            "drop_last": bool(order.drop_last),
+            "rows in the buffer": self._fill_rows,
+        }
 
     def _lane(self, epoch: int, start: int, numbers: range) -> Iterator[Item]:
         order, count = self._order, len(numbers)
@@ -201,6 +249,13 @@ class Batches(IterableDataset[Item]):
         if isinstance(self._sites, Mapping):
             return {asked: states[key] for asked, key in self._sites.items()}, own
         return states[self._sites], own
+
+
+def _other_order(why: str) -> InputError:
+    return InputError(
+        f"going on from this bookmark would repeat some rows and skip others: {why}. Keep "
+        "those as they were, or begin the next epoch with set_epoch."
+    )
 
 
 class _Sequence:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from itertools import pairwise
+from itertools import groupby, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -20,9 +20,7 @@ from lenstap.instrument.store.format import (
     widen,
 )
 from lenstap.instrument.store.open_shard import OpenShard
-from lenstap.instrument.store.shards import (
-    Shard,
-)
+from lenstap.instrument.store.shards import Shard
 
 
 class Catalog:
@@ -175,24 +173,20 @@ class Catalog:
 
         Gives the shard, the rows there, their places in `rows`, and whether they are consecutive.
         """
-        places = self.places_of(rows, name)
-        files, local = (
-            self.file[places],
-            rows + (self.starts(name)[places] - self.bounds(name)[places]),
-        )
+        places, spec = self.places_of(rows, name), self.specs[name]
+        files = self.file[places]
+        local = rows + (self.starts(name)[places] - self.bounds(name)[places])
         order = np.lexsort((local, files))
         files, local = files[order], local[order]
-        for first, end in _stretches(np.diff(files) != 0, len(files)):
-            with self.open(int(files[first])) as shard:
-                spec, own = shard.file.specs[name], local[first:end]
-                blocks = own // (block_rows := spec.block_rows(self.description.block_bytes))
-                pieces = blocks // max(1, 4 * PIECE_BYTES // (block_rows * spec.row_bytes))
-                gaps = np.r_[0, np.cumsum(np.diff(own) != 1)]
-                for low, high in _stretches(
-                    (np.diff(blocks) > 1) | (np.diff(pieces) != 0), len(own)
-                ):
-                    chosen = order[first + low : first + high]
-                    yield shard, own[low:high], chosen, gaps[high - 1] == gaps[low]
+        # For all shards at once, since a fill takes only a few stretches from each.
+        blocks = local // (block_rows := spec.block_rows(self.description.block_bytes))
+        pieces = blocks // max(1, 4 * PIECE_BYTES // (block_rows * spec.row_bytes))
+        breaks = (np.diff(files) != 0) | (np.diff(blocks) > 1) | (np.diff(pieces) != 0)
+        gaps, reads = np.r_[0, np.cumsum(np.diff(local) != 1)], _stretches(breaks, len(rows))
+        for number, own in groupby(reads, lambda read: int(files[read[0]])):
+            with self.open(number) as shard:
+                for low, high in own:
+                    yield shard, local[low:high], order[low:high], gaps[high - 1] == gaps[low]
 
 
 def _picked(shard: OpenShard, spec: Spec, rows: Array, is_dense: bool) -> Array:

@@ -126,6 +126,8 @@ class Claim:
             # Ranks that find the same empty run give the new one the same id.
             new_id = hashlib.sha256((found.id + wanted.to_json()).encode()).hexdigest()[:32]
             return self._begin(folder, replace(wanted, id=new_id), replace=True)
+        if self.rank not in ranks and read_description(folder) != found:
+            return self._join(folder, wanted, go_on)  # Another rank has just begun it afresh.
         # Shards of the other ranks may well be this job's own.
         if not go_on and (found.ranks != wanted.ranks or self.rank in ranks):
             raise InputError(

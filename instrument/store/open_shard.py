@@ -98,7 +98,7 @@ class OpenShard:
                 raise
             return merged
         if (file.header.digest, file.description.id) == (shard.digest, self._description.id):
-            shard.header = file.header
+            shard.header, self._before = file.header, shard.steps[:0]
             return file
         with file:
             if is_packed:
@@ -122,6 +122,8 @@ class OpenShard:
                 first = int(np.searchsorted(merged.steps["step"], steps["step"][0]))
                 if not np.array_equal(merged.steps[first : first + len(steps)], steps):
                     raise replaced(self._folder)
-                self._before = merged.steps[:first]
-                return OpenShard(self._folder, self._description, merged).file
+                # By now that shard may lie within a larger one in its turn.
+                outer = OpenShard(self._folder, self._description, merged)
+                self._before = np.concatenate([outer._before, merged.steps[:first]])
+                return outer.file
             tried = larger[0]

@@ -165,7 +165,7 @@ class Run:
                 ...
 
         With several sites, `states` is a dict. `columns` always has `index`, the rows' numbers in
-        `run.tokens`. `set_epoch(epoch, start=0)` shuffles afresh, and resumes in mid-epoch.
+        `run.tokens`. `set_epoch` shuffles afresh, and `bookmark` and `resume` go on in mid-epoch.
 
         Args:
             rows, conditions: Which tokens, as in `states`.

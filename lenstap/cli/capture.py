@@ -88,7 +88,10 @@ def command(
     column: str,
     columns: dict[str, str] | None,
     tags: bool,
+    states: list[int] | None,
+    sites: list[str] | None,
     store_dtype: str | None,
+    unembedding: bool,
     skip_bad_rows: bool,
     out: Output,
     **choices: Any,
@@ -102,29 +105,18 @@ def command(
     holds_run = _check_folder(out)
     network, tokenizer = model.load(ranks=True)
 
-    from lenstap.studies.capture import capture_corpus
+    from lenstap.studies.capture import CorpusCapture, Kept
+    from lenstap.studies.capture_plan import Wishes
 
-    def start_again() -> None:
+    wishes, kept = Wishes(**choices), Kept(states, sites, store_dtype, unembedding)
+    afresh = out.overwrite and holds_run
+    capture = CorpusCapture(network, tokenizer, corpus, out.path, wishes, kept, afresh=afresh)
+    if afresh:  # Only now, since a mistyped option must not cost the run that is there.
         if is_first_rank():
             _discard(out.path)
         wait_for_ranks()
-        out.work_folder()
-
-    is_replaced = out.overwrite and holds_run
-    if not is_replaced:
-        out.work_folder()
-    out.finish(
-        capture_corpus(
-            network,
-            corpus,
-            out.path,
-            tokenizer=tokenizer,
-            dtype=store_dtype,
-            progress=out.progress,
-            _start_again=start_again if is_replaced else None,
-            **choices,
-        )
-    )
+    out.work_folder()
+    out.finish(capture.run(out.progress))
 
 
 def _check_folder(out: Output) -> bool:

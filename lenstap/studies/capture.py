@@ -1,19 +1,19 @@
 """A corpus to a stored run: resumable, and split over ranks."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import pandas as pd
 from torch import nn
 from tqdm.auto import tqdm
 
 from lenstap.core import ranks
-from lenstap.core.errors import InputError
+from lenstap.core.errors import InputError, LenstapError
 from lenstap.core.result import Result
 from lenstap.instrument.forwarding import Forwarding
 from lenstap.instrument.hooks.hooks import Hooks
@@ -33,7 +33,7 @@ from lenstap.instrument.text.stream import TokenBatch
 from lenstap.instrument.watch.watch import Watch, resolve_states, watch
 from lenstap.probes.identity import Identity
 from lenstap.probes.probe import Probe
-from lenstap.readers.corpus import as_corpus
+from lenstap.readers.corpus import Corpus, as_corpus
 from lenstap.studies.capture_plan import Keep, Plan, Wishes
 
 # Ranks meet after this many batches each. Left alone for days, one would end so far ahead of
@@ -72,7 +72,6 @@ def capture_corpus(
     dtype: str | None = None,
     unembedding: bool = False,
     progress: bool = False,
-    _start_again: Callable[[], None] | None = None,
 ) -> CaptureResult:
     """Store the states of every token of a corpus, without computing logits.
 
@@ -94,47 +93,101 @@ def capture_corpus(
         columns: The corpus's own name for the text, as in {"text": "statement"}.
         dtype, unembedding: As in `lt.Capture`.
     """
-    texts, anatomy = as_corpus(corpus, columns=columns, tags=tags), Anatomy.of(model)
+    texts = as_corpus(corpus, columns=columns, tags=tags)
     if not all(isinstance(probe, Probe) for probe in probes):
         raise InputError(f"after the path come probes, such as lt.Anisotropy(); got {probes!r}")
     token_ids = None if token_ids is None else sorted(set(map(int, token_ids)))
     wishes = Wishes(bos, length, batch_tokens, concatenate, max_tokens, token_ids, positions, keep)
-    found = None if _start_again else _begun_run(Path(path).expanduser())
-    plan = Plan(anatomy, tokenizer_for(anatomy, tokenizer), texts, wishes, found)
-    capture = Capture(path, dtype=dtype, resume=True, unembedding=unembedding, recipe=plan.recipe())
-    names = _site_names(anatomy, states, sites)
-    identity = _identity(anatomy, names, keep)
-    wanted = [*probes, *([] if identity is None else [identity])]
-    shares = [probe.empty() for probe in wanted]
-    # Probes must see the same values whether a step is new or was stored earlier.
-    live = shares if dtype is None and keep != "mean" else []
-    observers = (RowMeans(capture) if keep == "mean" else capture, *live)
-    steps = watch(anatomy, *observers, sites=names, token_ids=token_ids, positions=plan.positions)
-    batches = plan.batches()
-    if _start_again:  # Only now, since a mistyped option must not cost the run that is there.
-        _start_again()
+    kept = Kept(states, sites, dtype, unembedding)
+    return CorpusCapture(model, tokenizer, texts, path, wishes, kept, probes).run(progress)
 
-    done = _stored_steps(capture.path)
-    with tqdm(total=len(texts), unit="text", desc="capture", disable=not progress) as bar:
-        _run(anatomy, steps, plan.tagged(_own_share(batches, done, bar)), names)
-    ranks.gather(None)
-    run = load(capture.path)
-    _feed(run, shares, sorted(done) if live else run.steps["step"].tolist(), anatomy)
-    for probe, share in zip(wanted, shares, strict=True):
-        probe.merge(share.merged_across_ranks())
-    if ranks.rank() == 0 and not run.index_is_current:
-        run.reindex()
 
-    facts = {"corpus": texts.name, "n_texts": len(texts), "run": str(path), "n_tokens": len(run)}
-    facts |= {"n_steps": len(run.steps), "resumed_steps": len(done), "ranks": ranks.world_size()}
-    facts |= {"tags": list(plan.tags.values())}
-    converted = f"States were stored as {dtype}, and the probes read those stored values."
-    return CaptureResult(
-        stored=run.describe(),
-        identity=None if identity is None else identity.compute(),
-        manifest=make_manifest(anatomy, texts.digest, **facts, **plan.settings),
-        caveats=(*plan.caveats(), *([converted] if dtype else [])),
-    )
+class Kept(NamedTuple):
+    """The arguments of `capture_corpus` that decide what each row holds."""
+
+    states: Iterable[int] | None
+    sites: SiteName | Iterable[SiteName] | None
+    dtype: str | None
+    unembedding: bool
+
+
+class CorpusCapture:
+    """Making one checks every argument and writes nothing.
+
+    With `afresh`, the caller is to discard the run that is there before calling `run`.
+    """
+
+    @cpu_by_default()
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any,
+        texts: Corpus,
+        path: str | os.PathLike[str],
+        wishes: Wishes,
+        kept: Kept,
+        probes: Iterable[Probe] = (),
+        *,
+        afresh: bool = False,
+    ) -> None:
+        self._anatomy = anatomy = Anatomy.of(model)
+        self._texts, self._path, self._dtype = texts, path, kept.dtype
+        found = None if afresh else _begun_run(Path(path).expanduser())
+        self._plan = plan = Plan(anatomy, tokenizer_for(anatomy, tokenizer), texts, wishes, found)
+        self._capture = capture = Capture(
+            path, dtype=kept.dtype, resume=True, unembedding=kept.unembedding, recipe=plan.recipe()
+        )
+        self._names = names = _site_names(anatomy, kept.states, kept.sites)
+        self._identity = _identity(anatomy, names, wishes.keep)
+        self._probes = [*probes, *([] if self._identity is None else [self._identity])]
+        self._shares = [probe.empty() for probe in self._probes]
+        # Probes must see the same values whether a step is new or was stored earlier.
+        self._live = self._shares if kept.dtype is None and wishes.keep != "mean" else []
+        observers = (RowMeans(capture) if wishes.keep == "mean" else capture, *self._live)
+        self._watch = watch(
+            anatomy, *observers, sites=names, token_ids=wishes.token_ids, positions=plan.positions
+        )
+        self._batches = plan.batches()
+
+    @cpu_by_default()
+    def run(self, progress: bool) -> CaptureResult:
+        done = _stored_steps(self._capture.path)
+        with tqdm(total=len(self._texts), unit="text", desc="capture", disable=not progress) as bar:
+            batches = self._plan.tagged(_own_share(self._batches, done, bar))
+            _run(self._anatomy, self._watch, batches, self._names)
+        ranks.gather(None)
+        run = load(self._capture.path)
+        _require_each_once(run)
+        unseen = sorted(done) if self._live else run.steps["step"].tolist()
+        _feed(run, self._shares, unseen, self._anatomy)
+        for probe, share in zip(self._probes, self._shares, strict=True):
+            probe.merge(share.merged_across_ranks())
+        if ranks.rank() == 0 and not run.index_is_current:
+            run.reindex()
+        return self._result(run, len(done))
+
+    def _result(self, run: Run, n_resumed: int) -> CaptureResult:
+        texts, plan, dtype = self._texts, self._plan, self._dtype
+        facts = {"corpus": texts.name, "n_texts": len(texts), "run": str(self._path)}
+        facts |= {"n_tokens": len(run), "n_steps": len(run.steps), "resumed_steps": n_resumed}
+        facts |= {"ranks": ranks.world_size(), "tags": list(plan.tags.values())}
+        converted = f"States were stored as {dtype}, and the probes read those stored values."
+        return CaptureResult(
+            stored=run.describe(),
+            identity=None if self._identity is None else self._identity.compute(),
+            manifest=make_manifest(self._anatomy, texts.digest, **facts, **plan.settings),
+            caveats=(*plan.caveats(), *([converted] if dtype else [])),
+        )
+
+
+def _require_each_once(run: Run) -> None:
+    """A lease is for one rank, so a rank of an earlier, larger job may have outlived the others."""
+    if len(twice := run.steps[run.steps.duplicated("step", keep=False)]):
+        raise LenstapError(
+            f"{run.path} holds {twice['step'].nunique():,} batches twice, from ranks "
+            f"{sorted(set(twice['rank'].tolist()))}, so another job wrote to it at the same time. "
+            "Make sure that it has ended, and capture to a new folder."
+        )
 
 
 def _begun_run(path: Path) -> Description | None:

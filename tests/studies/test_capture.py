@@ -61,6 +61,16 @@ def test_a_resumed_run_has_the_rows_and_probe_values_of_an_unbroken_one(options,
         pd.testing.assert_frame_equal(other.identity, expected.identity, rtol=1e-10)
 
 
+def test_batches_that_a_rank_of_an_earlier_job_stored_as_well_are_told(tmp_path, monkeypatch):
+    capture(tmp_path, max_tokens=30)
+    run = lt.load(tmp_path)
+    with monkeypatch.context() as patch:
+        patch.setattr(ranks, "rank", lambda: 1)
+        run.feed(lt.Capture(tmp_path, resume=True, recipe=run.recipe), steps=[0])
+    with pytest.raises(lt.LenstapError, match=r"twice, from ranks \[0, 1\]"):
+        capture(tmp_path, max_tokens=30)
+
+
 @pytest.mark.parametrize("state", range(LAYERS + 1))
 def test_blocks_after_the_last_wanted_state_do_not_run(state, tmp_path, recwarn):
     model, ran = tiny_model(), set()

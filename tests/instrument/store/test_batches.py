@@ -1,4 +1,6 @@
+import json
 import pickle
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -87,9 +89,42 @@ def test_workers_give_each_row_once_and_an_epoch_resumes_where_it_stopped(worker
     batches.set_epoch(3)
     whole = indices(loader)
     assert whole != first and sorted(sum(whole, [])) == list(range(len(run)))  # noqa: RUF017
-    for start in (1, 16, 23, len(batches)):
-        batches.set_epoch(3, start=start)
-        assert indices(loader) == whole[start:]
+    marks = [json.loads(json.dumps(batches.bookmark(n))) for n in (1, 16, len(batches))]
+    for mark in marks:
+        batches.set_epoch(0).resume(mark).set_epoch(3)
+        assert indices(loader) == whole[mark["taken"] :]
+    batches.resume(marks[1])
+    assert indices(islice(loader, 7)) == whole[16:23]
+    batches.resume(batches.bookmark(7))
+    assert indices(loader) == whole[23:]
+    batches.set_epoch(0)
+    assert indices(loader) == first
+
+
+def test_a_bookmark_is_refused_where_rows_would_be_repeated_or_skipped(run, tmp_path):
+    batches = run.batches(0, slice(1, None), **SMALL)
+    with pytest.raises(lt.InputError, match="at most 0"):
+        batches.bookmark(1)
+    next(iter(DataLoader(batches, batch_size=None, num_workers=2)))
+    mark = batches.bookmark(1)
+    with pytest.raises(lt.InputError, match="workers was 2 and is now 1"):
+        iter(batches.resume(mark))
+    changes = {
+        "ranks": {"share": (0, 2)},
+        "rows": {"rows": slice(-1)},
+        "seed": {"seed": 1},
+        "batch_size": {"batch_size": 8},
+        "rows in the buffer": {"buffer_bytes": 1e9},
+    }
+    for name, change in changes.items():
+        with pytest.raises(lt.InputError, match=f"{name} was"):
+            run.batches(0, **SMALL | {"rows": slice(1, None)} | change).resume(mark)
+    with pytest.raises(lt.InputError, match="run was"):
+        store(tmp_path, [0]).batches(0).resume(mark)
+    with pytest.raises(lt.InputError, match="bookmark gave"):
+        batches.resume(3)
+    other = run.batches(0, batch_size=500).resume(batches.set_epoch(1).bookmark(0))
+    assert indices(other) == indices(run.batches(0, batch_size=500).set_epoch(1))
 
 
 def test_rows_are_chosen_as_for_states(run):

@@ -13,6 +13,7 @@ import torch
 import lenstap as lt
 from lenstap.instrument.store import index, shelf
 from lenstap.instrument.store.array_file import ArrayFile
+from lenstap.instrument.store.shards import Shard
 from tests.instrument.store import kills
 from tests.instrument.store.runs import (
     assert_planted,
@@ -82,6 +83,23 @@ def test_an_open_run_reads_its_own_rows_after_they_are_merged(in_threes, tmp_pat
     assert_planted(before, range(5))
     assert before.verify() == {}
     assert torch.equal(before.states(2, step=4), planted(4, 2))
+
+
+def test_a_shard_that_is_merged_again_as_it_is_opened_gives_its_own_rows(
+    in_threes, tmp_path, monkeypatch
+):
+    before, read = store(tmp_path, range(5)), Shard.read
+    store(tmp_path, [5], resume=True)
+
+    def read_and_merge(*arguments):
+        monkeypatch.setattr(Shard, "read", read)
+        shard = read(*arguments)
+        store(tmp_path, range(6, 9), resume=True)
+        return shard
+
+    monkeypatch.setattr(Shard, "read", read_and_merge)
+    assert torch.equal(before.states(2, step=4), planted(4, 2))
+    assert shard_names(tmp_path) == ["000000-000008"]
 
 
 def test_a_reader_beside_a_merging_writer_sees_every_sealed_step(in_threes, tmp_path):

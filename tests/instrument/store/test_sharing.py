@@ -17,7 +17,7 @@ import torch
 
 import lenstap as lt
 from lenstap.core import ranks
-from lenstap.instrument.store import lease, shelf
+from lenstap.instrument.store import folder, lease, shelf
 from lenstap.instrument.store.folder import discard_shards
 from tests.instrument.store.runs import (
     SOURCE,
@@ -153,6 +153,23 @@ def test_ranks_on_several_nodes_begin_one_run_at_once(after_an_empty_run, tmp_pa
     run = lt.load(tmp_path)
     assert_planted(run, range(8))
     assert run.verify() == {} and run.index_is_current
+
+
+def test_a_slow_rank_joins_the_run_that_replaced_the_empty_one(tmp_path, monkeypatch):
+    store(tmp_path, [])
+    monkeypatch.setattr(ranks, "world_size", lambda: 2)
+    holders = folder.other_holders
+
+    def after_rank_0_has_run(*arguments):
+        monkeypatch.setattr(folder, "other_holders", holders)
+        with monkeypatch.context() as patch:
+            patch.setattr(ranks, "rank", lambda: 0)
+            store(tmp_path, [0])
+        return holders(*arguments)
+
+    monkeypatch.setattr(folder, "other_holders", after_rank_0_has_run)
+    monkeypatch.setattr(ranks, "rank", lambda: 1)
+    assert_planted(store(tmp_path, [1], resume=True), [0, 1])
 
 
 @pytest.mark.parametrize("while_writing", [False, True])
