@@ -1,5 +1,6 @@
 """`lenstap compare`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,14 +19,14 @@ from lenstap.studies.builtin import load_contexts
 @options.model(multiple=True)
 @click.option("--contexts", type=options.INPUT, help="Run the causal test on these, in each model.")
 @options.contrast
-@click.option("--state", "states", type=int, multiple=True, help="Only these states.")
+@options.states
 @click.option("--skip-first", is_flag=True, help="Leave out each sequence's first token.")
 @options.length(256)
 @options.max_tokens
 @options.columns
 @options.bos
 @options.skip_bad_rows
-@options.memory_mb
+@options.count("--memory-mb", "Memory for the sums; less means more passes.  [default: 2048]")
 @options.output
 def command(
     inputs: tuple[Path, ...],
@@ -42,7 +43,8 @@ def command(
 
     Give a FILE of texts and --model twice or more, or else two or more stored runs of the same
     tokens. The first is the base, which the others are held against. --columns applies to
-    --contexts if they are given, and otherwise to FILE.
+    --contexts if they are given, and otherwise to FILE. --model NAME@REVISION takes that revision
+    of a hub model, as in EleutherAI/pythia-160m@step1000.
     """
     settings |= {"states": states or None, "progress": out.progress}
     if contrast and contexts is None:
@@ -61,12 +63,20 @@ def command(
     from lenstap.instrument.model.loading import load_config
     from lenstap.studies.compare.study import compare
 
-    base, *others = models
+    names = [model.name for model in models[1:]]
+    base, *others = map(_at_revision, models)
     for other in others:  # A misspelt name should not wait for the models before it.
         load_config(other.name, revision=other.revision, trust_remote_code=other.trust_remote_code)
     network, tokenizer = base.load()
-    loaders = {other.name: other.load_weights for other in others}
+    loaders = {name: other.load_weights for name, other in zip(names, others, strict=True)}
     out.finish(compare(network, loaders, texts, tokenizer=tokenizer, **settings))
+
+
+def _at_revision(model: ModelChoice) -> ModelChoice:
+    name, at, revision = model.name.partition("@")
+    if not at or Path(model.name).expanduser().exists():
+        return model
+    return replace(model, name=name, revision=revision)
 
 
 def _of_runs(paths: tuple[Path, ...], out: Output, settings: dict[str, Any]) -> Any:

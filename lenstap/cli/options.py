@@ -80,6 +80,9 @@ memory_mb = click.option(
     metavar="N",
     help="Memory to stay within, beside the model.  [default: 1024, or by a GPU's free memory]",
 )
+states = click.option(
+    "--state", "states", type=int, metavar="N", multiple=True, help="Only this state. Repeatable."
+)
 fast = click.option(
     "--fast/--no-fast",
     default=True,

@@ -45,8 +45,9 @@ def save(
 
 
 def as_results(results: Saveable | Iterable[Saveable]) -> list[Result]:
-    several = isinstance(results, Iterable) and not isinstance(results, pd.DataFrame)
-    listed: list[Any] = list(results) if several else [results]
+    listed: list[Any] = [results]
+    if isinstance(results, Iterable) and not isinstance(results, pd.DataFrame):
+        listed = list(results)
     listed = [Result.of_table(one) if isinstance(one, pd.DataFrame) else one for one in listed]
     if not listed or not all(isinstance(result, Result) for result in listed):
         raise InputError(

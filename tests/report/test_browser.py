@@ -31,6 +31,6 @@ def test_a_report_alone_opens_with_its_figures_and_shows_hostile_text_as_text(tm
     assert min(widths) > 500
     for hostile in (*HOSTILE[:4], r"\x1b[2J"):
         assert hostile in text
-    assert text.index("Strict accuracy is") < text.index("Figure 1")
+    assert text.index("always giving the commonest label") < text.index("Figure 1")
     assert headings == ["Figures", "Tables", "Caveats", "Manifest"]
     assert width <= 420

@@ -1,6 +1,8 @@
 import copy
+from functools import partial
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from click.testing import CliRunner
@@ -8,6 +10,8 @@ from scipy import stats
 
 import lenstap as lt
 from lenstap.cli.main import main
+from lenstap.cli.options import ModelChoice
+from lenstap.report.page import draw_page
 from tests.interventions.planted import planted_contexts, planted_model, planted_tokenizer
 from tests.models import LAYERS, save_tiny, tiny_model
 
@@ -66,9 +70,9 @@ def test_the_token_whose_embedding_was_changed_moved_most(tokenizer):
     base = tiny_model()
     tuned = copy.deepcopy(base)
     tuned.transformer.wte.weight.data[tokenizer(" bank").input_ids] *= -1
-    result = lt.compare(
-        base, {"same": base, "tuned": tuned}, TEXTS, tokenizer=tokenizer, states=[0]
-    )
+    with pytest.warns(lt.LenstapWarning, match="same weights"):
+        others = {"same": base, "tuned": tuned}
+        result = lt.compare(base, others, TEXTS, tokenizer=tokenizer, states=[0])
     first = result.moved[result.moved.checkpoint == "tuned"].iloc[0]
     assert (first.token, first.n) == (" bank", 5)
     assert "tokens that turned most are ' bank'" in " ".join(lt.show(result).findings)
@@ -101,19 +105,60 @@ def test_a_copy_is_warned_of_and_another_shape_refused(tokenizer):
         lt.compare(base, tiny_model(num_hidden_layers=1), TEXTS, tokenizer=tokenizer)
 
 
+def test_two_later_checkpoints_that_are_one_model_are_warned_of(tokenizer, tmp_path):
+    base = tiny_model()
+    others = {500: tuned_copy(base), 1000: partial(tuned_copy, base), 2000: tuned_copy(base, 0)}
+    with pytest.warns(lt.LenstapWarning, match="1000 has the same weights as 500") as warned:
+        lt.compare(base, others, TEXTS, tokenizer=tokenizer)
+    assert len(warned) == 1
+
+    for name, model, states in [("a", base, None), ("b", others[500], [1, 2]), ("c", base, [0])]:
+        lt.capture_corpus(model, TEXTS, tmp_path / name, tokenizer=tokenizer, states=states)
+    a, b, c = (lt.load(tmp_path / name) for name in "abc")
+    with pytest.warns(lt.LenstapWarning, match="again has the same states as b"):
+        result = lt.compare(a, {"b": b, "again": b})
+    assert list(result.similarity.state) == [1, 2, 1, 2]
+    with pytest.raises(lt.InputError, match="shares no state"):
+        lt.compare(b, c)
+
+
+def test_a_small_turn_does_not_read_as_none_and_its_row_is_never_cut(tokenizer):
+    base = tiny_model().double()
+    tuned = copy.deepcopy(base)
+    tuned.transformer.ln_f.bias.data[0] += 0.02
+    result = lt.compare(base, [tuned_copy(base), tuned], TEXTS, tokenizer=tokenizer)
+    page = draw_page(result.kind, result.tables, result.manifest, ())
+    assert "mean cosine of 0.9999" in page.findings[0]
+    assert page.tables[0].named[0] == len(result.similarity) - 1
+
+
 def test_only_the_checkpoint_that_reads_the_sense_differs_in_use():
-    test = {"contrast": {"a": "saysa", "b": "saysb"}, "suffix": " then", "states": [1]}
+    test = {"contrast": {"a": "saysa", "b": "saysb"}, "suffix": " then"}
     base, contexts = planted_model(read=False), planted_contexts()
     others = {"reads": planted_model(read=True), "same": base}
     with pytest.warns(lt.LenstapWarning, match="same weights"):
         result = lt.compare(
-            base, others, contexts=contexts, test=test, tokenizer=planted_tokenizer()
+            base, others, contexts=contexts, test=test, states=[1], tokenizer=planted_tokenizer()
         )
     reads, same = result.use.itertuples()
     assert reads.verdict_b == "drives the logits" != reads.verdict_a
     assert 0 < reads.low < reads.effect_b - reads.effect_a < reads.high
     assert same.low == same.high == 0
     assert "no clearly different effect" in " ".join(lt.show(result).findings)
+    assert result.manifest["test"]["suffix"] == " then"
+
+    def findings(use):
+        manifest = result.manifest | {"checkpoints": ["reads"]}
+        return " ".join(draw_page("compare", result.tables | {"use": use}, manifest, ()).findings)
+
+    assert "senses of 'light' has a larger effect than in the base" in findings(result.use)
+    assert "cannot be said" in findings(result.use.assign(by_construction=True))
+
+
+def test_contexts_without_a_readout_of_their_own_are_refused():
+    models = planted_model(read=False), planted_model(read=True)
+    with pytest.raises(lt.InputError, match="no readout that the checkpoints could share"):
+        lt.compare(*models, contexts=planted_contexts(), states=[1], tokenizer=planted_tokenizer())
 
 
 def test_the_command_takes_several_folders(model_folder, tokenizer, tmp_path):
@@ -130,6 +175,22 @@ def test_the_command_takes_several_folders(model_folder, tokenizer, tmp_path):
     expected = lt.compare(folders[0], folders[1:], TEXTS).similarity
     saved = np.genfromtxt(tmp_path / "out" / "similarity.csv", delimiter=",", names=True)
     np.testing.assert_allclose(saved["cka"], expected.cka)
+
+
+def test_the_command_takes_revisions_of_one_hub_model(tokenizer, tmp_path, monkeypatch):
+    steps = {None: tiny_model(), "step1": tiny_model(seed=1), "step2": tiny_model(seed=2)}
+    monkeypatch.setattr(ModelChoice, "load_weights", lambda choice: steps[choice.revision])
+    monkeypatch.setattr(ModelChoice, "load", lambda choice: (choice.load_weights(), tokenizer))
+    monkeypatch.setattr("lenstap.instrument.model.loading.load_config", lambda *_, **__: None)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "texts.txt").write_text("\n".join(TEXTS))
+    flags = ["--model", "org/m@step1", "--model", "org/m@step2", "--model", "org/m"]
+    done = CliRunner().invoke(main, ["compare", "texts.txt", *flags])
+    assert done.exit_code == 0, done.output
+    others = {"org/m@step2": steps["step2"], "org/m": steps[None]}
+    expected = lt.compare(steps["step1"], others, TEXTS, tokenizer=tokenizer).similarity
+    saved = pd.read_csv("out/compare/similarity.csv")
+    pd.testing.assert_frame_equal(saved[["checkpoint", "cka"]], expected[["checkpoint", "cka"]])
 
 
 @pytest.mark.cuda

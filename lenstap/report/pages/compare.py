@@ -1,68 +1,104 @@
 """What changed between checkpoints."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import pandas as pd
 
+from lenstap.interventions.causal.verdicts import TOO_LITTLE
 from lenstap.report.page import Chart, Page, Table
 from lenstap.report.style import GREY, color, label, new_figure, state_axis
 
+_TITLE = "What changed"
 _MOST_WORDS = 6
+_NOTE = "effective_rank_a is the base's, and effective_rank_b the checkpoint's."
+_USE_NOTE = (
+    "gap is how far the readout differs between a text and its donor. It and effect are in logits. "
+    "A state that feeds the output directly has its effect by construction, so no finding names it."
+)
 
 
 def page(tables: Mapping[str, pd.DataFrame], manifest: Mapping[str, Any]) -> Page:
     similarity, moved, use = tables["similarity"], tables["moved"], tables.get("use")
     last, n_layers = manifest["checkpoints"][-1], manifest["n_layers"]
     own = similarity[similarity.checkpoint == last].dropna(subset="cosine")
-    shown = [Table("Similarity to the base", similarity.drop(columns=["site", "n"]))]
+    table = Table("Similarity to the base", similarity.drop(columns=["site", "n"]), _NOTE)
     if own.empty:
-        return Page("What changed", ["No state is finite in both checkpoints."], tables=shown)
-    furthest = own.loc[own.cosine.idxmin()]
-    tokens = moved[(moved.checkpoint == last) & (moved.state == furthest.state)]
-    findings = _geometry(own, furthest, tokens, last)
+        return Page(_TITLE, [f"No state is finite in both {last} and the base."], tables=[table])
+    resized = (own.effective_rank_b - own.effective_rank_a).abs()
+    extremes = [own.cosine.idxmin()]
+    if own.cka.notna().any():
+        extremes += [own.cka.idxmin(), resized.idxmax()]
+    state = own.state[extremes[0]]
+    tokens = moved[(moved.checkpoint == last) & (moved.state == state)]
+    findings = list(_geometry([own.loc[at] for at in extremes], tokens, last))
     figures = [_curves(similarity, n_layers)]
-    shown.append(Table(f"The tokens that moved most at state {furthest.state}", tokens))
+    shown = [replace(table, named=tuple(map(similarity.index.get_loc, extremes)))]
+    shown.append(Table(f"The tokens that moved most at state {state}", tokens))
     if use is not None:
         words = list(use[use.checkpoint == last].groupby("word", sort=False))[:_MOST_WORDS]
-        findings += [_use(str(word), rows) for word, rows in words]
+        noun = "sense" if manifest["test"]["marked"] else "label"
+        findings += [_use(str(word), rows, noun) for word, rows in words]
+        findings.append(
+            f"That effect is how far a text's prediction moves towards another {noun} when it is "
+            f"given what separates the {noun}s from a text of that {noun} (its donor)."
+        )
         figures.append(_differences(use, [word for word, _ in words], n_layers))
-        shown.append(Table("The causal test, in the base (a) and after (b)", use))
-    return Page("What changed", findings, figures, shown)
+        shown.append(Table("The causal test, in the base (a) and after (b)", use, _USE_NOTE))
+    return Page(_TITLE, findings, figures, shown)
 
 
-def _geometry(own: pd.DataFrame, furthest: Any, tokens: pd.DataFrame, name: str) -> list[str]:
+def _geometry(extremes: list[Any], tokens: pd.DataFrame, name: str) -> Iterator[str]:
+    """From the rows with the lowest cosine, the lowest CKA and the largest change of rank."""
+    furthest, *others = extremes
     if furthest.cosine > 1 - 1e-9:
-        return [f"Nothing turned: in {name}, every state points where it does in the base."]
-    findings = [
+        yield f"Nothing turned: in {name}, every state measured points where it does in the base."
+        return
+    yield (
         f"The states of {name} have turned most at state {furthest.state}, where a token's vector "
-        f"has a cosine of {furthest.cosine:.3f} with its own in the base (1 is unchanged)."
-    ]
-    if own.cka.notna().any():
-        least = own.loc[own.cka.idxmin()]
-        rank = own.loc[(own.effective_rank_b - own.effective_rank_a).abs().idxmax()]
-        findings += [
+        f"has a mean cosine of {_near_one(furthest.cosine)} with its own in the base (1 is "
+        "unchanged)."
+    )
+    if others:
+        least, rank = others
+        yield (
             f"The tokens' arrangement among themselves has changed most at state {least.state}, "
-            f"where CKA is {least.cka:.3f} (1 means that they only rotated or shifted together).",
-            f"The number of directions in use changes most at state {rank.state}, from "
-            f"{rank.effective_rank_a:.0f} to {rank.effective_rank_b:.0f} (the effective rank).",
-        ]
+            f"where CKA is {_near_one(least.cka)} (1 means that they only rotated or shifted "
+            "together)."
+        )
+        yield (
+            f"The number of directions in use (the effective rank) changes most at state "
+            f"{rank.state}, from {rank.effective_rank_a:.1f} to {rank.effective_rank_b:.1f}."
+        )
     if len(tokens):
-        listed = ", ".join(f"{row.token!r} ({row.cosine:.2f})" for row in tokens[:3].itertuples())
-        findings.append(f"At state {furthest.state}, the tokens that turned most are {listed}.")
-    return findings
+        listed = (f"{row.token!r} ({_near_one(row.cosine)})" for row in tokens[:3].itertuples())
+        yield f"At state {furthest.state}, the tokens that turned most are {', '.join(listed)}."
 
 
-def _use(word: str, rows: pd.DataFrame) -> str:
+def _near_one(value: float) -> str:
+    """With enough digits that a small change does not read as 1."""
+    return f"{value:.{math.ceil(-math.log10(1 - value)) + 1 if 0.99 < value < 1 - 1e-9 else 3}f}"
+
+
+def _use(word: str, rows: pd.DataFrame, noun: str) -> str:
+    things = f"the {noun}s{f' of {word!r}' * (noun == 'sense' or word != 'concept')}"
+    rows = rows[~rows.by_construction & (rows.verdict_b != TOO_LITTLE)].dropna(subset="low")
+    if rows.empty:
+        return (
+            f"It cannot be said whether the use of {things} has changed: that takes more contexts, "
+            "and a state that does not feed the output directly."
+        )
     clear = rows[(rows.low > 0) | (rows.high < 0)]
-    subject = f"Swapping the direction that separates the labels of {word!r}"
     if clear.empty:
-        return f"{subject} has no clearly different effect on the logits at any state."
+        return f"Swapping {things} has no clearly different effect on the logits at any state."
     most = clear.loc[clear.difference.abs().idxmax()]
     return (
-        f"{subject} at state {most.state} moves the readout by {most.effect_b:.2f} logits, against "
-        f"{most.effect_a:.2f} in the base (95% interval of the difference {most.low:.2f} to "
-        f"{most.high:.2f}, not corrected for picking that state)."
+        f"Swapping {things} has a {'larger' if most.difference > 0 else 'smaller'} effect than in "
+        f"the base, above all at state {most.state}: {most.effect_b:z.2f} logits against "
+        f"{most.effect_a:z.2f} (the difference's 95% interval is {most.low:.2g} to "
+        f"{most.high:.2g}, not corrected for picking that state)."
     )
 
 

@@ -107,7 +107,7 @@ def _against_constant(tested: pd.DataFrame, constant: float) -> str:
 
 def _about_choice(rows: pd.DataFrame) -> Iterator[str]:
     choice = rows.loc[CHOICE]
-    if choice["commonest"] and CORRECTED in rows.index:
+    if pd.notna(choice["commonest_share"]) and CORRECTED in rows.index:
         before, after = choice["accuracy"], rows["accuracy"][CORRECTED]
         change = f"takes its accuracy from {before:.1%} to {after:.1%}"
         yield (
@@ -115,7 +115,8 @@ def _about_choice(rows: pd.DataFrame) -> Iterator[str]:
             f"the messages; correcting this by subtracting the model's average liking for each "
             f"label {change if after != before else 'leaves its accuracy as it is'}."
         )
-    share = choice["label_probability"]
+    if pd.isna(share := choice["label_probability"]):
+        return
     amount = f"{share:.1%}" if share >= 0.001 else "less than 0.1%"
     but = ", so fixed choice mostly picks among answers it would not give" if share < 0.5 else ""
     yield f"The model puts {amount} of its probability on the allowed labels{but}."

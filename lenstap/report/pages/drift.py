@@ -74,7 +74,8 @@ def _by_depth(view: View) -> Table:
     for name, column, table in mechanism.score_curves(view):
         means[name if column in means else column] = table[column]
     means = means.dropna(axis=1, how="all").rename(index=view.after).rename_axis("after")
-    return Table("Means by depth", means.reset_index())
+    # The findings name depths from first to last, so the terminal cuts none.
+    return Table("Means by depth", means.reset_index(), named=tuple(range(len(means))))
 
 
 def _next_tokens(view: View) -> Table:

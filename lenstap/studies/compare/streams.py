@@ -1,6 +1,5 @@
 """The states of two checkpoints on the same tokens, a batch at a time."""
 
-import inspect
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
@@ -9,7 +8,7 @@ from itertools import islice
 from typing import Any, NamedTuple, TypeGuard
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lenstap.core.errors import InputError
 from lenstap.instrument.hooks.reading import read_sites
@@ -46,12 +45,14 @@ class Streams:
     n_ids: int
     #: The checkpoint that is not the base.
     other: Any
-    #: None where the weights are not at hand.
-    same_weights: bool | None = None
+    #: Its fingerprint, or None where the weights are not at hand.
+    weights: str | None = None
 
 
 @dataclass(frozen=True)
-class Reading:
+class Rows:
+    """How texts are cut into rows of tokens."""
+
     length: int | None = None
     max_tokens: int | None = None
     bos: bool | None = None
@@ -60,36 +61,32 @@ class Reading:
 class LiveBase:
     """A model, run afresh beside each other checkpoint so that no state need be kept."""
 
-    def __init__(self, model: Any, texts: Any, reading: Reading, tokenizer: Any) -> None:
+    def __init__(self, model: Any, texts: Any, rows: Rows, tokenizer: Any) -> None:
         if texts is None:
             raise InputError("give texts, as a path or a list, on which to compare the models")
         self._texts = as_corpus(texts)
-        self.anatomy = anatomy = Anatomy.of(load_model(model) if _is_name(model) else model)
+        self.anatomy = anatomy = Anatomy.of(load_model(model) if _is_name(model) else _built(model))
         self.tokenizer = tokenizer_for(anatomy, tokenizer)
+        self.weights: str | None = fingerprint(anatomy)
         self.n_layers, self.states = anatomy.n_layers, range(anatomy.n_states)
-        bos = uses_bos(self.tokenizer, reading.bos, not anatomy.causal)
-        self._reading = Reading(
-            row_length(anatomy, reading.length, _LENGTH), reading.max_tokens, bos
-        )
+        bos = uses_bos(self.tokenizer, rows.bos, not anatomy.causal)
+        self._rows = Rows(row_length(anatomy, rows.length, _LENGTH), rows.max_tokens, bos)
 
     def against(self, other: Any) -> Streams:
         a = self.anatomy
         if _is_name(other):
             dtype = str(a.dtype).removeprefix("torch.")
             other = load_model(other, device=str(a.device), dtype=dtype)
-        elif inspect.isroutine(other):
-            other = other()
-        b = Anatomy.of(other)
+        b = Anatomy.of(_built(other))
         _require_same_shape(a, b, a.name, b.name)
         self._require_same_tokens(b)
-        same_weights = fingerprint(a) == fingerprint(b)
-        return Streams(partial(self._read, b), a.d_model, a.vocab_size, b, same_weights)
+        return Streams(partial(self._read, b), a.d_model, a.vocab_size, b, fingerprint(b))
 
     def manifest(self) -> dict[str, Any]:
-        return make_manifest(self.anatomy, self._texts.digest, **asdict(self._reading))
+        return make_manifest(self.anatomy, self._texts.digest, **asdict(self._rows))
 
     def _read(self, other: Anatomy, states: Sequence[int]) -> Iterator[Paired]:
-        options = asdict(self._reading) | {"bidirectional": not self.anatomy.causal}
+        options: dict[str, Any] = asdict(self._rows) | {"bidirectional": not self.anatomy.causal}
         options["batch_tokens"] = _BATCH_TOKENS
         for batch in token_batches(self._texts, self.tokenizer, **options):
             real = torch.ones_like(batch.token_ids) if batch.mask is None else batch.mask
@@ -115,11 +112,18 @@ class LiveBase:
 class StoredBase:
     """A stored run, read beside others that hold the same tokens."""
 
-    def __init__(self, run: Run, tokenizer: Any) -> None:
-        if not len(run) or not run.stored_states:
-            raise InputError(f"{run.path} holds no states")
+    weights = None
+
+    def __init__(self, run: Run, others: Iterable[Run], tokenizer: Any) -> None:
+        self.states = list(run.stored_states)
+        for each in (run, *others):
+            if not len(each) or not each.stored_states:
+                raise InputError(f"{each.path} holds no states")
+            self.states = [state for state in self.states if state in each.stored_states]
+            if not self.states:
+                raise InputError(f"{each.path} shares no state with the runs before it")
         self._run, self.tokenizer = run, tokenizer or local_tokenizer(run.model)
-        self.n_layers, self.states = run.n_layers, run.stored_states
+        self.n_layers = run.n_layers
 
     def against(self, other: Run) -> Streams:
         run = self._run
@@ -152,6 +156,11 @@ class StoredBase:
 
 def _is_name(model: object) -> TypeGuard[str]:
     return isinstance(model, str | os.PathLike)
+
+
+def _built(model: Any) -> Any:
+    """A function that returns a model is called only now, so that one is held at a time."""
+    return model() if callable(model) and not isinstance(model, nn.Module | Anatomy) else model
 
 
 def _batches(run: Run, states: Sequence[int]) -> Iterable[tuple[Any, Any]]:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -10,7 +11,7 @@ from tqdm.auto import tqdm
 
 from lenstap.core.devices import to_device
 from lenstap.core.errors import InputError, warn
-from lenstap.core.result import Result
+from lenstap.core.result import Result, digest
 from lenstap.instrument.model.running import cpu_by_default
 from lenstap.instrument.model.sites import state_sites
 from lenstap.instrument.store.run import Run
@@ -21,7 +22,7 @@ from lenstap.studies.builtin import load_contexts
 from lenstap.studies.causal.result import CausalResult
 from lenstap.studies.causal.study import causal
 from lenstap.studies.compare.similarity import Similarity
-from lenstap.studies.compare.streams import LiveBase, Reading, StoredBase, Streams
+from lenstap.studies.compare.streams import LiveBase, Rows, StoredBase, Streams
 
 _SUMS_MB = 2048
 
@@ -65,6 +66,7 @@ def compare(
         texts: A file or a list. Stored runs have their own; by default, those of `contexts`.
         contexts: Also run `lt.causal` on each model, under one readout.
         test: Arguments for `lt.causal`, such as {"contrast": ...}.
+        states: Only these, in the causal test too. By default, all that every checkpoint has.
         skip_first: Leave out each sequence's first token, whose huge norm can swamp CKA and rank.
         length: The longest sequence; a longer text goes on in the next. 256 by default.
         memory_mb: For the sums, 2048 by default. States that do not fit take further passes.
@@ -73,38 +75,45 @@ def compare(
         raise InputError(f"memory_mb must be positive; got {memory_mb!r}")
     if test is not None and contexts is None:
         raise InputError("test holds options of the causal test, which needs contexts")
-    named, reading = _named(others), Reading(length, max_tokens, bos)
+    named, rows = _named(others), Rows(length, max_tokens, bos)
     if any(isinstance(other, Run) != isinstance(base, Run) for other in named.values()):
         raise InputError("compare models with models, or stored runs with stored runs")
     first: StoredBase | LiveBase
     if isinstance(base, Run):
-        if texts is not None or contexts is not None or reading != Reading():
+        if texts is not None or contexts is not None or rows != Rows():
             raise InputError("stored runs take no texts, contexts, length, max_tokens or bos")
-        first = StoredBase(base, tokenizer)
+        first = StoredBase(base, named.values(), tokenizer)
     else:
         if contexts is not None:
-            contexts = load_contexts(contexts, columns=(test or {}).get("columns"))
+            how = {k: v for k, v in (test or {}).items() if k in ("columns", "skip_bad_rows")}
+            contexts = load_contexts(contexts, **how)
             texts = list(dict.fromkeys(one.text for one in contexts)) if texts is None else texts
-        first = LiveBase(base, texts, reading, tokenizer)
+        first = LiveBase(base, texts, rows, tokenizer)
     wanted = first.states if states is None else resolve_states(states, first.n_layers + 2)
     scope = _Scope(wanted, skip_first, (memory_mb or _SUMS_MB) * 2**20, progress)
-    options = {"tokenizer": first.tokenizer, "bos": bos, "progress": progress, **(test or {})}
+    options = {"tokenizer": first.tokenizer, "bos": bos, "states": wanted, "progress": progress}
+    run_test = partial(causal, contexts=contexts, **options | dict(test or {}))
 
-    parts, caveats, before = [], [], None
+    parts, caveats, before, twins = [], [], None, _Twins(first.weights, first.n_layers + 1)
     for name, given in named.items():
         streams = first.against(given)
-        tables, notes = _measure(streams, scope, name)
-        if contexts is not None and isinstance(first, LiveBase):
-            before = before or causal(first.anatomy, contexts, **options)
-            after = causal(streams.other, contexts, **options)
+        if contexts is not None and isinstance(first, LiveBase) and before is None:
+            before = _with_shared_readout(run_test(first.anatomy))
+        tables, differs, notes = _measure(streams, scope, name)
+        caveats += [*twins.caveats(name, streams.weights, tables["similarity"], differs), *notes]
+        if before is not None:
+            after = run_test(streams.other)
             tables["use"] = _difference_in_use(before, after)
-            notes += [*before.caveats, *after.caveats]
+            caveats += _attributed(before.caveats, after.caveats, name)
         parts.append(tables)
-        caveats += notes
         del streams  # Before the next checkpoint loads.
 
     joined = _joined(dict(zip(named, parts, strict=True)), first)
     manifest = first.manifest() | {"checkpoints": list(named), "skip_first": skip_first}
+    if before is not None:
+        settings = {key: value for key, value in before.manifest.items() if key not in manifest}
+        both = digest([manifest["input_hash"], before.manifest["input_hash"]])
+        manifest |= {"test": settings, "seed": before.manifest["seed"], "input_hash": both}
     return CompareResult(**joined, manifest=manifest, caveats=tuple(dict.fromkeys(caveats)))
 
 
@@ -114,6 +123,28 @@ class _Scope:
     skip_first: bool
     budget_bytes: float
     progress: bool
+
+
+class _Twins:
+    """Finds checkpoints that are one and the same, as when a model was kept without a copy."""
+
+    def __init__(self, base_weights: str | None, last_state: int) -> None:
+        self._names, self._last_state = {base_weights: "the base"}, last_state
+
+    def caveats(
+        self, name: str, weights: str | None, similarity: pd.DataFrame, differs: bool
+    ) -> Iterator[str]:
+        # Stored runs have no weights, but two that differ do not share every digit of a table.
+        key = weights or similarity.to_csv()
+        if key in self._names:
+            twin = f"{'weights' if weights else 'states'} as {self._names[key]}"
+        elif not differs and (not weights or self._last_state in set(similarity.state)):
+            twin = "states, bit for bit, as the base"  # Early states alone may just be frozen.
+        else:
+            self._names[key] = name
+            return
+        warn(caveat := f"{name} has the same {twin}. Was one saved or copied at the wrong time?")
+        yield caveat
 
 
 def _named(others: Any) -> dict[str, Any]:
@@ -149,8 +180,8 @@ def _joined(
 
 def _measure(
     streams: Streams, scope: _Scope, name: str
-) -> tuple[dict[str, pd.DataFrame], list[str]]:
-    """One checkpoint's tables and caveats."""
+) -> tuple[dict[str, pd.DataFrame], bool, list[str]]:
+    """One checkpoint's tables, whether any state differs from the base's, and caveats."""
     similarity, moved, differ, first_share = [], [], False, 0.0
     for state, sums in _sums(streams, scope, name):
         similarity.append({"state": state, **sums.measures(), "n": sums.n_tokens})
@@ -161,19 +192,15 @@ def _measure(
         "moved": pd.DataFrame(moved, columns=["state", "token_id", "n", "cosine"]),
     }
     caveats = []
-    if streams.same_weights or (streams.same_weights is None and not differ):
-        what = "weights" if streams.same_weights else "states, bit for bit,"
-        caveats.append(f"{name} has the same {what} as the base. Was it copied before training?")
     if tables["similarity"].cosine.isna().any():
         caveats.append(f"Some states of {name} or the base are not finite. Use float32.")
-    for caveat in caveats:
-        warn(caveat)
+        warn(caveats[-1])
     if first_share > 0.5:
         caveats.append(
             "The texts' first tokens hold most of the variance at some states, and so set CKA and "
             "effective rank there. skip_first (--skip-first) leaves them out."
         )
-    return tables, caveats
+    return tables, differ, caveats
 
 
 def _sums(streams: Streams, scope: _Scope, name: str) -> Iterator[tuple[int, Similarity]]:
@@ -196,21 +223,31 @@ def _sums(streams: Streams, scope: _Scope, name: str) -> Iterator[tuple[int, Sim
         yield from ((state, sums.pop(state)) for state in states)
 
 
-def _difference_in_use(before: CausalResult, after: CausalResult) -> pd.DataFrame:
-    """Both tests leave out the same sets in turn, so their jackknives pair up."""
-    if (before.verdicts.readout_source == "model").any():
+def _with_shared_readout(result: CausalResult) -> CausalResult:
+    if (result.verdicts.readout_source == "model").any():
         raise InputError(
             "these contexts give no readout that the checkpoints could share; add an answer "
-            'column or text after the word, or pass test={"contrast": ...}'
+            'column or text after the word, or pass test={"contrast": ...} (--contrast)'
         )
+    return result
+
+
+def _attributed(before: Sequence[str], after: Sequence[str], name: str) -> Iterator[str]:
+    """The causal test's caveats. One that holds for a single model says for which."""
+    yield from (one if one in after else f"In the base: {one}" for one in before)
+    yield from (f"In {name}: {one}" for one in after if one not in before)
+
+
+def _difference_in_use(before: CausalResult, after: CausalResult) -> pd.DataFrame:
+    """Both tests leave out the same sets in turn, so their jackknives pair up."""
     keys, shown = ["word", "state"], ["verdict", "separation", "gap", "effect"]
-    table = before.verdicts[[*keys, "readout_source", *shown]].merge(
+    table = before.verdicts[[*keys, "readout_source", "by_construction", *shown]].merge(
         after.verdicts[[*keys, *shown]], on=keys, suffixes=("_a", "_b")
     )
     a, b = (r.replicates.set_index([*keys, "left_out"]).effect for r in (before, after))
-    difference = table.effect_b - table.effect_a
+    difference, replicates = table.effect_b - table.effect_a, (b - a).sort_index()
     bounds = [
-        jackknife_interval(value, (b - a).sort_index().loc[word, state].to_numpy())
+        jackknife_interval(value, replicates.loc[word, state].to_numpy())
         for word, state, value in zip(table.word, table.state, difference, strict=True)
     ]
     return table.assign(difference=difference).join(pd.DataFrame(bounds, columns=["low", "high"]))

@@ -10,6 +10,7 @@ import pandas as pd
 import torch
 
 from lenstap.core.errors import warn
+from lenstap.core.result import digest
 from lenstap.interventions.engine.journal import Journal
 from lenstap.studies.decisions.local import LocalModel
 from lenstap.studies.decisions.predictions import Prediction
@@ -26,6 +27,7 @@ class Answering:
     ) -> None:
         self._task, self._prompts, self._local = task, prompts, local
         self._journal, self._batch_size = journal, batch_size
+        self._inputs = digest([prompts.tokens, prompts.answers])
 
     def choices(self, *, per_token: bool) -> tuple[list[Prediction], pd.DataFrame]:
         labels, lengths = list(self._task.labels), list(map(len, self._prompts.answers))
@@ -52,21 +54,24 @@ class Answering:
     def others(self, name: str, system: System) -> list[Prediction]:
         """Each run asks once where no answer is saved, or where the saved one is a failure."""
         messages, labels = self._task.messages, self._task.labels
-        about = [code_of(system), [(m.id, m.label) for m in messages]]
-        answers: dict[int, Prediction] = {}
+        about = digest([code_of(system), [(m.id, m.label) for m in messages]])
         asked: set[int] = set()
 
         def asking(index: int) -> object:
             asked.add(index)
             return vars(ask(name, system, messages[index], labels))
 
-        # A saved unit never changes, so each further try at the failures is saved beside it.
-        todo, tries = list(range(len(messages))), count()
-        while todo:
-            saved = self._remembered(name, asking, todo, [*about, next(tries)])
-            answers |= {i: Prediction(**fields) for i, fields in zip(todo, saved, strict=True)}
-            todo = [index for index in todo if answers[index].error and index not in asked]
-        rows = list(answers.values())
+        def attempt(number: int, indices: Sequence[int]) -> list[Prediction]:
+            saved = self._remembered(name, asking, indices, [about, number])
+            return [Prediction(**fields) for fields in saved]
+
+        rows = attempt(0, range(len(messages)))
+        # A saved unit never changes, so each further try is saved beside it. It is saved alone,
+        # since which other messages had failed by then depends on where earlier runs stopped.
+        for index in range(len(rows)):
+            tries = count(1)
+            while rows[index].error and index not in asked:
+                (rows[index],) = attempt(next(tries), [index])
         if errors := [row.error for row in rows if row.error]:
             warn(f"{name} failed on {len(errors)} of {len(rows)} messages, first with {errors[0]}")
         return rows
@@ -88,11 +93,10 @@ class Answering:
         self, name: str, compute: Callable[[Any], object], units: Sequence[Any], settings: object
     ) -> list[Any]:
         """The journal keeps tensors, so each unit's JSON goes into it as bytes."""
-        experiment = [name, settings, self._prompts.tokens, self._prompts.answers]
         saved = self._journal.map(
             lambda unit: torch.tensor(list(json.dumps(compute(unit)).encode()), dtype=torch.uint8),
             list(units),
-            experiment=experiment,
+            experiment=[name, settings, self._inputs],
             label=name,
         )
         return [json.loads(data.numpy().tobytes()) for data in saved]

@@ -39,7 +39,8 @@ def summary(predictions: pd.DataFrame, label_scores: pd.DataFrame | None = None)
     rows.append(_row(CONSTANT, most.assign(normalised=most["label"].mode()[0])))
     table = pd.DataFrame(rows)
     if label_scores is not None:
-        on_labels = np.exp(label_scores["log_probability"]).groupby(label_scores["id"]).sum()
+        each = np.exp(label_scores["log_probability"]).groupby(label_scores["id"])
+        on_labels = each.sum(min_count=1)  # Logits that are not finite give no probability, not 0.
         table["label_probability"] = np.where(table["system"] == CHOICE, on_labels.mean(), math.nan)
     return table
 

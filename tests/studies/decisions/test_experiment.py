@@ -233,6 +233,36 @@ def test_a_resumed_run_asks_again_only_where_a_system_failed(tmp_path):
         down.discard(TEXTS[1] if failures == 2 else TEXTS[4])
 
 
+def test_a_mended_answer_is_kept_though_the_first_run_was_interrupted(tmp_path):
+    asked, trouble = [], {TEXTS[0]: TimeoutError, TEXTS[3]: KeyboardInterrupt}
+
+    def hosted(text, labels):
+        asked.append(text)
+        if text in trouble:
+            raise trouble[text]
+        return "bank"
+
+    model, settings = roomy(), {"checkpoint": tmp_path, "generate": False}
+    with pytest.raises(KeyboardInterrupt):
+        run(model, systems={"hosted": hosted}, **settings)
+    trouble = {TEXTS[4]: TimeoutError}
+    for expected in ([*TEXTS[3:], TEXTS[0]], [TEXTS[4]]):
+        asked.clear()
+        with pytest.warns(lt.LenstapWarning, match="failed on 1 of 6"):
+            run(model, systems={"hosted": hosted}, **settings)
+        assert asked == expected
+
+
+def test_logits_that_are_not_finite_put_no_known_probability_on_the_labels(monkeypatch):
+    def overflowed(_, batch):
+        return torch.full((len(batch), len(LABELS)), torch.nan)
+
+    monkeypatch.setattr(LocalModel, "label_log_probabilities", overflowed)
+    result = run(roomy(), generate=False)
+    assert result.summary["label_probability"].isna().all()
+    assert "probability on the allowed labels" not in " ".join(lt.show(result).findings)
+
+
 def test_an_answer_prefix_opens_the_answer_and_each_examples():
     model, tokenizer = roomy(), tiny_tokenizer(chat_template=CHAT)
     examples = [{"text": "lead", "label": "bank"}]
