@@ -14,9 +14,10 @@ from lenstap.report.style import GREY, color, label, new_figure, state_axis
 _TITLE = "What changed"
 _MOST_WORDS = 6
 _NOTE = "effective_rank_a is the base's, and effective_rank_b the checkpoint's."
+_USE_COLUMNS = ("checkpoint", "word", "state", "effect_a", "effect_b", "difference", "low", "high")
 _USE_NOTE = (
     "gap is how far the readout differs between a text and its donor. It and effect are in logits. "
-    "A state that feeds the output directly has its effect by construction, so no finding names it."
+    "No finding names a state whose effect is fixed by construction, as the last one's is."
 )
 
 
@@ -36,7 +37,8 @@ def page(tables: Mapping[str, pd.DataFrame], manifest: Mapping[str, Any]) -> Pag
     findings = list(_geometry([own.loc[at] for at in extremes], tokens, last))
     figures = [_curves(similarity, n_layers)]
     shown = [replace(table, named=tuple(map(similarity.index.get_loc, extremes)))]
-    shown.append(Table(f"The tokens that moved most at state {state}", tokens))
+    quoted = tokens.assign(token=tokens.token.map(repr))  # Or a leading space would not show.
+    shown.append(Table(f"The tokens that moved most at state {state}", quoted))
     if use is not None:
         words = list(use[use.checkpoint == last].groupby("word", sort=False))[:_MOST_WORDS]
         noun = "sense" if manifest["test"]["marked"] else "label"
@@ -46,7 +48,9 @@ def page(tables: Mapping[str, pd.DataFrame], manifest: Mapping[str, Any]) -> Pag
             f"given what separates the {noun}s from a text of that {noun} (its donor)."
         )
         figures.append(_differences(use, [word for word, _ in words], n_layers))
-        shown.append(Table("The causal test, in the base (a) and after (b)", use, _USE_NOTE))
+        main = use.drop(columns=["readout_source", "separation_a", "separation_b"])
+        main = main[list(dict.fromkeys([*_USE_COLUMNS, *main]))]
+        shown.append(Table("The causal test, in the base (a) and after (b)", main, _USE_NOTE))
     return Page(_TITLE, findings, figures, shown)
 
 
@@ -88,7 +92,7 @@ def _use(word: str, rows: pd.DataFrame, noun: str) -> str:
     if rows.empty:
         return (
             f"It cannot be said whether the use of {things} has changed: that takes more contexts, "
-            "and a state that does not feed the output directly."
+            "and a state whose effect is not fixed by construction."
         )
     clear = rows[(rows.low > 0) | (rows.high < 0)]
     if clear.empty:

@@ -52,6 +52,9 @@ def _findings(models: pd.DataFrame, marked: bool) -> Iterator[str]:
         ]
         if places:
             yield f"{opening} {', '.join(places[:-1])}{' and ' * (len(places) > 1)}{places[-1]}."
+        if places and column == "peak_separation":
+            noun = senses.lower().removesuffix("s")
+            yield f"Separation is how much higher the cosine is within a {noun} than between two."
 
 
 def _overlay(table: pd.DataFrame) -> Chart:

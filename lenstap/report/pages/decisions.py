@@ -52,7 +52,7 @@ def _scores(summary: pd.DataFrame, scores: pd.DataFrame) -> Chart:
     for place, row in enumerate(summary.itertuples()):
         ax.text(max(row.high, constant) + 0.02, place, f"{row.accuracy:.1%}", va="center", size=8.5)
     strict = scores["accuracy"]
-    ax.scatter(strict, places[: len(strict)], 28, "white", "D", edgecolors="black", zorder=3)
+    ax.scatter(strict, places[: len(strict)], 28, "white", marker="D", ec="black", zorder=3)
     ax.axvline(constant, color=GREY, linestyle=":", linewidth=1.2)
     ax.set(title="Right answers", xlim=(0, 1.12), xticks=[0, 0.25, 0.5, 0.75, 1])
     ax.set_xlabel("share of messages")

@@ -19,7 +19,7 @@ _KINDS = {
     "case": "in the wrong case",
     "punctuation": "with other punctuation",
     "case and punctuation": "with other case and punctuation",
-    "explanation": "prose",
+    "explanation": "in prose",
     "unknown label": "labels that are not on the list",
     "failed": "errors",
 }

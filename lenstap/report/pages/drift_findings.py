@@ -46,10 +46,11 @@ def _separation(view: View) -> Iterator[str]:
     if mean.max() <= _SAME:
         yield f"{subject} never lie further apart than texts of one {view.sense} do."
         return
+    end = "" if mean.iloc[-1] == mean.max() else f" and ends at {mean.iloc[-1]:#.2g}"
     yield (
         f"{subject} lie furthest apart {view.when(mean.idxmax())}: their separation, which is how "
         f"much higher the cosine is within a {view.sense} than between two, reaches "
-        f"{mean.max():#.3g} there and ends at {mean.iloc[-1]:#.2g}."
+        f"{mean.max():#.3g} there{end}."
     )
     clear = cosine[(cosine["p"] < LEVEL) & (cosine["separation"] > 0)]
     shuffled = f"shuffling the {view.sense}s"
@@ -94,7 +95,12 @@ def _context(view: View) -> Iterator[str]:
         f"cosine between texts goes from {mean.iloc[0]:.3f} to {mean.min():.3f}{end}."
     )
     raw, adjusted = (_typically(view, summary[f"context_dominance{s}"]) for s in ("", "_adjusted"))
-    if raw is not None:
+    if (summary["context_dominance"] == 0).all():
+        yield (
+            f"Position, and not context, sets the texts apart at first: before any block has run, "
+            f"{view.word} is less like itself in other texts than like its own embedding."
+        )
+    elif raw is not None:
         yield (
             f"Context takes over {raw}: there {view.word} is less like itself in other texts than "
             "like its own embedding."
