@@ -183,7 +183,8 @@ def _from_model(runs: Runs, design: Design) -> Tensor:
 
 def _likely_tokens(runs: Runs) -> Tensor:
     total = _log_probability_sums(runs, torch.zeros(len(runs.prompts), dtype=torch.long))[0]
-    return total.topk(min(_LIKELY, len(total))).indices
+    likely: Tensor = total.topk(min(_LIKELY, len(total))).indices
+    return likely
 
 
 def _log_probability_sums(runs: Runs, cell: Tensor) -> Tensor:

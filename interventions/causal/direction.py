@@ -4,9 +4,10 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lenstap.core.devices import to_device
 from lenstap.core.errors import InputError
@@ -71,7 +72,7 @@ def _leace(states: Tensor, sense: Tensor, n_senses: int) -> Tensor:
 
 
 def steer(
-    model: nn.Module,
+    model: Any,
     direction: Direction,
     toward: str,
     *,
@@ -98,7 +99,7 @@ def steer(
 
 
 def erase(
-    model: nn.Module, direction: Direction, *, positions: IndicesLike = None
+    model: Any, direction: Direction, *, positions: IndicesLike = None
 ) -> AbstractContextManager[None]:
     """Remove the labels from the direction's state by LEACE, in every forward inside the block.
 
@@ -114,7 +115,7 @@ def erase(
     return patch(model, direction.state, change, positions=positions)
 
 
-def _check(model: nn.Module, direction: Direction, needs: str) -> None:
+def _check(model: Any, direction: Direction, needs: str) -> None:
     if not isinstance(direction, Direction):
         raise InputError(f"expected a result.direction(state); got {type(direction).__name__}")
     anatomy, width = Anatomy.of(model), len(direction.centre)

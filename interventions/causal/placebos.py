@@ -128,7 +128,7 @@ class Placebos:
         forward = partial(run_trunk, anatomy, *pad_right([every[c] for c in chunk], anatomy.device))
         at = self._slots(torch.arange(len(chunk)), self._first[chunk], len(tokens))
         [found] = read_sites(anatomy, [self._embedding], forward, at, stop_early=True).values()
-        return found.cpu().float().unflatten(0, (len(chunk), -1))
+        return found.cpu().float().view(len(chunk), len(tokens), -1)
 
     def _unpatched(
         self, runs: Runs, chunk: Chunk, embedded: Tensor

@@ -21,13 +21,14 @@ def command(model: ModelChoice, seed: int, out: Output) -> None:
     network, tokenizer = model.load()
 
     import lenstap as lt
+    from lenstap.instrument.text.encoding import encode_after
 
     drift = lt.drift(
         network, "builtin:light", tokenizer=tokenizer, seed=seed, progress=out.progress
     )
     work = out.work_folder()
     out.keep(drift)
-    spelled = tokenizer(list(_CONTRAST.values()), add_special_tokens=False)["input_ids"]
+    spelled = [encode_after(tokenizer, _SUFFIX, word) for word in _CONTRAST.values()]
     causal = lt.causal(
         network,
         "builtin:light-causal",

@@ -57,7 +57,9 @@ def _tables(tables: Mapping[str, pd.DataFrame], several: bool) -> list[Table]:
         "* is so by construction."
     )
     columns = verdicts.assign(verdict=marked)[[*word, "state", "verdict", *numbers]]
-    shown = [Table("Verdicts", columns.dropna(axis=1, how="all"), note)]
+    rows = (say.named_row(own) for _, own in verdicts.reset_index(drop=True).groupby("word"))
+    named = tuple(int(row) for row in rows if row is not None)
+    shown = [Table("Verdicts", columns.dropna(axis=1, how="all"), note, named)]
     if several and len(free := verdicts[~verdicts.by_construction]):
         states = free.groupby(["word", "verdict"], sort=False).state.agg(say.ranges).unstack()
         order = sorted(states, key=lambda said: said != DRIVES)

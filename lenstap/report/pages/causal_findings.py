@@ -51,6 +51,11 @@ def overall(tables: Tables, manifest: Mapping[str, Any]) -> Iterator[str]:
             f"For {free[free.verdict == said.DRIVES].word.nunique()} of {n_tested} {things}, the "
             f"separation between {_noun(manifest)}s drives the logits at some state."
         )
+        yield (
+            f"That means that giving a context only the {_noun(manifest)} subspace of a context "
+            f"with another {_noun(manifest)} (its donor) closes part of the gap, which is how far "
+            "the two differ in the logits of tokens that were chosen without the model."
+        )
     if circular.any():
         yield (
             f"There is no verdict on {circular.sum()} of the {n_words} {things}, which have no "
@@ -120,16 +125,21 @@ def _answer(free: pd.DataFrame, name: str, noun: str) -> str:
     return f"No state is shown to drive the logits for {name}{only}."
 
 
+def named_row(verdicts: pd.DataFrame) -> Any:
+    """The row whose effect a finding gives: the largest, of those that drive if any do."""
+    free = verdicts[~verdicts.by_construction].dropna(subset="effect")
+    driving = free[free.verdict == said.DRIVES]
+    return (driving if len(driving) else free).effect.idxmax() if len(free) else None
+
+
 def _sizes(free: pd.DataFrame, gap: Any, noun: str) -> Iterator[str]:
     yield (
         f"The gap, or how far that readout differs between a context and one of another {noun} "
         f"(its donor), is {gap.gap:z.2f} logits ({gap.low:z.2f} to {gap.high:z.2f})"
         f"{'' if gap.clear else ', which may be chance: give more contexts or other tokens'}."
     )
-    driving = free[free.verdict == said.DRIVES]
-    rows = (driving if len(driving) else free).dropna(subset="effect")
-    if len(rows):
-        best = rows.loc[rows.effect.idxmax()]
+    if (row := named_row(free)) is not None:
+        best = free.loc[row]
         shares = {"the gap": best.recovery, "the whole state's effect": best.share_of_full}
         parts = [f"{share:z.0%} of {whole}" for whole, share in shares.items() if pd.notna(share)]
         yield (

@@ -40,7 +40,8 @@ class CausalResult(Result):
 
     @property
     def attachments(self) -> dict[str, bytes]:
-        tensors, index = {}, []
+        tensors: dict[str, torch.Tensor] = {}
+        index = []
         for number, one in enumerate(self.directions):
             index.append({"word": one.word, "state": one.state, "labels": list(one.means)})
             means = torch.stack(list(one.means.values()))

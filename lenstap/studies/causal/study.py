@@ -8,7 +8,6 @@ from typing import Any
 
 import pandas as pd
 import torch
-from torch import nn
 
 from lenstap.core.errors import InputError
 from lenstap.instrument.model.anatomy import Anatomy
@@ -32,7 +31,7 @@ from lenstap.studies.causal.words import Sampling, Word, prepare_words
 
 @cpu_by_default()
 def causal(
-    model: nn.Module,
+    model: Any,
     contexts: Any,
     *,
     contrast: Mapping[str, str | int | Sequence[str | int]] | None = None,
