@@ -143,25 +143,39 @@ def check_and_resume(path, *, sealed):
     return kept
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--random", type=int, default=1000, help="kills at random moments")
-    count = parser.parse_args().random
-    torch.set_num_threads(1)
-    kinds, outcomes = Counter(), []
+def at_each_operation():
+    kinds = Counter()
     for number in itertools.count():
         with tempfile.TemporaryDirectory() as folder:
             if (kind := kill_at_operation(Path(folder, "run"), number)) is None:
                 break
         kinds[kind] += 1
     print(f"A kill at each of {kinds.total()} file operations lost no sealed row: {dict(kinds)}")
+
+
+def at_random(count):
+    outcomes = []
     for seed in range(count):
         with tempfile.TemporaryDirectory() as folder:
             outcomes.append(kill_at_random(Path(folder), seed))
+        if len(outcomes) % 100 == 0:
+            print(f"{len(outcomes)} random kills so far", flush=True)
     lost, writing, merging = zip(*outcomes, strict=True)
     print(f"All {count} runs that were killed at random kept every sealed row, and resumed.")
     print(f"{sum(writing)} kills came while a shard was written, and {sum(merging)} in a merge.")
     print(f"The most lost was {max(lost):,} bytes of states, with a tail of {TAIL_BYTES:,}.")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=("operations", "random"))
+    parser.add_argument("--random", type=int, default=1000, help="kills at random moments")
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    if options.only != "random":
+        at_each_operation()
+    if options.only != "operations":
+        at_random(options.random)
 
 
 if __name__ == "__main__":
