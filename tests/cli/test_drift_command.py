@@ -7,6 +7,8 @@ from click.testing import CliRunner
 import lenstap as lt
 from lenstap.cli.main import main
 from lenstap.report.page import draw_page
+from lenstap.report.pages import drift_findings
+from lenstap.report.pages.drift_view import View
 from tests.models import LAYERS, save_tiny, tiny_model, tiny_tokenizer
 
 HOSTILE = "<b>$x_{$</b>"
@@ -84,3 +86,19 @@ def test_the_page_has_no_hole_for_scant_or_odd_input(uses):
     page = draw_page(result.kind, result.tables, result.manifest, result.caveats)
     assert page.figures and page.findings
     assert not any(hole in text for text in page.findings for hole in ("nan", "<NA>", "None"))
+
+
+def test_the_findings_name_the_block_that_makes_a_state():
+    result = lt.drift(tiny_model(), "builtin:light", tokenizer=tiny_tokenizer(), detail=0)
+
+    def findings(peak, takeover):
+        separation = result.separation.assign(separation=lambda t: 0.1 + 0.4 * (t.state == peak))
+        summary = result.summary.assign(context_dominance=takeover)
+        tables = result.tables | {"separation": separation, "summary": summary}
+        return " ".join(drift_findings.findings(View(tables, result.manifest)))
+
+    inner, outer = findings(2, 1), findings(LAYERS + 1, 0)
+    assert "apart after block 1:" in inner and "reaches 0.500 there and ends at 0.10." in inner
+    assert "Context takes over after block 0:" in inner
+    assert "apart after the final norm:" in outer and "reaches 0.500 there." in outer
+    assert "Position, and not context" in outer and "Context takes over" not in outer
