@@ -97,21 +97,11 @@ def main_job(model: Any, tokenizer: Any, folder: Path, per_sense: int) -> Tables
     return tables
 
 
-def _steadied(table: pd.DataFrame) -> pd.DataFrame:
-    """p-values are compared up to 0.1, and ten times as loosely as the rest.
-
-    They count random draws, so rounding moves them in steps, and anywhere if the effect is zero.
-    """
-    p_values = table.select_dtypes("floating").filter(regex="^(.*_)?p$")
-    return table.assign(**{name: p.clip(upper=0.1) / 10 for name, p in p_values.items()})
-
-
 def difference(found: pd.DataFrame, expected: pd.DataFrame) -> float:
     """The largest gap, over 1 + the column's largest value. Infinite if anything else differs."""
     numbers = expected.select_dtypes("floating").columns
     if found.shape != expected.shape:
         return np.inf
-    found, expected = _steadied(found), _steadied(expected)
     a, b = (table[numbers].to_numpy(float, na_value=np.nan) for table in (found, expected))
     finite = np.isfinite(b)
     rest = [table.drop(columns=numbers) for table in (found, expected)]

@@ -18,9 +18,7 @@ def test_any_difference_between_tables_is_found():
     table = pd.DataFrame({"word": ["a", "b"], "value": [3.0, np.nan]})
     assert difference(table, table) == 0
     assert difference(table.assign(value=[3.4, np.nan]), table) == pytest.approx(0.1)
-    significant = table.assign(p=0.01)
-    assert difference(table.assign(p=0.03), significant) > TOLERANCE
-    assert difference(table.assign(p=0.9), table.assign(p=1.0)) == 0
+    assert difference(table.assign(p=0.99), table.assign(p=1.0)) > TOLERANCE
     for other in (
         table.assign(value=[3.0, 0.0]),
         table.assign(value=np.nan),

@@ -39,8 +39,10 @@ class Divergence:
 
     def __call__(self, logits: Tensor, reference: Tensor) -> Tensor:
         reference = to_device(reference, logits.device)
-        difference = self._log_p.index_select(0, reference).sub_(logits.log_softmax(-1))
-        return difference.mul_(self._p.index_select(0, reference)).sum(-1)
+        log_q, p = logits.log_softmax(-1), self._p.index_select(0, reference)
+        terms = self._log_p.index_select(0, reference).sub_(log_q).mul_(p)
+        # q − p sums to zero, but cancels the softmaxes' rounding, which would swamp a small KL.
+        return terms.sub_(p).add_(log_q.detach().exp()).sum(-1)
 
 
 def call_metric(metric: UserMetric, logits: Tensor, pair: Tensor) -> Tensor:
