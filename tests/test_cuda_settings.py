@@ -1,5 +1,6 @@
 """What a user's script has set up for CUDA changes no result, or is refused with the reason."""
 
+import copy
 from contextlib import contextmanager, nullcontext
 
 import pandas as pd
@@ -44,11 +45,25 @@ def patched(model, *_, **__):
         return frame(model(TOKENS.to(model.device)).logits)
 
 
+def compared(model, _, **options):
+    other = copy.deepcopy(model)
+    other.model.layers[0].mlp.down_proj.weight.data *= 2
+    return lt.compare(model, other, TEXTS, **options)
+
+
+def traced(model, _, **options):
+    facts = [{"subject": prompt[:2], "rest": prompt[2:]} for prompt in PAIRS[0]]
+    return lt.causal_trace(model, facts, answers=20, samples=2, **options)
+
+
 STUDIES = {
     "drift": lambda model, _, **o: lt.drift(model, USES, permutations=9, **o),
     "corpus": lambda model, _, **o: lt.corpus(model, TEXTS, **o),
     "capture": captured,
     "sweep": lambda model, _, **o: lt.sweep(model, *PAIRS, site="head", **ANSWERS, **o),
+    "trace": traced,
+    "cache": lambda model, _, **o: frame(lt.cache(model, TEXTS, ["head"], **o)["head", 0]),
+    "compare": compared,
     "edges": lambda model, _, **o: lt.edges(model, *PAIRS, method="eap-ig", **ANSWERS, **o),
     "circuit": lambda model, _, **o: lt.circuit(model, *PAIRS, sizes=[3], **ANSWERS, **o),
     "causal": lambda model, _, **o: lt.causal(model, USES, folds=2, **o),

@@ -18,8 +18,7 @@ def _effect(operator: Any) -> str:
     # torch.tensor() builds its result unseen, and then shows it as an alias of itself.
     if operator is torch.ops.aten.lift_fresh.default:
         return "show"
-    returns = getattr(getattr(operator, "_schema", None), "returns", ())
-    aliases = [value.alias_info for value in returns]
+    aliases = [value.alias_info for value in private.returns_of(operator)]
     if not aliases or any(alias is None for alias in aliases):
         return "make"
     return "write" if any(alias.is_write for alias in aliases) else "view"

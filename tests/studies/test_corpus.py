@@ -11,6 +11,7 @@ import lenstap as lt
 from lenstap.cli.main import main
 from lenstap.instrument.text.loading import tokenizer_for
 from lenstap.studies.corpus import tally
+from lenstap.studies.corpus.probes import TABLE_BYTES, Passes
 from tests.models import LAYERS, save_tiny, shared_data, tiny_model
 
 WORDS = ("the", "light", "bank", "lead", "river", "zebra", "of", "day", ".")
@@ -203,12 +204,24 @@ def test_a_gpu_stays_within_the_budget_and_gives_the_cpus_tables(tokenizer):
     options = {"tokenizer": tokenizer, "length": 16, "concatenate": True, "max_tokens": 2048}
     texts, budget = TEXTS * 10, 2000 / 128
     wanted = lt.corpus(model, texts, **options)
-    model.cuda()
+    model.cuda()(torch.ones(1, 4, dtype=torch.long).cuda())  # cuBLAS takes its workspace.
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     result = lt.corpus(model, texts, memory_mb=budget, **options)
     assert 0.5 < (torch.cuda.max_memory_allocated() - before) / (1e6 * budget) <= 1
     assert_same(result, wanted, atol=1e-4)
+
+
+def test_the_default_plan_for_a_7b_model_fits_2_gb_and_names_the_budget_for_one_pass():
+    plan = partial(Passes, range(34), 4096, 2048, range(32_000))
+    with pytest.warns(lt.LenstapWarning, match="read 6 times") as heard:
+        passes = plan(None)
+    assert [state for group in passes.groups for state in group] == list(range(34))
+    tables = TABLE_BYTES * 4096 * max(map(len, passes.groups))
+    assert passes.working_bytes >= lt.Probe.bytes_per_number * 2048 * 4096
+    assert tables + passes.working_bytes <= 2e9
+    once = int(str(heard[0].message).split("memory_mb=")[1].split()[0])
+    assert (len(plan(once).groups), len(plan(once - 1).groups)) == (1, 2)
 
 
 def test_an_interrupted_study_resumes_and_only_for_the_same_model(tokenizer, tmp_path, monkeypatch):

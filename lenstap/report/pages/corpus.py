@@ -24,7 +24,10 @@ def page(tables: Mapping[str, pd.DataFrame], manifest: Mapping[str, Any]) -> Pag
         for finding in _findings(own, models[model]["n_tokens"], manifest.get("threshold"))
     ]
     columns = ["state", "anisotropy", "without_first", "without_sinks", "n_sinks"]
-    shown = [Table("Anisotropy", tables["anisotropy"][["model"] * (len(models) > 1) + columns])]
+    anisotropy = tables["anisotropy"].reset_index(drop=True)
+    known = anisotropy.dropna(subset="without_sinks").groupby("model")["without_sinks"]
+    listed = anisotropy[["model"] * (len(models) > 1) + columns]
+    shown = [Table("Anisotropy", listed, named=(*known.idxmax(), *known.idxmin()))]
     if "half_life" in tables:
         shown.append(Table("Half-lives", _medians(tables["half_life"]), "Empty means never."))
     caveat = "Measures by word use a seeded sample of the vocabulary, and a word is one token id."

@@ -40,13 +40,14 @@ def page(tables: Mapping[str, pd.DataFrame], manifest: Mapping[str, Any]) -> Pag
     shown = (sizes.loc[:, sizes.any()] / factor).round(1)
     if not is_estimate:
         shown["ms"] = (layers["seconds"] * 1000).round(1)
+    named = tuple(map(list(layers.index).index, (_held(layers).idxmax(), _rise(memory).layer)))
     source = f"Source: {manifest.get('source')}."
     return Page(
         title,
         _findings(memory, layers, totals, manifest),
         [_bars(memory, layers), _timeline(timeline)],
         [
-            Table(f"By layer, in {unit}", shown.reset_index(), source),
+            Table(f"By layer, in {unit}", shown.reset_index(), source, named),
             Table("By device, in bytes", totals.dropna(axis=1, how="all"), source),
         ],
     )
@@ -55,6 +56,14 @@ def page(tables: Mapping[str, pd.DataFrame], manifest: Mapping[str, Any]) -> Pag
 def _by_layer(memory: pd.DataFrame) -> pd.DataFrame:
     ways = dict.fromkeys([*_KINDS, "seconds", "growth_bytes"], "sum") | {"peak_bytes": "max"}
     return memory.groupby("layer", sort=False).agg(ways)
+
+
+def _held(layers: pd.DataFrame) -> pd.Series:
+    return layers.drop("lenstap", errors="ignore")[list(_KINDS)].sum(axis=1)
+
+
+def _rise(memory: pd.DataFrame) -> pd.Series:
+    return memory.loc[memory["peak_bytes"].idxmax()]
 
 
 def _findings(
@@ -90,8 +99,8 @@ def _findings(
     model = layers.drop("lenstap", errors="ignore")
     sums = model[list(_KINDS)].sum().sort_values(ascending=False)
     parts = ", ".join(f"{_KINDS[kind]} {format_size(n)}" for kind, n in sums.items() if n)
-    findings.append(f"The layers hold: {parts}.")
-    held, rise = model[list(_KINDS)].sum(axis=1), memory.loc[memory["peak_bytes"].idxmax()]
+    findings.append(f"The layers hold {parts}.")
+    held, rise = _held(layers), _rise(memory)
     findings.append(
         f"The layer that holds most is {held.idxmax()}, with {format_size(held.max())}. The "
         f"steepest rise is {format_size(rise.peak_bytes)}, in {_place(rise.layer, rise.phase)}."

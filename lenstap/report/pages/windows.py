@@ -52,9 +52,12 @@ def page(tables: Mapping[str, pd.DataFrame], manifest: Mapping[str, Any]) -> Pag
     changes = pd.concat(_changes(grid).assign(of=name) for name, grid in grids.items())
     if len(grids) > len(shown):
         caveats.append(f"The figure shows the first {len(shown)} of {len(grids)} series.")
-    findings = [_finding(changes, value, table["step"].min(), table["step"].max())]
+    changes = changes.reset_index(drop=True)
+    named = tuple(changes["change"].abs().dropna().nlargest(1).index)
+    findings = _findings(changes.loc[list(named)], value, table["step"].min(), table["step"].max())
     charts = [Chart("state_by_step", figure, caption)]
-    listed = [Table("First and last window", changes if keys else changes.drop(columns="of"))]
+    ends = changes if keys else changes.drop(columns="of")
+    listed = [Table("First and last window", ends, named=named)]
     if "used" in table:
         noun = "sense" if manifest["marked"] else "label"
         findings = [*onset_findings(table, noun), *findings]
@@ -100,17 +103,18 @@ def _changes(grid: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame({"first": first, "last": last, "change": last - first}).reset_index()
 
 
-def _finding(changes: pd.DataFrame, value: str, first_step: int, last_step: int) -> str:
-    known = changes.dropna(subset="change")
-    if first_step == last_step or known.empty:
-        return f"No state has {value} in both a first and a last window, so no change shows."
-    most = known.iloc[int(known["change"].abs().argmax())]
+def _findings(largest: pd.DataFrame, value: str, first_step: int, last_step: int) -> list[str]:
+    """`largest` holds the row that changes most, if any change is known."""
+    if first_step == last_step or largest.empty:
+        return [f"No state has {value} in both a first and a last window, so no change shows."]
+    most = largest.iloc[0]
     place = most["state"] if isinstance(most["state"], str) else f"state {most['state']}"
     where = place + (f" ({most['of']})" if most["of"] else "")
     if most["change"] == 0:
-        return f"Between steps {first_step:,} and {last_step:,}, {value} did not change anywhere."
-    return (
+        return [f"Between steps {first_step:,} and {last_step:,}, {value} did not change anywhere."]
+    finding = (
         f"Between steps {first_step:,} and {last_step:,}, {value} changes most at {where}, where "
         f"it {'rises' if most['change'] > 0 else 'falls'} from {most['first']:.3g} to "
-        f"{most['last']:.3g}. {_MEANINGS.get(value, '')}"
-    ).strip()
+        f"{most['last']:.3g}."
+    )
+    return [finding, _MEANINGS[value]] if value in _MEANINGS else [finding]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lenstap.core.errors import InputError
+from lenstap.core.errors import InputError, warn
 from lenstap.probes.anisotropy import Anisotropy, RogueDimensions
 from lenstap.probes.baseline import Baseline, Moments
 from lenstap.probes.composite import Together
@@ -93,6 +93,12 @@ class Passes:
                 f"{math.ceil(least / 1e6):,} MB in batches of {slots:,} tokens"
             )
         count = math.ceil(len(states) / max(1, (budget - fixed - working) // tables))
+        if memory_mb is None and count > 1:
+            once = math.ceil((fixed + working + tables * len(states)) / 1e6)
+            warn(
+                f"the corpus is read {count} times, to keep the probes within {budget / 1e6:,.0f} "
+                f"MB; with memory_mb={once} (--memory-mb) it is read once, for the same tables"
+            )
         #: The states of each pass.
         self.groups = [tuple(group.tolist()) for group in np.array_split(np.array(states), count)]
         self.working_bytes = int(budget - fixed - tables * len(self.groups[0]))
