@@ -3,6 +3,7 @@
 import copy
 import gc
 import threading
+import traceback
 from collections import Counter
 from contextlib import nullcontext, suppress
 from functools import partial
@@ -352,6 +353,8 @@ def test_the_profile_survives_running_out_of_memory(phase, caught):
     if not caught:
         assert "out of memory" in failure.error
         assert raised.value.__notes__ == [f"lenstap: blocks.1 was running ({phase}, step 1)"]
+        # torch 2.11 leaves a failed checkpoint's hooks on for as long as its frame lives.
+        traceback.clear_frames(raised.tb)
     assert rows(memory).steps["blocks.0", "forward"] == 2
     assert memory.result().timeline.layer.iloc[-1] == "blocks.1"
     assert modes() == 0
