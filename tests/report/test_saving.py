@@ -75,9 +75,9 @@ def test_an_edited_table_is_drawn_with_a_caveat(tmp_path):
 
 def test_an_edited_table_that_cannot_be_drawn_is_named(tmp_path):
     lt.save(hostile_decisions(), tmp_path)
-    scores = tmp_path / "scores.csv"
-    scores.write_bytes(scores.read_bytes().partition(b"\n")[0] + b"\n")
-    with pytest.raises(lt.InputError, match=r"scores\.csv has been changed"):
+    summary = tmp_path / "summary.csv"
+    summary.write_bytes(summary.read_bytes().partition(b"\n")[0] + b"\n")
+    with pytest.raises(lt.InputError, match=r"summary\.csv has been changed"):
         redraw(tmp_path)
 
 
