@@ -39,16 +39,18 @@ def hand_on(extra_outputs: int | None, /, *args: Any, **kwargs: Any) -> Any:
 def first_rows(count: int, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
     """For a block that only the first rows have reached. The others are handed on."""
     hidden = hidden_input(args, kwargs)
-
-    def cut(value: Any) -> Any:
-        if isinstance(value, tuple):
-            return tuple(map(cut, value))
-        by_row = isinstance(value, Tensor) and value.ndim > 1 and len(value) == len(hidden)
-        return value[:count] if by_row else value
-
+    cut = partial(_cut, len(hidden), count)
     output = forward(*cut(args), **{name: cut(value) for name, value in kwargs.items()})
     whole = torch.cat([hidden_output(output), hidden[count:]])
     return whole if isinstance(output, Tensor) else (whole, *output[1:])
+
+
+def _cut(rows: int, count: int, value: Any) -> Any:
+    # As a closure that calls itself, this would keep a batch alive until the collector ran.
+    if isinstance(value, tuple):
+        return tuple(_cut(rows, count, item) for item in value)
+    by_row = isinstance(value, Tensor) and value.ndim > 1 and len(value) == rows
+    return value[:count] if by_row else value
 
 
 def only_at(read: tuple[Tensor, Tensor], forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
