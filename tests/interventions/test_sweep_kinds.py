@@ -391,6 +391,17 @@ def test_caveats_reach_a_plain_table_which_can_be_saved(tmp_path):
     assert set(pd.read_csv(tmp_path / "patching.csv").layer) == {1, 2}
 
 
+def test_a_cell_that_a_finding_names_is_in_the_table():
+    from lenstap.report.pages.patch import page
+
+    table = lt.sweep(tiny_model(), CLEAN, CORRUPT, answers=ANSWERS, site="head")
+    cells = table.assign(recovery=[0.9, *[0.5] * 10, -0.2])
+    shown = page({"patching": cells}, table.attrs | {"direction": "denoise"})
+    assert "head 3 of block 2 works the other way" in shown.findings[-1]
+    rows = shown.tables[0].frame.iloc[list(shown.tables[0].named)]
+    assert list(rows.recovery) == [0.9, -0.2]
+
+
 def test_a_long_shared_prefix_is_folded_out_of_the_figure():
     prefix = list(range(100, 130))
     table = lt.sweep(tiny_model(), [*prefix, 5, 6, 7], [*prefix, 50, 6, 7], answers=ANSWERS[0])

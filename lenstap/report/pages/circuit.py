@@ -18,9 +18,9 @@ _INLETS = {"q": "into a query", "k": "into a key", "v": "into a value", "": "int
 
 def page(tables: Mapping[str, pd.DataFrame], manifest: Mapping[str, Any]) -> Page:
     sizes, edges = tables["faithfulness"], tables["edges"]
-    note = "`size` counts edges before those that lead nowhere are dropped. Intervals are 95%."
+    note = "The size counts edges before those that lead nowhere are dropped. Intervals are 95%."
     shown = [
-        Table("Faithfulness on held-out pairs", sizes, note),
+        Table("Faithfulness on held-out pairs", sizes, note, named=(len(sizes) - 1,)),
         Table("The largest circuit's edges", edges, f"{NAMES} Effects are of corrupting the edge."),
     ]
     if sizes.faithfulness.isna().any():

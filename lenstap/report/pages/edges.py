@@ -1,11 +1,13 @@
 """Edge patches: which head or MLP tells which."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import pandas as pd
 
-from lenstap.report.page import Chart, Page, Table
+from lenstap.report.page import Chart, Page
+from lenstap.report.pages.patch import METRICS, largest_effects
 from lenstap.report.style import heat_map, new_figure
 from lenstap.report.text import component_name
 
@@ -19,11 +21,11 @@ _MOST_LINES = 24
 def page(tables: Mapping[str, pd.DataFrame], manifest: Mapping[str, Any]) -> Page:
     edges, denoise = tables["edges"], manifest["direction"] == "denoise"
     ranked = edges.sort_values("effect", key=abs, ascending=False, kind="stable")
-    table = Table("Largest effects", ranked.head(12), f"{NAMES} Intervals are 95%, over pairs.")
+    table = partial(largest_effects, ranked, note=NAMES)
     ranked = ranked.assign(share=ranked.recovery if denoise else 1 - ranked.recovery)
     if ranked.share.isna().all():
-        finding = "The metric does not tell the clean prompts from the corrupt ones: read `effect`."
-        return Page("Edges", [finding], tables=[table])
+        finding = "The clean and corrupt prompts have the same metric, so read the effects."
+        return Page("Edges", [finding], tables=[table([])])
     verb = "restores" if denoise else "removes"
     most, least = (ranked.loc[at] for at in (ranked.share.idxmax(), ranked.share.idxmin()))
     estimated = "an estimated " if manifest["method"] == "eap-ig" else ""
@@ -34,9 +36,11 @@ def page(tables: Mapping[str, pd.DataFrame], manifest: Mapping[str, Any]) -> Pag
         f"{(ranked.share.abs() >= 0.01).sum():,} of the {len(ranked):,} edges that were measured "
         "move the metric by a hundredth of the gap or more.",
     ]
+    named = [most.name]
     if least.share <= -0.05:
+        named.append(least.name)
         findings.append(f"The path {path_name(least)} works the other way, by {-least.share:.0%}.")
-    return Page("Edges", findings, [_heat_map(ranked, verb)], [table])
+    return Page("Edges", findings, [_heat_map(ranked, verb)], [table(named)])
 
 
 def path_name(edge: Any) -> str:
@@ -44,8 +48,9 @@ def path_name(edge: Any) -> str:
 
 
 def gap_sentence(manifest: Mapping[str, Any]) -> str:
+    metric = METRICS.get(manifest["metric"], "metric")
     return (
-        f"The gap is what the corrupt prompts lose: the metric ({manifest['metric']}) is "
+        f"The gap is what the corrupt prompts lose: the {metric} is "
         f"{manifest['clean']:.3g} on the clean prompts and {manifest['corrupt']:.3g} on the "
         "corrupt ones."
     )

@@ -1,6 +1,6 @@
 """A sweep or a causal trace: where patching moves the metric."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,7 +23,7 @@ _SITES = {
     "v": ("values", "the values of head {head} of block {layer}"),
     "pattern": ("attention patterns", "the attention pattern of head {head} of block {layer}"),
 }
-_METRICS = {
+METRICS = {
     "logit_diff": "logit difference",
     "prob_diff": "probability difference",
     "prob": "answer's probability",
@@ -52,7 +52,7 @@ class _Words:
         return cls(
             "Restoring" if traced else ablating.get(manifest.get("ablate") or "", "Patching"),
             manifest["site"],
-            _METRICS.get(manifest["metric"], "metric"),
+            METRICS.get(manifest["metric"], "metric"),
             manifest["direction"] == "denoise",
             f"with noise on the {manifest['span']}" if traced else "on the corrupt ones",
             manifest.get("window", 1),
@@ -68,7 +68,8 @@ class _Words:
             place += f" at the span {cell.span!r}"
         elif "position" in cell:
             place += f" at position {int(cell.position)} ({cell.token!r})"
-        few = f", in the {int(cell.n)} pair(s) that have it," if cell.n < most_pairs else ""
+        pairs = "one pair that has" if cell.n == 1 else f"{int(cell.n)} pairs that have"
+        few = f", in the {pairs} it," if cell.n < most_pairs else ""
         return f"{self.verb} {place}{few}"
 
 
@@ -83,12 +84,13 @@ def page(tables: Mapping[str, pd.DataFrame], manifest: Mapping[str, Any]) -> Pag
     cells = cells.assign(shown=shown)
     ranked = cells.sort_values("shown", key=abs, ascending=False, kind="stable")
     known = ranked.dropna(subset="shown")
+    named: list[Any] = []
     if known.empty:
         findings = [f"The {words.metric} is not finite on some prompts, so there is no result."]
     elif has_gap:
-        findings = _gap_findings(known, words)
+        findings, named = _gap_findings(known, words)
     elif manifest.get("ablate"):
-        findings = _ablation_findings(known, words)
+        findings, named = _ablation_findings(known, words)
     else:
         findings = [f"The clean and corrupt prompts have the same {words.metric}: there is no gap."]
     figures = ["recovery", "recovery_low", "recovery_high", "effect"]
@@ -99,11 +101,18 @@ def page(tables: Mapping[str, pd.DataFrame], manifest: Mapping[str, Any]) -> Pag
         f"{title} {_SITES[words.site][0]}",
         findings,
         [_heat_map(cells, meaning)],
-        [Table("Largest effects", ranked[columns].head(10), "Intervals are 95%, over pairs.")],
+        [largest_effects(ranked[columns], named, "A layer is a block, counted from 0.")],
     )
 
 
-def _gap_findings(ranked: pd.DataFrame, words: _Words) -> list[str]:
+def largest_effects(ranked: pd.DataFrame, named: Sequence[Any], note: str) -> Table:
+    """The first ten rows, and any further down whose labels the findings name."""
+    rows = ranked[ranked.index.isin([*ranked.index[:10], *named])]
+    places = tuple(at for at, label in enumerate(rows.index) if label in named)
+    return Table("Largest effects", rows, f"{note} Intervals are 95%, over pairs.", places)
+
+
+def _gap_findings(ranked: pd.DataFrame, words: _Words) -> tuple[list[str], list[Any]]:
     most, least = (ranked.loc[at] for at in (ranked.shown.idxmax(), ranked.shown.idxmin()))
     moves, pairs = "restores" if words.restores else "removes", ranked.n.max()
     findings = [
@@ -111,13 +120,14 @@ def _gap_findings(ranked: pd.DataFrame, words: _Words) -> list[str]:
         f"The gap is the difference between the {words.metric} on the clean prompts, "
         f"{most.clean:.3g}, and {words.corrupt}, {most.corrupt:.3g}.",
     ]
+    named = [most.name]
     if "span" in ranked:  # The last span wins at the top of any model, so each gets a sentence.
         peaks = ranked.loc[ranked.groupby("span", sort=False).shown.idxmax()]
+        peaks = peaks[(peaks.span != most.span) & (peaks.shown >= 0.1)].head(3)
+        named += list(peaks.index)
         findings += [
             f"{words.action(peak, pairs)} {moves} {peak.shown:.0%}, the most at that span."
-            for _, peak in peaks[(peaks.span != most.span) & (peaks.shown >= 0.1)]
-            .head(3)
-            .iterrows()
+            for _, peak in peaks.iterrows()
         ]
     findings.append(
         f"{(ranked.shown.abs() >= 0.1).sum()} of the {len(ranked)} places that were tried move the "
@@ -125,22 +135,24 @@ def _gap_findings(ranked: pd.DataFrame, words: _Words) -> list[str]:
     )
     if least.shown <= -0.1:
         findings.append(f"{words.action(least, pairs)} works the other way, by {-least.shown:.0%}.")
-    return findings
+        named.append(least.name)
+    return findings, named
 
 
-def _ablation_findings(ranked: pd.DataFrame, words: _Words) -> list[str]:
+def _ablation_findings(ranked: pd.DataFrame, words: _Words) -> tuple[list[str], list[Any]]:
     most = ranked.iloc[0]
     if not most.shown:
-        return [f"No ablation changes the {words.metric}."]
+        return [f"No ablation changes the {words.metric}."], []
     findings = [
         f"{words.action(most, ranked.n.max())} changes the {words.metric} the most: from "
         f"{most.clean:.3g} to {most.patched:.3g}."
     ]
-    for _, cell in ranked[ranked.shown / most.shown <= -0.1].head(1).iterrows():
+    against = ranked[ranked.shown / most.shown <= -0.1].head(1)
+    for _, cell in against.iterrows():
         findings.append(
             f"{words.action(cell, ranked.n.max())} works the other way, to {cell.patched:.3g}."
         )
-    return findings
+    return findings, [most.name, *against.index]
 
 
 def _heat_map(cells: pd.DataFrame, meaning: str) -> Chart:
@@ -148,7 +160,8 @@ def _heat_map(cells: pd.DataFrame, meaning: str) -> Chart:
     rows, row_label = cells.layer, "block"
     part = next((axis for axis in ("head", "neuron") if axis in cells), None)
     if part and ("position" in cells or "span" in cells):
-        rows, row_label = cells.layer.astype(str) + "." + cells[part].astype(str), f"block.{part}"
+        rows = "block " + cells.layer.astype(str) + f", {part} " + cells[part].astype(str)
+        row_label = ""
         strongest = cells.shown.abs().groupby(rows).max().nlargest(_MOST_ROWS).index
         cells = cells[rows.isin(strongest)]
         caption += f" The {len(strongest)} {part}s with the largest effects are shown."
