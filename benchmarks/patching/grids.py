@@ -80,6 +80,10 @@ def _compare(setting: Setting, task: Task, site: str) -> None:
     peak = timings.values["matmul"] / timings.median("matmul")
     share = counter.get_total_flops() / ours / peak
     print(f"\nlenstap runs at {share:.0%} of this machine's {peak / 1e9:.0f} GFLOP/s.")
+    print(
+        "That counts the products with weights that the call really did, in its checks and on "
+        "padding too, over its whole time. Skipped cells count for nothing."
+    )
 
 
 def _matmul(setting: Setting) -> Any:

@@ -78,7 +78,6 @@ class Experiment:
             units,
             experiment=[*signature, about, self._readouts, self._seed],
             label=label,
-            witness=runs.witness,
         )
         shape = n_states, len(self._variants), len(self._readouts), len(design.kept)
         effects = before.new_zeros(*shape[:2], len(every), shape[2])

@@ -54,7 +54,7 @@ def fit_subspaces(
 
         units = [(fit, index) for fit in range(len(main)) for index in range(len(bases))]
         about = [runs.signature(), design.signature(), contrast.signature(), seed]
-        parts = journal.map(search, units, experiment=about, label="DAS", witness=runs.witness)
+        parts = journal.map(search, units, experiment=about, label="DAS")
         learned = torch.stack(parts).unflatten(0, (len(main), -1)).transpose(0, 1)
         runs.forget()
         refitted = _carried(refitted, first[:, None, :n_folds], learned[:, None, :n_folds])

@@ -75,10 +75,8 @@ class Placebos:
         """Each noun's mean `sense` effect, [states]."""
         about = [part.signature() for part in (self._word, self._design, self._contrast)]
         about.append([self._first.tolist(), self._subspace])
-        units, witness = list(nouns.values()), self._word.witness
-        found = journal.map(
-            self._effect, units, experiment=about, label="Placebos", witness=witness
-        )
+        units = list(nouns.values())
+        found = journal.map(self._effect, units, experiment=about, label="Placebos")
         return dict(zip(nouns, found, strict=True))
 
     def _effect(self, tokens: Sequence[int]) -> Tensor:

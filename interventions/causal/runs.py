@@ -40,10 +40,6 @@ class Runs:
     def signature(self) -> list[object]:
         return [self.prompts, self.position.tolist(), self.numbers]
 
-    def witness(self) -> Tensor:
-        """Outputs by which the journal knows saved work to be this model's, hooks and all."""
-        return self.outputs.rows[:4]
-
     def split(self, contexts: Sequence[int]) -> list[Chunk]:
         lengths = [len(self.prompts[context]) for context in contexts]
         chunks = self.engine.chunks(lengths, len(self.sites))

@@ -112,8 +112,8 @@ def circuit(
     choosing, held_out = _divide(task, screen_pairs, generator)
 
     with torch.inference_mode(False), evaluating(task.anatomy):
-        wiring, journal = wiring_for(task, how), how.journal(task.anatomy)
-        graph = wiring.graph
+        wiring = wiring_for(task, how)
+        graph, journal = wiring.graph, wiring.engine.journal
         if sizes[-1] > graph.edges.sum():
             raise InputError(f"sizes has {sizes[-1]}, but the model has {graph.edges.sum()} edges")
         scorer = Scorer(wiring, task, journal, denoise=False)

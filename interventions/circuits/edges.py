@@ -79,7 +79,7 @@ def edges(
     with torch.inference_mode(False), evaluating(task.anatomy):
         wiring = wiring_for(task, how)
         chosen = wiring.graph.between(senders, receivers)
-        scorer = Scorer(wiring, task, how.journal(task.anatomy), denoise)
+        scorer = Scorer(wiring, task, wiring.engine.journal, denoise)
         exact = method == "exact"
         scores = scorer.exact(chosen, pairs) if exact else scorer.estimated(steps, pairs)
         caveats = caveats_of(wiring, task, scores, warn_of_all=not details)

@@ -50,7 +50,8 @@ class Wiring:
         if hooked_by_others(anatomy.model):
             raise self._refusal("an open patch or a hook of yours may change what its parts write")
         if any(block.mlp is None or "ln1" not in block.parts for block in anatomy.blocks):
-            raise self._refusal("its blocks are not a norm, attention and one MLP module")
+            remedy = ", unless lt.adapt is given ln1, ln2 and mlp among its parts" * anatomy.adapted
+            raise self._refusal(f"its blocks are not a norm, attention and one MLP module{remedy}")
         kv_heads = {find_site(anatomy, block_site("k", layer)).heads for layer in layers}
         if len(kv_heads) > 1:
             raise self._refusal("its blocks differ in their number of heads")

@@ -1,7 +1,7 @@
 """The one engine under every patching experiment. Use it inside `evaluating(model)`."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -23,6 +23,7 @@ from lenstap.interventions.engine.edits import (
 )
 from lenstap.interventions.engine.execution import Execution
 from lenstap.interventions.engine.hooked import HookedRunner, SiteHook
+from lenstap.interventions.engine.journal import Journal
 from lenstap.interventions.engine.replay import ReplayRunner
 from lenstap.interventions.engine.self_check import replay_objection
 
@@ -60,7 +61,8 @@ class Engine:
     ) -> None:
         how = how or Execution()
         require_head(anatomy)
-        self.anatomy, self._tail = anatomy, tail
+        self.anatomy, self._tail, self._how = anatomy, tail, how
+        self._witnesses = max(prompts, key=len), prompts[0], prompts[-1]
         self._other_hooks = hooked_by_others(anatomy.trunk)
         #: Whether a token's activations depend on the tokens up to it, and on nothing else.
         self.is_causal = anatomy.causal and not (self._other_hooks or anatomy.depends_on_batch)
@@ -104,6 +106,18 @@ class Engine:
             f"{self.anatomy.name} is patched with ordinary hooked forwards, which are slower but "
             f"give the same results: {self.fallback}."
         ]
+
+    @cached_property
+    def journal(self) -> Journal:
+        """For the experiment's units. It knows the model by its outputs on a few prompts too."""
+        how = self._how
+        return Journal(
+            self.anatomy,
+            how.checkpoint,
+            progress=how.progress,
+            split_ranks=how.split_ranks,
+            witness=lambda: torch.cat([self.forward([one], []).rows for one in self._witnesses]),
+        )
 
     def chunks(self, lengths: Sequence[int], n_sites: int, *, copies: int = 1) -> list[list[int]]:
         """Groups of prompts whose baselines fit the budget, `copies` baselines at a time.

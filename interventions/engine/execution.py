@@ -7,7 +7,6 @@ import torch
 
 from lenstap.core import ranks
 from lenstap.core.errors import InputError
-from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.interventions.engine.journal import Journal
 
 _CPU_MB = 1024
@@ -28,11 +27,6 @@ class Execution:
     def __post_init__(self) -> None:
         if self.memory_mb is not None and not self.memory_mb > 0:
             raise InputError(f"memory_mb must be positive; got {self.memory_mb!r}")
-
-    def journal(self, anatomy: Anatomy) -> Journal:
-        return Journal(
-            anatomy, self.checkpoint, progress=self.progress, split_ranks=self.split_ranks
-        )
 
     def budget_mb(self, device: torch.device) -> float:
         """By default 1024 on a CPU, and at most half of what a GPU has free.

@@ -24,7 +24,11 @@ _FORMAT = 2
 
 
 class Journal:
-    """Saved units sit under a hash of the experiment and the model, so none is ever misused."""
+    """Saved units sit under a hash of the experiment and the model, so none is ever misused.
+
+    No hash sees a user's own hooks or code, so saved work must also agree with `witness()`, which
+    gives some of the model's outputs.
+    """
 
     def __init__(
         self,
@@ -33,12 +37,14 @@ class Journal:
         *,
         progress: bool = False,
         split_ranks: bool = False,
+        witness: Callable[[], Tensor] | None = None,
     ) -> None:
         self._anatomy = anatomy
         self._folder = None if folder is None else Path(folder)
         self._model = folder and fingerprint(anatomy)
         self._progress = progress and ranks.rank() == 0
         self._split = split_ranks
+        self._outputs = witness().float().cpu() if folder is not None and witness else None
 
     @staticmethod
     def make_folder(folder: Path) -> Path:
@@ -55,19 +61,14 @@ class Journal:
         *,
         experiment: object,
         label: str,
-        witness: Callable[[], Tensor] | None = None,
     ) -> list[Tensor]:
-        """`compute` of each unit, in order. `experiment` and `units` are plain JSON values.
-
-        No hash sees a user's own hooks, so saved work must also agree with `witness()`, which
-        gives some of the model's outputs.
-        """
+        """`compute` of each unit, in order. `experiment` and `units` are plain JSON values."""
         folder = None
         if self._folder is not None:
             name = digest([_FORMAT, self._model, experiment, units])[:24]
             folder = self.make_folder(self._folder / name)
-            if witness is not None:
-                folder = self._agreeing(folder, witness().float().cpu())
+            if self._outputs is not None:
+                folder = self._agreeing(folder, self._outputs)
         if self._split and len(set(ranks.gather(digest(units)))) > 1:
             raise InputError("the ranks were given different work; each must make the same call")
         indices = range(len(units))

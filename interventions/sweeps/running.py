@@ -23,7 +23,6 @@ from lenstap.interventions.engine.edits import (
 )
 from lenstap.interventions.engine.engine import Engine
 from lenstap.interventions.engine.hooked import SiteHook
-from lenstap.interventions.engine.journal import Journal
 from lenstap.interventions.engine.metrics import Readout
 from lenstap.interventions.sweeps.grid import Grid, Tokens
 from lenstap.interventions.sweeps.subspaces import Bases, confined
@@ -59,18 +58,11 @@ class GridRunner:
     bases: Bases | None = None
     _chunk: _Chunk | None = None
 
-    def measure(self, journal: Journal, settings: Any) -> SweepValues:
+    def measure(self, settings: Any) -> SweepValues:
         grid, task = self.grid, self.grid.task
         units = [(items, layers) for items in self._chunks for layers in self._groups(items)]
         experiment = [task.signature(), grid.signature(), settings]
-        longest = [max(grid.targets, key=len)]
-        parts = journal.map(
-            self._patch,
-            units,
-            experiment=experiment,
-            label=grid.site,
-            witness=lambda: self.engine.forward(longest, []).rows,
-        )
+        parts = self.engine.journal.map(self._patch, units, experiment=experiment, label=grid.site)
         values = torch.empty(len(task.pair) * self.samples, len(grid.layers), parts[0].shape[2])
         for (items, layers), part in zip(units, parts, strict=True):
             first = grid.layers.index(layers[0])

@@ -129,7 +129,7 @@ def sweep(
 
     with engine_for(grid, how) as engine:
         runner = GridRunner(engine, grid, exact=exact, ablate=ablate, bases=bases)
-        values = runner.measure(how.journal(task.anatomy), [ablate, method, digest_of(bases)])
+        values = runner.measure([ablate, method, digest_of(bases)])
         if corrupt is None:
             values = replace(values, corrupt=np.full_like(values.corrupt, np.nan))
         notes = [] if exact else [_FIRST_ORDER]

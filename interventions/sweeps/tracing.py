@@ -103,7 +103,7 @@ def causal_trace(
         settings |= {"noise": noise, "samples": samples, "seed": seed}
         spans = [[pair[0].spans[span].start, len(pair[0].spans[span])] for pair in task.prompts]
         # Devices round the deviation differently, and must still share a journal.
-        values = runner.measure(how.journal(task.anatomy), [settings, spans, kept, f"{scale:.4g}"])
+        values = runner.measure([settings, spans, kept, f"{scale:.4g}"])
         settings |= {"noise_std": scale, "span_tokens": span_tokens}
         result = conclude(runner, values, settings, notes, details=details)
     if details:

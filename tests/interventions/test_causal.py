@@ -246,10 +246,11 @@ def test_das_finds_a_read_direction_that_the_means_miss():
     assert all(parameter.grad is None for parameter in model.parameters())
 
 
-def test_it_resumes_without_repeating_finished_work(tmp_path):
+def test_it_resumes_without_repeating_finished_work(tmp_path, tmp_path_factory):
     model, contexts, calls = tiny_model(), planted_contexts(8), []
     handle = model.transformer.ln_f.register_forward_hook(lambda *_: calls.append(1))
-    expected, whole = causal(model, contexts).effects, len(calls)
+    expected = causal(model, contexts, checkpoint=tmp_path_factory.mktemp("unbroken")).effects
+    whole = len(calls)
 
     def interrupt(*_):
         if len(list(tmp_path.rglob("*.npz"))) == 3:

@@ -164,7 +164,7 @@ def _try_words(
         )
         engine = Engine(anatomy, prompts, how, sites=sites, mask_token_id=mask)
         wiring = Wiring(engine, prompts[0]) if traced else None
-        bench = Bench(method, engine, how.journal(anatomy), wiring, cache(reader.spell))
+        bench = Bench(method, engine, engine.journal, wiring, cache(reader.spell))
         numbered = enumerate(words, 1)
         return [bench.test(word, f"Patching {n} of {len(words)}") for n, word in numbered], engine
 

@@ -11,9 +11,8 @@ from lenstap.interventions.circuits.components import Interchange, components
 from lenstap.interventions.circuits.graph import Graph
 from lenstap.interventions.circuits.wiring import Wiring, receiving_sites
 from lenstap.interventions.engine.engine import Engine
-from lenstap.interventions.engine.execution import Execution
 from tests.interventions.circuits import rewired
-from tests.models import WIDTH, count_hooks, random_tokens, tiny_bridge, tiny_model
+from tests.models import WIDTH, count_hooks, random_tokens, tiny_adapted, tiny_bridge, tiny_model
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:The interval of the gap", "ignore:Intervals from only"
@@ -127,6 +126,26 @@ def test_budget_engine_and_resuming_change_nothing(method, tmp_path, monkeypatch
     assert lt.edges(model, **task, checkpoint=tmp_path).equals(whole)
 
 
+def test_a_checkpoint_notices_a_change_that_no_weight_shows(tmp_path):
+    model, task = tiny_model(), TASK | {"senders": "m0", "receivers": "logits"}
+    earlier = lt.edges(model, **task, checkpoint=tmp_path)
+    model.transformer.h[0].mlp.act = torch.nn.Tanh()
+    fresh = lt.edges(model, **task)
+    assert lt.edges(model, **task, checkpoint=tmp_path).equals(fresh)
+    assert not np.allclose(fresh.effect, earlier.effect)
+
+
+def test_a_hand_written_model_has_edges_once_its_norms_are_named():
+    with pytest.raises(lt.InputError, match="given ln1"):
+        lt.edges(tiny_adapted(), **TASK)
+    parts = {"ln1": "before_mixing", "attn.qkv": "fused", "attn.o": "merge"}
+    model = tiny_adapted(parts=parts | {"ln2": "before_thinking", "mlp": "think"})
+    # The last MLP has one reader, so its edge is its whole effect.
+    whole = lt.sweep(model, **TASK, site="mlp_out", layers=[2], by_position=False).effect
+    np.testing.assert_allclose(lt.edges(model, **TASK, senders="m2").effect, whole, atol=1e-5)
+    assert abs(whole[0]) > 1e-3
+
+
 def test_an_adapter_counts_as_its_merged_weights():
     from peft import LoraConfig, get_peft_model
 
@@ -195,7 +214,7 @@ def test_writers_and_readers_of_a_subspace_equal_plain_hooks(family):
     with evaluating(anatomy):
         engine = Engine(anatomy, CLEAN.tolist(), sites=receiving_sites(anatomy))
         wiring = Wiring(engine, CLEAN[0].tolist())
-        found = components(wiring, interchange, Execution().journal(anatomy), experiment=None)
+        found = components(wiring, interchange, engine.journal, experiment=None)
         logits, writes = rewired.run(model, CLEAN)
 
         def part(sender):
