@@ -1,7 +1,6 @@
 """index.h5: virtual datasets that show plain h5py each array of a run in one piece."""
 
 import io
-from collections.abc import Iterator
 from typing import Any
 
 import h5py
@@ -14,6 +13,8 @@ from lenstap.instrument.store.format import INDEX_FILE, Array, Spec, count_field
 from lenstap.instrument.store.hdf5 import LIBVER, create_dataset, set_text
 
 _USUAL_OPEN_FILES = 1000
+# Adding to a selection takes time in proportion to its size.
+_RANGES_IN_A_GROUP = 128
 
 
 def write_index(catalog: Catalog) -> str | None:
@@ -55,35 +56,31 @@ def _add_virtual(index: Any, catalog: Catalog, spec: Spec, selections: list[Any]
         properties.set_fill_value(np.full(1, -1, spec.dtype))
     elif spec.name != "tags":
         properties.set_fill_value(np.array([np.nan], np.float32))
-    for shard, rows in zip(catalog.shards, selections, strict=True):
-        if spec.name in shard.layout:
+    for shard, groups in zip(catalog.shards, selections, strict=True):
+        start = 0
+        for rows, count in groups if spec.name in shard.layout else ():
             source = h5py.h5s.create_simple(shard.spec(spec.name).shape)
+            if len(groups) > 1:
+                _add_rows(source, start, start := start + count, h5py.h5s.SELECT_SET)
             properties.set_virtual(rows, shard.name.encode(), spec.name.encode(), source)
     create_dataset(index, spec, properties)
 
 
-def _select(shape: tuple[int, ...], starts: Array, stops: Array) -> Any:
-    """A shard's rows. Between its steps lie those of other ranks."""
+def _select(shape: tuple[int, ...], starts: Array, stops: Array) -> list[tuple[Any, int]]:
+    """A shard's rows in groups, with the size of each. Between its steps lie other ranks'."""
     breaks = starts[1:] != stops[:-1]
     starts, stops = starts[np.r_[True, breaks]], stops[np.r_[breaks, True]]
-    return _union(list(_hyperslabs(shape, starts.tolist(), stops.tolist())))
-
-
-def _hyperslabs(shape: tuple[int, ...], starts: list[int], stops: list[int]) -> Iterator[Any]:
-    """In small groups, since adding to a selection takes time in proportion to its size."""
-    ones, group = (1,) * len(shape), 64
-    for first in range(0, len(starts), group):
-        space = h5py.h5s.create_simple(shape)
+    groups = []
+    for first in range(0, len(starts), _RANGES_IN_A_GROUP):
+        part, space = slice(first, first + _RANGES_IN_A_GROUP), h5py.h5s.create_simple(shape)
         space.select_none()
-        part = slice(first, first + group)
-        for start, stop in zip(starts[part], stops[part], strict=True):
-            corner, block = (start, *(0 for _ in shape[1:])), (stop - start, *shape[1:])
-            space.select_hyperslab(corner, ones, block=block, op=h5py.h5s.SELECT_OR)
-        yield space
+        for start, stop in zip(starts[part].tolist(), stops[part].tolist(), strict=True):
+            _add_rows(space, start, stop, h5py.h5s.SELECT_OR)
+        groups.append((space, int((stops[part] - starts[part]).sum())))
+    return groups
 
 
-def _union(spaces: list[Any]) -> Any:
-    if len(spaces) == 1:
-        return spaces[0]
-    half = len(spaces) // 2
-    return _union(spaces[:half]).combine_select(_union(spaces[half:]), h5py.h5s.SELECT_OR)
+def _add_rows(space: Any, start: int, stop: int, operation: int) -> None:
+    rest = space.shape[1:]
+    corner, ones = (start, *(0 for _ in rest)), (1,) * (1 + len(rest))
+    space.select_hyperslab(corner, ones, block=(stop - start, *rest), op=operation)

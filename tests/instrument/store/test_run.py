@@ -135,6 +135,7 @@ def test_the_index_interleaves_many_steps_of_two_ranks(tmp_path, monkeypatch):
     with h5py.File(tmp_path / "index.h5") as index:
         expected = torch.cat([planted(step, 1) for step in range(300)])
         np.testing.assert_array_equal(index["states/1"][:], expected)
+        np.testing.assert_array_equal(index["steps"]["step"], range(300))
 
 
 def test_the_index_and_the_description_can_be_lost(run):
