@@ -127,7 +127,7 @@ def test_patch_reports_skipped_rows_stray_spaces_and_thin_cells(planted, tmp_pat
     assert result.exit_code == 0, result.output
     said = " ".join(result.output.split())
     assert "row 3: a prompt ends with a space" in said
-    assert "in the 1 pair(s) that have it" in said
+    assert "in the one pair that has it" in said
     assert "2 bad row(s) were skipped" in (tmp_path / "out" / "report.html").read_text()
 
 
