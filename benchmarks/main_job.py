@@ -99,7 +99,9 @@ def main_job(model: Any, tokenizer: Any, folder: Path, per_sense: int) -> Tables
 
 def difference(found: pd.DataFrame, expected: pd.DataFrame) -> float:
     """The largest gap, over 1 + the column's largest value. Infinite if anything else differs."""
-    numbers = expected.select_dtypes("floating").columns
+    # Two of 50,000 logits may lie within rounding of each other, so a rank is a measure too.
+    floats = expected.select_dtypes("floating").columns
+    numbers = floats.union(expected.columns.intersection(["output_rank"]))
     if found.shape != expected.shape:
         return np.inf
     a, b = (table[numbers].to_numpy(float, na_value=np.nan) for table in (found, expected))

@@ -22,6 +22,7 @@ from lenstap.cli.edges import equally_long
 @options.count("--exact-pairs", "On how many of those the leaders are patched exactly.", 32)
 @options.count("--leaders", "Edges patched exactly.  [default: twice the largest size]", least=0)
 @pairs.metric
+@options.seed
 @pairs.shared_options
 def command(**given: Any) -> None:
     """Find a few edges that do a task, and test them on held-out pairs.

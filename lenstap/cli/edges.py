@@ -23,7 +23,7 @@ def equally_long(clean: Sequence[int], corrupt: Sequence[int]) -> None:
 @pairs.choice("--direction", ("denoise", "noise"), "Clean into corrupt, or corrupt into clean.")
 @pairs.metric
 @pairs.shared_options
-def command(senders: tuple[str, ...], receivers: tuple[str, ...], seed: int, **given: Any) -> None:
+def command(senders: tuple[str, ...], receivers: tuple[str, ...], **given: Any) -> None:
     """Patch the paths from heads and MLPs to what reads them.
 
     FILE has pairs of prompts, as for 'lenstap patch'. The same command resumes.

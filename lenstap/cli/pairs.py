@@ -27,7 +27,7 @@ def shared_options(command: Command) -> Command:
         "--limit", type=click.IntRange(1), help="Only the first N rows.", metavar="N"
     )
     reading = (options.columns, options.where, limit, options.skip_bad_rows)
-    running = (options.model(), options.bos, options.seed, options.memory_mb, options.fast)
+    running = (options.model(), options.bos, options.memory_mb, options.fast)
     file = click.argument("file", type=options.INPUT)
     for flag in reversed((file, *reading, *running, options.output)):
         command = flag(command)

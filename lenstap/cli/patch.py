@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from lenstap.cli import pairs
+from lenstap.cli import options, pairs
 from lenstap.instrument.model.sites import BLOCK_SITES
 
 
@@ -31,6 +31,7 @@ from lenstap.instrument.model.sites import BLOCK_SITES
 )
 @pairs.span_tokens
 @pairs.align
+@options.seed
 @pairs.shared_options
 def command(**settings: Any) -> None:
     """Sweep activation patches between clean and corrupt prompts, or ablations.

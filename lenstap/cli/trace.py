@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from lenstap.cli import pairs
+from lenstap.cli import options, pairs
 
 _SITES = ("resid_post", "resid_pre", "resid_mid", "mlp_out", "attn_out")
 
@@ -38,6 +38,7 @@ _SITES = ("resid_post", "resid_pre", "resid_mid", "mlp_out", "attn_out")
 @pairs.positions
 @pairs.span_tokens
 @pairs.align
+@options.seed
 @pairs.shared_options
 def command(**settings: Any) -> None:
     """Trace where a model recalls facts: hide the subject under noise, and restore each state.

@@ -11,7 +11,11 @@ from lenstap.interventions.statistics import ratio_interval, sign_flip_p
 def test_the_interval_is_scipys_paired_bootstrap():
     top, bottom = np.random.default_rng(1).normal([[1], [3]], 1, (2, 40))
     expected = stats.bootstrap(
-        (top, bottom), lambda a, b: a.sum() / b.sum(), paired=True, method="percentile", rng=0
+        (top, bottom),
+        lambda a, b: a.sum() / b.sum(),
+        paired=True,
+        method="percentile",
+        random_state=0,
     ).confidence_interval
     np.testing.assert_allclose(ratio_interval(top, bottom, 0), expected, atol=0.01)
 
