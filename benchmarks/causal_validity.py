@@ -3,8 +3,9 @@
     python -m benchmarks.causal_validity DATA [PART ...] [--out out/validity]
 
 DATA holds coarsewsd-20/ and geometry-of-truth/cities.csv. Each case is written to --out as it
-finishes, so the same command resumes. CoarseWSD-20's contexts are cut to 12 tokens, unless --whole
-is given. All parts together take about half an hour on one core.
+finishes, so the same command resumes; empty it after a change to the test.
+CoarseWSD-20's contexts are cut to 12 tokens, unless --whole is given. All parts together take
+about 40 minutes on one core.
 """
 
 import argparse
@@ -21,6 +22,7 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import lenstap as lt
+from lenstap.cli.main import main as command
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.running import evaluating
 from lenstap.interventions.causal.contrast import Clues, choose_contrast
@@ -262,11 +264,14 @@ def coverage(cases: Cases) -> object:
 
 
 def das(cases: Cases) -> object:
-    days = {"apple_inc.": " Tuesday", "apple": " Thursday"}
-    options = {"contrast": days, "subspace": "das", "max_per_sense": 20, "states": [3, 5]}
-    options["window"] = cases.window
-    table = cases.run("das", partial(verdicts, "pythia-70m", None, cases.words["apple"], **options))
-    return table[["state", "verdict", "gap", "reason"]]
+    """Both ways round, since one of them could fail merely by the sign of its gap."""
+    options = {"subspace": "das", "max_per_sense": 20, "states": [3, 5], "window": cases.window}
+    tables = []
+    for name, days in (("das", (" Tuesday", " Thursday")), ("das-2", (" Thursday", " Tuesday"))):
+        contrast = dict(zip(("apple_inc.", "apple"), days, strict=True))
+        test = partial(verdicts, "pythia-70m", None, cases.words["apple"], contrast=contrast)
+        tables.append(cases.run(name, partial(test, **options)))
+    return pd.concat(tables)[["state", "verdict", "gap", "effect", "reason"]]
 
 
 def placebos(cases: Cases) -> object:
@@ -277,14 +282,13 @@ def placebos(cases: Cases) -> object:
 
 
 def cities(cases: Cases) -> object:
-    options = {
-        "columns": {"text": "statement", "group": "city"},
-        "suffix": " This statement is",
-        "contrast": {"1": " true", "0": " false"},
-        "detail": True,
-    }
-    file = cases.data / "geometry-of-truth" / "cities.csv"
-    table = cases.run("cities", partial(verdicts, "pythia-70m", None, file, **options))
+    """By the command, with flags alone."""
+    file, out = cases.data / "geometry-of-truth" / "cities.csv", cases.out / "cities"
+    flags = ["--columns", "text=statement,group=city", "--suffix", " This statement is"]
+    flags += ["--contrast", "1= true", "--contrast", "0= false", "--model", MODELS["pythia-70m"]]
+    if not (out / "verdicts.csv").exists():
+        command(["causal", str(file), *flags, "--out", str(out)], standalone_mode=False)
+    table = pd.read_csv(out / "verdicts.csv")
     return table[["state", "verdict", "separation_p", "accuracy", "gap", "effect"]]
 
 

@@ -55,6 +55,7 @@ def test_steering_and_erasing():
     assert list(names["result"].verdicts.verdict) == ["drives the logits"]
     assert (names["plain"].split()[2], names["steered"].split()[2]) == ("is", "are")
     assert names["before"] > 0.95 and 0.4 <= names["after"] <= 0.6
+    assert names["trace"] < 0.68  # On 40 texts, chance stays under this 99 times in 100.
 
 
 def test_an_ioi_sweep():

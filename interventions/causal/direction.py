@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import torch
@@ -92,9 +93,11 @@ def steer(
     others = dict(direction.means)
     if (target := others.pop(str(toward), None)) is None:
         raise InputError(f"toward must be one of {list(direction.means)}; got {toward!r}")
-    if not (isinstance(strength, int | float) and math.isfinite(strength)):
+    if not (isinstance(strength, Real) and math.isfinite(strength)):
         raise InputError(f"strength must be a finite number; got {strength!r}")
-    step = strength * project(target - torch.stack(list(others.values())).mean(0), direction.basis)
+    step = float(strength) * project(
+        target - torch.stack(list(others.values())).mean(0), direction.basis
+    )
     return patch(model, direction.state, _in_float32(torch.add, step), positions=positions)
 
 

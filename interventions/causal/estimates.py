@@ -124,4 +124,4 @@ def _specificity_p(observed: Tensor, permuted: Tensor | None) -> Array:
     scores = (values - values.mean(1, keepdim=True)) / values.std(1, keepdim=True)
     scores = scores.where(scores.isfinite(), -torch.inf)
     p = (scores.amax(0) >= scores[:, :1] - 1e-6).double().mean(1)
-    return p.where(values.isfinite().all(1), torch.nan).numpy()
+    return p.where(values.isfinite().all(1), 1.0).numpy()

@@ -16,6 +16,7 @@ NOT_SEPARATED = "not separated"
 NO_READOUT = "no independent readout"
 NO_PATH = "no path to the readout"
 TOO_LITTLE = "too little data"
+UNCHECKED = "specificity could not be tested, so an untrained model might pass too"
 NEEDS_READOUT = "give a contrast, an answer column, or the text that follows a marked word"
 
 #: A recovery that is surely below this share of the gap counts as none.
@@ -79,6 +80,7 @@ def verdict(found: Evidence) -> tuple[str, str]:
         if not full_moves:
             return TOO_LITTLE, f"{did}, but the whole state's {full:z.2f} may be chance"
         if has_gap:
+            did += f"; {UNCHECKED}" * math.isnan(found.specificity_p)
             return SMALL if found.recovery.high < NEGLIGIBLE else DRIVES, did
     elif has_gap and found.recovery.within(NEGLIGIBLE):
         return UNUSED, did
@@ -111,8 +113,9 @@ def _untestable(found: Evidence) -> tuple[str, str] | None:
     if not all(map(math.isfinite, (found.sense.value, found.full.value, *found.controls))):
         return TOO_LITTLE, "some patched runs gave logits that are not finite"
     if found.gap_is_clear and found.gap < 0:
+        advice = ", so check that they are not swapped" * (found.readout_source != "text")
         return WRONG_SIGN, (
             f"the gap has the wrong sign ({found.gap:.2f} logits): the model favours each label's "
-            "tokens after the other label, so check that they are not swapped"
+            f"tokens after the other label{advice}"
         )
     return None

@@ -39,9 +39,7 @@ from lenstap.studies.causal.inputs import check_senses
     is_flag=True,
     help="Find the heads and MLPs that write and read the subspace, where its effect is largest.",
 )
-@click.option(
-    "--state", "states", type=int, multiple=True, help="Test only this state. Repeatable."
-)
+@options.states
 @click.option(
     "--detail/--no-detail",
     default=True,

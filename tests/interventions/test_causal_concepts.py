@@ -120,6 +120,26 @@ def test_a_hand_written_model_is_tested_and_erased():
     assert not torch.allclose(erased, model.module(ids("w1 a light"))[0])
 
 
+def test_a_word_whose_answers_begin_alike_is_left_out_and_not_called_unused():
+    rows = [
+        c | {"answer": f"{start} says{c['sense']}"}
+        for word, start in (("light", " then"), ("bank", ""))
+        for c in planted_contexts(10, word=word)
+    ]
+    result = causal(planted_model(read=True), rows, **BRIEF)
+    assert list(result.verdicts.word) == ["bank"]
+    assert any("'light' cannot be tested: all its answers" in c for c in result.caveats)
+
+
+@pytest.mark.parametrize("contrast", [CONTRAST, None])
+def test_placebos_and_components_get_a_finding_only_where_there_is_an_effect(contrast):
+    options = {"contrast": contrast, "suffix": " then", "placebos": ["bank"], "components": 1}
+    result = causal(planted_model(read=True), planted_contexts(), **options, **BRIEF)
+    said = " ".join(draw_page("causal", result.tables, result.manifest, ()).findings)
+    assert ("placebo" in said) == ("is written" in said) == (contrast is not None)
+    assert "The word itself matters" not in said
+
+
 def test_steering_turns_every_step_of_a_generation(concept):
     model, prompt = planted_model(read=True), ids("w1 w2 a light")
 

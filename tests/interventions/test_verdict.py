@@ -60,6 +60,11 @@ def test_each_condition_alone_changes_the_verdict(change, expected):
     assert verdict(replace(CONVINCING, **change))[0] == expected
 
 
+def test_a_verdict_without_specificity_says_so():
+    assert "untrained" in verdict(replace(CONVINCING, specificity_p=nan))[1]
+    assert "untrained" not in verdict(CONVINCING)[1]
+
+
 def test_das_where_the_means_span_less_than_the_full_rank():
     contexts = planted_contexts(8, SENSES)
     # Two lengths give state 0, which holds only the position, two distinct means for three senses.

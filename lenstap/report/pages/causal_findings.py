@@ -16,7 +16,7 @@ _CLAUSES = {
     said.SMALL: "the effect is real, but under a tenth of the gap",
     said.STEERABLE: "the subspace can steer the logits, but the whole state does not move them",
     said.NOT_SPECIFIC: "the patch moves other tokens as much as the contrast's",
-    said.UNUSED: "the {noun}s are separated but not used",
+    said.UNUSED: "the {noun}s are separated, but this readout does not use them",
     said.NOT_SEPARATED: "the {noun}s are not separated",
     said.TOO_LITTLE: "there is too little data to say",
 }
@@ -49,7 +49,7 @@ def overall(tables: Tables, manifest: Mapping[str, Any]) -> Iterator[str]:
     if n_tested := n_words - too_few.sum() - circular.sum():
         yield (
             f"For {free[free.verdict == said.DRIVES].word.nunique()} of {n_tested} {things}, the "
-            f"separation between {_noun(manifest)}s drives the logits at some state."
+            f"separation between {_noun(manifest)}s drives the logits at some state{_doubt(free)}."
         )
         yield (
             f"That means that giving a context only the {_noun(manifest)} subspace of a context "
@@ -67,13 +67,12 @@ def overall(tables: Tables, manifest: Mapping[str, Any]) -> Iterator[str]:
             f"There is too little data on {too_few.sum()} of the {n_words} {things}; for "
             f"{too_few.idxmax()!r}, {_reason(rows)}."
         )
-    if "placebos" in tables:
-        by_word = (
-            _placebo_rank(free[free.word == w], tables["placebos"]) for w in free.word.unique()
-        )
+    real = [own for _, own in free.groupby("word") if _is_real(own)]
+    if "placebos" in tables and real:
+        first = sum(_placebo_rank(own, tables["placebos"])[0] == 1 for own in real)
         yield (
-            f"For {sum(rank == 1 for rank, _ in by_word)} of {n_words} {things}, the effect is "
-            "larger than that of every placebo, a plain noun put in the word's place."
+            f"For {first} of the {len(real)} {things} with an effect, it is larger than that of "
+            "every placebo, a plain noun put in the word's place."
         )
 
 
@@ -102,7 +101,9 @@ def of_word(own: Tables, manifest: Mapping[str, Any]) -> Iterator[str]:
             f"{verdicts.accuracy.min():.0%} to {verdicts.accuracy.max():.0%} by state, against "
             f"{verdicts.accuracy_chance.iloc[0]:.0%} for a constant guess; that alone shows no use."
         )
-    if "placebos" in own and len(free):
+    if not _is_real(free):
+        return
+    if "placebos" in own:
         yield _placebos(free, own["placebos"])
     if len(own.get("components", ())):
         yield from _components(own["components"])
@@ -114,11 +115,11 @@ def _answer(free: pd.DataFrame, name: str, noun: str) -> str:
         return f"There is no verdict on {name}: every tested state is fixed by construction."
     if said.DRIVES in found:
         states = _states(free.state[free.verdict == said.DRIVES])
-        return f"Yes: at {states} the separation drives the logits for {name}."
+        return f"Yes: at {states} the separation drives the logits for {name}{_doubt(free)}."
     if free.readout_source.iloc[0] == "model":
         return f"There is no independent readout, so no verdict, on {name}: {said.NEEDS_READOUT}."
     if found == {said.NOT_SEPARATED}:
-        return f"No: {name} are not separated at any state."
+        return f"No state that was tested is shown to separate {name} by cosine."
     if said.WRONG_SIGN in found:
         return f"No: for {name}, {_reason(free[free.verdict == said.WRONG_SIGN])}."
     only = f": {_CLAUSES[found.pop()].format(noun=noun)}" if len(found) == 1 else ""
@@ -158,9 +159,12 @@ def _placebo_rank(free: pd.DataFrame, placebos: pd.DataFrame) -> tuple[int, pd.S
 
 def _placebos(free: pd.DataFrame, placebos: pd.DataFrame) -> str:
     rank, effects = _placebo_rank(free, placebos)
-    answer = "The word itself matters" if rank == 1 else "The context alone may explain the effect"
+    answer = "The context alone may explain the effect"
+    if rank == 1:
+        is_enough = 1 / (len(effects) + 1) <= ALPHA
+        answer = "The word itself matters" if is_enough else "The word leads, perhaps by chance"
     return (
-        f"{answer if free.effect.mean() > 0 else 'There is no effect to explain'}: over the states "
+        f"{answer}: over the states "
         f"it averages {free.effect.mean():z.2f} logits, against {effects.median():z.2f} with a "
         f"typical placebo (a plain noun in its place), and ranks {rank} of {len(effects) + 1}."
     )
@@ -179,6 +183,15 @@ def _components(table: pd.DataFrame) -> Iterator[str]:
             if names
             else f"{where} by no one head or MLP clearly enough to name it."
         )
+
+
+def _is_real(free: pd.DataFrame) -> bool:
+    """Whether there is an effect for placebos and components to explain."""
+    return bool(free.verdict.isin([said.DRIVES, said.SMALL]).any())
+
+
+def _doubt(free: pd.DataFrame) -> str:
+    return f", but {said.UNCHECKED}" * bool(free.specificity_p.isna().any())
 
 
 def _noun(manifest: Mapping[str, Any]) -> str:

@@ -127,8 +127,6 @@ class Reader:
         columns = zip(*(own[:-1] if self._anatomy.causal else () for own in tokens), strict=False)
         shared = [column[0] for column in takewhile(lambda ids: len(set(ids)) == 1, columns)]
         tokens = [own[len(shared) :] for own in tokens]
-        if len({own[0] for own in tokens}) == 1:
-            raise InputError("every answer begins with the same token, so the readout is zero")
         if n_long := sum(len(own) > 1 for own in tokens):
             caveats.append(f"{n_long} answer(s) have several tokens, and only the first is read.")
         if any(use.continuation for use in uses):

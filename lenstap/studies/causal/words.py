@@ -91,6 +91,8 @@ def _prepare(name: str, uses: Sequence[Use], sampling: Sampling) -> Word:
     for sense in sorted(counts.keys() - senses):
         caveats.append(f"The {noun} {sense!r} of {name!r} was left out: nothing can be held out.")
     kept = [use for use in kept if use.context.sense in senses]
+    if kept[0].answer and len({use.answer[0] for use in kept}) == 1:
+        raise InputError("all its answers begin with the same token, so the readout is zero")
     group = _groups(kept)
     labels = np.array([senses.index(str(use.context.sense)) for use in kept])
     design = make_design(labels, group, sampling.folds, seed)
