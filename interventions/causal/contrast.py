@@ -178,7 +178,7 @@ def _from_model(runs: Runs, design: Design) -> Tensor:
         likely = means.amax(0).topk(min(_LIKELY, means.shape[1])).indices
         count = max(1, min(TOKENS_PER_SENSE, len(likely) // design.n_senses))
         chosen.append(likely[(means - means.mean(0))[:, likely].topk(count).indices])
-    return torch.stack(chosen).unflatten(0, design.fitting.shape[:2])
+    return torch.stack(chosen).view(*design.fitting.shape[:2], design.n_senses, -1)
 
 
 def _likely_tokens(runs: Runs) -> Tensor:
