@@ -88,7 +88,8 @@ def test_a_projection_that_is_laid_out_otherwise(order):
             projection.weight[:, moved],
             projection.bias[moved],
         )
-        projection.register_forward_hook(lambda _, __, out, back=moved.argsort(): out[..., back])
+        back = moved.argsort()
+        projection.register_forward_hook(lambda _, __, out, back=back: out[..., back])
     assert troubles(model)["inner_sites"] == "failed"
 
 
