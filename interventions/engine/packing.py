@@ -60,7 +60,7 @@ def _first_fit(by_prompt: dict[int, list[int]], lengths: tuple[int, ...], width:
 
 
 @dataclass(frozen=True, eq=False)
-class Grid:
+class Slots:
     """What each [row, slot] of a batch holds. Padding is a cell of its own, with no prefix."""
 
     cell: Tensor
@@ -71,7 +71,7 @@ class Grid:
     @classmethod
     def of(
         cls, shape: tuple[int, int], row: Tensor, offset: Tensor, start: Tensor, length: Tensor
-    ) -> "Grid":
+    ) -> "Slots":
         cell = torch.repeat_interleave(length)
         step = torch.arange(len(cell)) - (length.cumsum(0) - length)[cell]
         where = row[cell], offset[cell] + step

@@ -43,7 +43,7 @@ from lenstap.interventions.engine.hooked import (
     run_hooked,
     with_cache,
 )
-from lenstap.interventions.engine.packing import Grid, pack
+from lenstap.interventions.engine.packing import Slots, pack
 from lenstap.interventions.engine.shortcuts import (
     first_rows,
     fused_activations,
@@ -134,10 +134,10 @@ class ReplayRunner:
     def rerun(self, baseline: Recording, start: Tensor, hooks: Sequence[SiteHook]) -> Outputs:
         rows, length = torch.arange(len(start)), baseline.lengths - start
         width = padded_width(self.anatomy, int(length.max()))
-        grid = Grid.of((len(rows), width), rows, 0 * rows, start, length)
+        slots = Slots.of((len(rows), width), rows, 0 * rows, start, length)
         joining = [self._entry(block_site("resid_pre", 0))] * len(rows)
         read = self.hooked.read_at(rows, 0 * rows, length - 1)
-        return Outputs(self._forward(baseline, rows, joining, grid, hooks, read), self.hooked.head)
+        return Outputs(self._forward(baseline, rows, joining, slots, hooks, read), self.hooked.head)
 
     def _as_head_patch(
         self, baseline: Recording, site: str, edits: Edits, max_tokens: int
@@ -174,7 +174,7 @@ class ReplayRunner:
             cells = ((packing.row >= batch[0]) & (packing.row <= batch[-1])).nonzero()[:, 0]
             row, offset = packing.row[cells] - batch[0], packing.offset[cells]
             height = min(_round_up(len(batch)), most_rows) if self._few_shapes else len(batch)
-            grid = Grid.of((height, width), row, offset, start[cells], length[cells])
+            slots = Slots.of((height, width), row, offset, start[cells], length[cells])
             shift, writes = offset - start[cells], []
             for site, edits in patches.items():
                 part = edits.cells(cells)
@@ -184,7 +184,7 @@ class ReplayRunner:
             read = self.hooked.read_at(row, offset, offset + length[cells] - 1)
             homes = fitted(packing.row_prompt[batch], height)
             joining = [entries[number] for number in (homes // n_prompts).tolist()]
-            final = self._forward(baseline, homes % n_prompts, joining, grid, writes, read)
+            final = self._forward(baseline, homes % n_prompts, joining, slots, writes, read)
             place = torch.stack([row, shift + first[cells]], dim=1)
             yield cells, Outputs(final, self.hooked.head, place)
 
@@ -193,22 +193,24 @@ class ReplayRunner:
         baseline: Recording,
         row_prompt: Tensor,
         joining: Sequence[tuple[str, int]],
-        grid: Grid,
+        slots: Slots,
         writes: Sequence[SiteHook],
         read: Places,
     ) -> Tensor:
         anatomy, sites = self.anatomy, [site for site, _ in writes]
         entry, counts = joining[0][0], Counter(site for site, _ in joining)
-        where = row_prompt[:, None], grid.position
+        where = row_prompt[:, None], slots.position
         groups = zip(counts, *(index.split(list(counts.values())) for index in where), strict=True)
         stream = torch.cat([pick(baseline.activations[site], *at) for site, *at in groups])
-        prefix = baseline.activations[entry].shape[1] if self._few_shapes else int(grid.start.max())
+        prefix = (
+            baseline.activations[entry].shape[1] if self._few_shapes else int(slots.start.max())
+        )
         forward = partial(
             run_trunk,
             anatomy,
             pick(pad_right(baseline.prompts, anatomy.device)[0], *where),
-            grid.mask(prefix, anatomy.dtype, anatomy.device),
-            position_ids=to_device(grid.position, anatomy.device),
+            slots.mask(prefix, anatomy.dtype, anatomy.device),
+            position_ids=to_device(slots.position, anatomy.device),
             **with_cache(_Prefix(baseline.cache, row_prompt, prefix)),
         )
         kept: dict[str, Tensor] = {}

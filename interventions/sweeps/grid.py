@@ -42,7 +42,7 @@ def some_of(name: str, given: IndicesLike, total: int) -> list[int]:
 
 
 @dataclass(frozen=True, eq=False)
-class Tokens:
+class PatchedTokens:
     """The tokens that some runs' cells patch. Each field is [tokens]."""
 
     #: The run's place among those asked for.
@@ -95,7 +95,7 @@ class Grid:
         every = (slot.role for run in range(len(self.targets)) for slot in self._slots(run))
         return {role: number for number, role in enumerate(dict.fromkeys(every))}
 
-    def tokens(self, runs: Sequence[int]) -> Tokens:
+    def tokens(self, runs: Sequence[int]) -> PatchedTokens:
         numbers = {name: number for number, name in enumerate(self.columns.names)}
         rows = []
         for place, run in enumerate(runs):
@@ -107,7 +107,7 @@ class Grid:
                     (place, numbers.get(slot.column, 0), *ends, self.roles[slot.role], same)
                 )
         *numbered, same_so_far = torch.tensor(rows, dtype=torch.long).view(-1, 6).T.contiguous()
-        return Tokens(*numbered, same_so_far=same_so_far.bool())  # type: ignore[misc]
+        return PatchedTokens(*numbered, same_so_far=same_so_far.bool())  # type: ignore[misc]
 
     def signature(self) -> list[Any]:
         """Plain values that tell this grid from any other on the same task."""

@@ -24,7 +24,7 @@ from lenstap.interventions.engine.edits import (
 from lenstap.interventions.engine.engine import Engine
 from lenstap.interventions.engine.hooked import SiteHook
 from lenstap.interventions.engine.metrics import Readout
-from lenstap.interventions.sweeps.grid import Grid, Tokens
+from lenstap.interventions.sweeps.grid import Grid, PatchedTokens
 from lenstap.interventions.sweeps.subspaces import Bases, confined
 from lenstap.interventions.sweeps.tables import SweepValues
 
@@ -35,7 +35,7 @@ Noise = Callable[[Sequence[tuple[int, int]]], Tensor]
 @dataclass(frozen=True, eq=False)
 class _Chunk:
     items: list[int]
-    tokens: Tokens
+    tokens: PatchedTokens
     source: Recording
     target: Recording
     readout: Readout
@@ -152,7 +152,7 @@ class GridRunner:
         assert recording is not None
         return recording
 
-    def _live_tokens(self, runs: list[int], noise: Tensor | None) -> Tokens:
+    def _live_tokens(self, runs: list[int], noise: Tensor | None) -> PatchedTokens:
         """While two runs agree, so do their activations, but for rounding."""
         tokens = self.grid.tokens(runs)
         if self.ablate or not self.engine.is_causal:
@@ -160,7 +160,7 @@ class GridRunner:
         keep = ~tokens.same_so_far
         if noise is not None:
             keep |= noise.any(-1).cumsum(1).bool().cpu()[tokens.run, tokens.written]
-        return Tokens(*(field[keep] for field in vars(tokens).values()))
+        return PatchedTokens(*(field[keep] for field in vars(tokens).values()))
 
     def _edits(self, chunk: _Chunk, site: str) -> Edits:
         """Cells in the order [item, column, part]."""

@@ -134,8 +134,8 @@ def test_soft_capped_logits():
 
 
 def test_the_self_check_catches_a_wrong_replay(monkeypatch):
-    right = packing.Grid.mask
-    monkeypatch.setattr(packing.Grid, "mask", lambda *args: torch.zeros_like(right(*args)))
+    right = packing.Slots.mask
+    monkeypatch.setattr(packing.Slots, "mask", lambda *args: torch.zeros_like(right(*args)))
     with pytest.warns(lt.LenstapWarning, match="differ from an ordinary forward"):
         assert_equals_oracle(tiny_model("llama"), "resid_pre")
 

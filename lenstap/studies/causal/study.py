@@ -24,7 +24,7 @@ from lenstap.studies.builtin import load_contexts
 from lenstap.studies.causal.inputs import check_senses
 from lenstap.studies.causal.result import CausalResult
 from lenstap.studies.causal.tables import separation_against_effect
-from lenstap.studies.causal.trial import Bench, Method, Outcome
+from lenstap.studies.causal.trial import Bench, Measured, Method
 from lenstap.studies.causal.uses import Reader, Reading, Use
 from lenstap.studies.causal.words import Sampling, Word, prepare_words
 
@@ -146,7 +146,7 @@ def _read(
 
 def _try_words(
     anatomy: Anatomy, words: list[Word], method: Method, how: Execution, reader: Reader
-) -> tuple[list[Outcome], Engine]:
+) -> tuple[list[Measured], Engine]:
     if method.components == anatomy.n_layers + 1 and method.components is not True:
         raise InputError(f"components add up only to states 0 to {anatomy.n_layers}")
     uses = [use for word in words for use in word.uses]

@@ -47,7 +47,7 @@ class Method:
 
 
 @dataclass(frozen=True, eq=False)
-class Outcome:
+class Measured:
     tables: dict[str, pd.DataFrame]
     directions: list[Direction]
     caveats: list[str]
@@ -64,7 +64,7 @@ class Bench:
     wiring: Wiring | None
     spell: Callable[[int], str]
 
-    def test(self, word: Word, label: str) -> Outcome:
+    def test(self, word: Word, label: str) -> Measured:
         method, design, seed = self.method, word.design, self.method.seed
         prompts, position = [u.prompt for u in word.uses], torch.tensor([u.last for u in word.uses])
         runs = Runs(self.engine, prompts, position, method.states)
@@ -99,7 +99,7 @@ class Bench:
         ]
         caveats += self.engine.precision_caveats(runs.outputs, float(measured.gaps[:, 0].mean()))
         named = {name: t.assign(word=word.name)[["word", *t.columns]] for name, t in found.items()}
-        return Outcome(named, directions, caveats)
+        return Measured(named, directions, caveats)
 
     def _geometry(self, word: Word, runs: Runs) -> pd.DataFrame:
         """Each state's separation, and how well it can be decoded."""
