@@ -1,9 +1,8 @@
 """`lt.compare`: how the states of checkpoints differ on the same tokens, and what each uses."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -92,8 +91,9 @@ def compare(
     wanted = first.states if states is None else resolve_states(states, first.n_layers + 2)
     scope = _Scope(wanted, skip_first, (memory_mb or _SUMS_MB) * 2**20, progress)
     options = {"tokenizer": first.tokenizer, "bos": bos, "states": wanted, "progress": progress}
-    run_test: Callable[[Any], CausalResult]
-    run_test = partial(causal, contexts=contexts, **options | dict(test or {}))
+
+    def run_test(model: Any) -> CausalResult:
+        return causal(model, contexts, **options | dict(test or {}))
 
     parts, caveats, before, twins = [], [], None, _Twins(first.weights, first.n_layers + 1)
     for name, given in named.items():
