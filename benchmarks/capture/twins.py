@@ -6,6 +6,7 @@ swap roles, which cancels whatever makes one copy of the weights faster than the
 
 import shutil
 import statistics
+import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -17,7 +18,7 @@ import torch
 from scipy import stats
 
 import lenstap as lt
-from benchmarks.capture.setting import ROWS, SLOTS, Setting
+from benchmarks.capture.setting import SLOTS, Setting
 from benchmarks.timing import synchronize
 
 TURN = 4
@@ -37,9 +38,10 @@ class Stopwatch(lt.Observer):
 def report_forward(setting: Setting) -> None:
     """In turns of several steps, since the writer thread works on a step during the next one.
 
-    The first step of a turn bears the work of the turn before, and is not timed.
+    The first step of a turn bears the work of the turn before, and is not timed. Steps are
+    short, so that a change in the machine's load meets both twins; that makes hooks weigh more.
     """
-    twins, rows = [setting.model() for _ in range(2)], setting.rows(ROWS // 2)
+    twins, rows = [setting.model() for _ in range(2)], setting.rows(1)
     batches, pairs, ends = setting.batches(1 + TURN, rows), list[tuple[float, float]](), 0.0
 
     def turn(twin: int) -> float:
@@ -48,7 +50,8 @@ def report_forward(setting: Setting) -> None:
             return sum([_seconds(call) for call in calls][1:])
 
     turn(0), turn(1)
-    seconds, in_hooks = (20 if setting.on_gpu else 160) * setting.scale, Stopwatch()
+    in_writer = 0.0
+    seconds, in_hooks = (20 if setting.on_gpu else 420) * setting.scale, Stopwatch()
     for watched in (0, 1):
         with ExitStack() as stack:
             observers = lt.Capture(path := setting.new_path()), lt.Identity(), in_hooks
@@ -58,6 +61,7 @@ def report_forward(setting: Setting) -> None:
                 order = (0, 1) if len(pairs) % 2 else (1, 0)
                 times = {twin: turn(twin) for twin in order}
                 pairs.append((times[1 - watched], times[watched]))
+            in_writer += _background_seconds()
             ends += _seconds(stack.close)
         shutil.rmtree(path)
 
@@ -73,7 +77,7 @@ def report_forward(setting: Setting) -> None:
         f"{stats.trim_mean(ratios, 0.2) + ends / whole:.3f}× "
         f"(standard error {stats.mstats.trimmed_stde(ratios, (0.2, 0.2)):.3f})\n"
         f"Timed directly: {in_hooks.seconds / whole:.2%} in hooks, {ends / whole:.2%} in opening "
-        "and closing"
+        f"and closing, and {in_writer / whole:.2%} of one core in the writer thread"
     )
 
 
@@ -131,3 +135,9 @@ def _seconds(work: Callable[[], object]) -> float:
     work()
     synchronize()
     return time.perf_counter() - start
+
+
+def _background_seconds() -> float:
+    """The processor time of Python's other threads, which no turn-taking can hide."""
+    others = (t.ident for t in threading.enumerate() if t is not threading.main_thread())
+    return sum(time.clock_gettime(time.pthread_getcpuclockid(ident)) for ident in others if ident)
