@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from lenstap.instrument.model.running import first_tensor, run_trunk, undisturbe
 
 # Kernels differ by batch shape, so even float32 agrees with itself only to about 1e-5.
 _LEAST, _MOST = 1e-4, 0.05
+# A model magnifies some directions far more than others, so one nudge may miss them.
+_STRIPE_WIDTHS = (1, 2, 4, 8)
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
@@ -27,7 +30,7 @@ def tolerance(anatomy: Anatomy, prompt: Sequence[int] | None = None) -> float:
     """The relative error that rounding explains.
 
     Some models, such as Pythia, magnify rounding. Given a prompt, this allows for that, at the
-    cost of two forwards.
+    cost of five forwards.
     """
     noise = 0.0 if prompt is None else _magnified(anatomy, prompt)
     return min(max(_LEAST, 16 * torch.finfo(anatomy.dtype).eps, 4 * noise), _MOST)
@@ -48,19 +51,19 @@ def _magnified(anatomy: Anatomy, prompt: Sequence[int]) -> float:
         plain.append(first_tensor(output).clone())
 
     def compare(_: nn.Module, __: object, output: Any) -> None:
-        errors.append(relative_error(first_tensor(output), plain.pop(0)))
+        errors.append(relative_error(first_tensor(output), plain[len(errors) % len(plain)]))
 
-    def nudge(_: nn.Module, __: object, output: Tensor) -> Tensor:
-        # Up and down in turn, since a norm would undo one change of scale.
-        signs = torch.arange(output.shape[-1], device=output.device) % 2 * 2 - 1
+    def nudge(width: int, _: nn.Module, __: object, output: Tensor) -> Tensor:
+        # Up and down in stripes, since a norm would undo one change of scale.
+        signs = torch.arange(output.shape[-1], device=output.device) // width % 2 * 2 - 1
         return output * (1 + 2 * torch.finfo(output.dtype).eps * signs).to(output.dtype)
 
     ends = {*(block.module for block in anatomy.blocks), anatomy.final_norm or anatomy.embedding}
-    for hook in (keep, compare):
+    for width in (0, *_STRIPE_WIDTHS):  # First with no nudge.
         with undisturbed(anatomy.model), ExitStack() as hooks:
-            if hook is compare:
-                hooks.enter_context(anatomy.embedding.register_forward_hook(nudge))
+            if width:
+                hooks.enter_context(anatomy.embedding.register_forward_hook(partial(nudge, width)))
             for module in ends:
-                hooks.enter_context(module.register_forward_hook(hook))
+                hooks.enter_context(module.register_forward_hook(compare if width else keep))
             run_trunk(anatomy, token_ids)
     return max(errors)

@@ -102,3 +102,17 @@ def test_8_bit_layers_that_depend_on_the_batch_are_named():
     layer.state.threshold = 6.0
     with pytest.warns(lt.LenstapWarning, match="8-bit"), evaluating(Anatomy.of(model)):
         pass
+
+
+@pytest.mark.parametrize("other", [1, 2, 4, 8])
+def test_rounding_is_allowed_for_in_whichever_direction_it_is_magnified(other):
+    model, prompt = tiny_model(), random_tokens(1)[0].tolist()
+    for table in (model.transformer.wte, model.transformer.wpe):
+        table.weight.data[:, other] = table.weight.data[:, 0]
+    assert not is_rounding(Anatomy.of(model), 1e-3, prompt)
+
+    def magnify(_, inputs, out):
+        return out + 1e4 * (inputs[0][..., 0] - inputs[0][..., other])[..., None]
+
+    model.transformer.h[0].register_forward_hook(magnify)
+    assert is_rounding(Anatomy.of(model), 1e-3, prompt)
