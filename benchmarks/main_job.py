@@ -1,6 +1,6 @@
 """The main job on a CUDA device, held against the CPU's tables, and what watching costs there.
 
-    python -m benchmarks.main_job [--random-weights] [--only tables probes capture]
+    python -m benchmarks.main_job [--random-weights] [--float64] [--only tables probes capture]
 
 The job is a watched training loop with Capture, probes and Memory, then drift, a sweep and the
 causal test on the trained model. The exit status is 1 if a table differs.
@@ -148,6 +148,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--random-weights", action="store_true", help="download nothing")
     parser.add_argument("--tiny", action="store_true", help="a rehearsal, on random weights")
+    parser.add_argument("--float64", action="store_true", help="tells a fault from rounding")
     given = parser.parse_args()
     if not torch.cuda.is_available():
         sys.exit("No GPU. `python -m tests.stand_in -m benchmarks.main_job` uses the stand-in.")
@@ -158,6 +159,8 @@ def main() -> None:
         model = lt.load_model(PYTHIA, device="cpu")
         tokenizer = AutoTokenizer.from_pretrained(PYTHIA)
         tokenizer.pad_token = tokenizer.eos_token
+    if given.float64:
+        model.double()
 
     gaps = {}
     with tempfile.TemporaryDirectory() as name:
@@ -172,7 +175,10 @@ def main() -> None:
             print("The aim is 80% at least.", flush=True)
             disk.report(Setting("cuda", True, folder, 1 if given.tiny else 12, 1, repeats))
     if differing := [table for table, gap in gaps.items() if gap > TOLERANCE]:
-        sys.exit(f"These differ from the CPU's by more than {TOLERANCE}: {', '.join(differing)}")
+        hint = "" if given.float64 else ". If rounding is the cause, --float64 passes."
+        sys.exit(
+            f"These differ from the CPU's by more than {TOLERANCE}: {', '.join(differing)}{hint}"
+        )
 
 
 if __name__ == "__main__":
