@@ -4,12 +4,10 @@ Each function takes [contexts, d] states and [fits, contexts] labels, with -1 wh
 look. A basis is [senses − 1, d] orthonormal rows; a direction that separates nothing is zeros.
 """
 
-import warnings
 from typing import Any
 
 import numpy as np
 import torch
-from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 from torch import Tensor
 
@@ -71,8 +69,8 @@ def _probe(coordinates: Tensor, labels: Tensor) -> Any:
     rows, known = coordinates[labels >= 0].numpy(), labels[labels >= 0].numpy()
     if not rows.shape[1] or len(np.unique(known)) < 2:
         return None
-    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        return LogisticRegression(max_iter=300).fit(rows, known)
+    # The default solver stops so early that rounding in the states changes its predictions.
+    return LogisticRegression(solver="newton-cg", tol=1e-8).fit(rows, known)
 
 
 def _span(vectors: Tensor, size: Tensor) -> Tensor:

@@ -4,8 +4,10 @@ from types import SimpleNamespace
 
 import numpy as np
 import torch
+from sklearn.linear_model import LogisticRegression
 
 from lenstap.interventions.causal.estimates import pair_means
+from lenstap.interventions.causal.subspaces import probe_subspaces
 from lenstap.interventions.engine.metrics import Divergence
 
 
@@ -29,3 +31,12 @@ def test_an_effect_of_rounding_is_not_significant_and_moves_no_other_p():
     assert pair_means(torch.stack([real, rounding]), design, 0).p.tolist() == [alone, 1]
     assert pair_means(rounding[None], design, 0).p[0] == 1
     assert pair_means(1e4 * rounding[None], design, 0).p[0] < 0.01
+
+
+def test_a_probe_is_fitted_to_the_end_so_that_no_early_stop_decides_it():
+    torch.manual_seed(0)
+    states, labels = torch.randn(12, 768).double(), torch.arange(12) % 2
+    scaled = (states - states.mean(0)) / states.var(0, correction=0).mean().sqrt()
+    best = LogisticRegression(solver="newton-cholesky", tol=1e-12).fit(scaled, labels).coef_[0]
+    found = probe_subspaces(states, labels[None], 2)[0, 0].double().numpy()
+    np.testing.assert_allclose(found * (found @ best), best, rtol=0, atol=1e-5 * abs(best).max())
