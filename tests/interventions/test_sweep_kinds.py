@@ -402,6 +402,19 @@ def test_a_cell_that_a_finding_names_is_in_the_table():
     assert list(rows.recovery) == [0.9, -0.2]
 
 
+def test_a_trace_opens_with_the_hidden_span_and_not_with_what_any_model_shows():
+    from lenstap.report.pages.patch import page
+
+    table = causal_trace(tiny_model(), SPANS, answers=1)
+    last = (table.layer == 2) & (table.span == "relation")
+    early = (table.layer == 1) & (table.span == "subject")
+    first, second, *_ = page(
+        {"patching": table.assign(recovery=last + 0.3 * early)}, table.attrs
+    ).findings
+    assert "block 1 at the span 'subject' restores 30%" in first
+    assert "100% of the gap. That is so in any model" in second
+
+
 def test_a_long_shared_prefix_is_folded_out_of_the_figure():
     prefix = list(range(100, 130))
     table = lt.sweep(tiny_model(), [*prefix, 5, 6, 7], [*prefix, 50, 6, 7], answers=ANSWERS[0])

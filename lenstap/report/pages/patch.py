@@ -44,6 +44,9 @@ class _Words:
     restores: bool
     corrupt: str
     window: int
+    #: The span under a trace's noise.
+    hidden: str | None
+    n_layers: int | None
 
     @classmethod
     def of(cls, manifest: Mapping[str, Any]) -> "_Words":
@@ -56,6 +59,8 @@ class _Words:
             manifest["direction"] == "denoise",
             f"with noise on the {manifest['span']}" if traced else "on the corrupt ones",
             manifest.get("window", 1),
+            manifest["span"] if traced else None,
+            manifest.get("n_layers"),
         )
 
     def action(self, cell: Any, most_pairs: int) -> str:
@@ -120,15 +125,21 @@ def _gap_findings(ranked: pd.DataFrame, words: _Words) -> tuple[list[str], list[
         f"The gap is the difference between the {words.metric} on the clean prompts, "
         f"{most.clean:.3g}, and {words.corrupt}, {most.corrupt:.3g}.",
     ]
+    is_last = words.site == "resid_post" and most.layer + 1 == words.n_layers
+    if is_last and round(most.shown, 2) == 1:
+        findings[0] += " That is so in any model, since the logits come from this state."
     named = [most.name]
     if "span" in ranked:  # The last span wins at the top of any model, so each gets a sentence.
         peaks = ranked.loc[ranked.groupby("span", sort=False).shown.idxmax()]
         peaks = peaks[(peaks.span != most.span) & (peaks.shown >= 0.1)].head(3)
         named += list(peaks.index)
-        findings += [
-            f"{words.action(peak, pairs)} {moves} {peak.shown:.0%}, the most at that span."
-            for _, peak in peaks.iterrows()
-        ]
+        for _, peak in peaks.iterrows():
+            # A trace asks where the hidden span's information is held.
+            findings.insert(
+                0 if peak.span == words.hidden else len(findings),
+                f"{words.action(peak, pairs)} {moves} {peak.shown:.0%} of the gap, the most at "
+                "that span.",
+            )
     findings.append(
         f"{(ranked.shown.abs() >= 0.1).sum()} of the {len(ranked)} places that were tried move the "
         f"{words.metric} by a tenth of the gap or more."
