@@ -15,6 +15,8 @@ from lenstap.interventions.causal.design import Design, members
 
 # Vectors this close, relative to their length, differ only by float32 rounding.
 _SAME = 1e-6
+# Up to here, exact Newton steps are the quicker way to a probe's one optimum.
+_FEW_WEIGHTS = 200
 
 
 def mean_subspaces(states: Tensor, labels: Tensor, n_senses: int) -> Tensor:
@@ -67,10 +69,11 @@ def _principal(states: Tensor) -> tuple[Tensor, Tensor]:
 
 def _probe(coordinates: Tensor, labels: Tensor) -> Any:
     rows, known = coordinates[labels >= 0].numpy(), labels[labels >= 0].numpy()
-    if not rows.shape[1] or len(np.unique(known)) < 2:
+    if not rows.shape[1] or len(classes := np.unique(known)) < 2:
         return None
     # The default solver stops so early that rounding in the states changes its predictions.
-    return LogisticRegression(solver="newton-cg", tol=1e-8).fit(rows, known)
+    solver = "newton-cholesky" if rows.shape[1] * len(classes) <= _FEW_WEIGHTS else "newton-cg"
+    return LogisticRegression(solver=solver, tol=1e-8).fit(rows, known)
 
 
 def _span(vectors: Tensor, size: Tensor) -> Tensor:
