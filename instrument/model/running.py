@@ -88,6 +88,21 @@ def full_precision() -> Iterator[None]:
 
 
 @contextmanager
+def any_shape(anatomy: Anatomy) -> Iterator[None]:
+    """For a long stream of batches whose shapes differ.
+
+    oneDNN keeps a GELU kernel for each shape, and these pin the heap, so that freed memory piles
+    up. Half precision needs oneDNN for its speed.
+    """
+    onednn: Any = torch.backends.mkldnn
+    with ExitStack() as stack:
+        if anatomy.device.type == "cpu" and anatomy.dtype == torch.float32:
+            stack.callback(setattr, onednn, "enabled", onednn.enabled)
+            onednn.enabled = False
+        yield
+
+
+@contextmanager
 def cpu_by_default() -> Iterator[None]:
     """Undo `torch.set_default_device` for a block or, as a decorator, for a function."""
     default = torch.get_default_device()

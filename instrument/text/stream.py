@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 from lenstap.core.devices import to_device
 from lenstap.core.errors import InputError, require_count
 from lenstap.instrument.model.anatomy import Anatomy
-from lenstap.instrument.model.running import run_trunk
+from lenstap.instrument.model.running import any_shape, run_trunk
 from lenstap.instrument.text.batching import by_length, pad_right, padded_width
 from lenstap.instrument.text.chat import Chat, render
 from lenstap.instrument.text.encoding import encode, encode_after, special_tokens
@@ -53,7 +53,8 @@ class TokenBatch:
             mask = pad(torch.ones_like(token_ids) if mask is None else mask, (0, extra))
             token_ids = pad(token_ids, (0, extra))
         mask = None if mask is None else to_device(mask, anatomy.device)
-        run_trunk(anatomy, to_device(token_ids, anatomy.device), mask)
+        with any_shape(anatomy):
+            run_trunk(anatomy, to_device(token_ids, anatomy.device), mask)
 
 
 class _Row(NamedTuple):

@@ -2,10 +2,13 @@ import itertools
 import random
 
 import pytest
+import torch
 
 import lenstap as lt
+from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.text.encoding import encode
 from lenstap.instrument.text.stream import token_batches
+from tests.models import tiny_model
 
 WORDS = ("light", "bank", "lead", "é", "river", "<|endoftext|>")
 _RANDOM = random.Random(0)
@@ -57,3 +60,15 @@ def test_an_endless_corpus_streams_and_max_tokens_ends_it(tokenizer):
     batches = token_batches(itertools.cycle(TEXTS), tokenizer, length=8, max_tokens=101)
     expected = [token for text in TEXTS for token in encode(tokenizer, text)][:101]
     assert [token for *_, ids in rows_of(batches) for token in ids] == expected
+
+
+@pytest.mark.parametrize(("dtype", "uses_onednn"), [(torch.float32, False), (torch.bfloat16, True)])
+def test_ragged_batches_leave_no_kernel_behind_for_each_shape(tokenizer, dtype, uses_onednn):
+    model, seen = tiny_model().to(dtype), []
+    anatomy = Anatomy.of(model)
+    model.transformer.h[0].register_forward_hook(
+        lambda *_: seen.append(torch.backends.mkldnn.enabled)
+    )
+    next(token_batches(TEXTS, tokenizer, length=16)).run(anatomy)
+    assert seen == [uses_onednn]
+    assert torch.backends.mkldnn.enabled
