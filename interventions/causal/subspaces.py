@@ -16,7 +16,7 @@ from lenstap.interventions.causal.design import Design, members
 # Vectors this close, relative to their length, differ only by float32 rounding.
 _SAME = 1e-6
 # Up to here, exact Newton steps are the quicker way to a probe's one optimum.
-_FEW_WEIGHTS = 200
+_FEW_WEIGHTS = 100
 
 
 def mean_subspaces(states: Tensor, labels: Tensor, n_senses: int) -> Tensor:
@@ -72,7 +72,9 @@ def _probe(coordinates: Tensor, labels: Tensor) -> Any:
     if not rows.shape[1] or len(classes := np.unique(known)) < 2:
         return None
     # The default solver stops so early that rounding in the states changes its predictions.
-    solver = "newton-cholesky" if rows.shape[1] * len(classes) <= _FEW_WEIGHTS else "newton-cg"
+    # Older scikit-learn has exact steps for two classes only, and would fit each against the rest.
+    is_small = len(classes) == 2 and rows.shape[1] <= _FEW_WEIGHTS
+    solver = "newton-cholesky" if is_small else "newton-cg"
     return LogisticRegression(solver=solver, tol=1e-8).fit(rows, known)
 
 
