@@ -11,14 +11,16 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
 
 from lenstap.core.errors import InputError, first_line
 
 _user_log_level = logging.getLogger("transformers").level
 from transformer_lens.factories.architecture_adapter_factory import (  # noqa: E402
     SUPPORTED_ARCHITECTURES,
-    ArchitectureAdapterFactory,
 )
 from transformer_lens.model_bridge.sources import build_bridge_config_from_hf  # noqa: E402
 
@@ -43,6 +45,8 @@ class Paths:
     d_model: int
 
 
+#: Classes that TransformerLens lacks, and one that it has with the same paths.
+_SAME_LAYOUT = {"SmolVLMForConditionalGeneration": "Idefics3ForConditionalGeneration"}
 _OPT_NORM = "model.decoder.final_layer_norm"
 _BERT_PARTS = {
     "attn": "attention",
@@ -119,13 +123,20 @@ def architecture_of(config: Any) -> str:
     if (streams := getattr(text, "hc_mult", 0) or getattr(text, "altup_num_inputs", 0)) > 1:
         raise InputError(f"{kind} keeps {streams} residual streams; lenstap follows a single one")
     declared = getattr(config, "architectures", None) or ()
-    for name in (MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(kind), *declared):
+    # A wrapper comes first: its language model, loaded alone, has a model type of its own.
+    for name in (wrapper_of(config), MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(kind), *declared):
+        name = _SAME_LAYOUT.get(name or "", name)
         if name in SUPPORTED_ARCHITECTURES and not name.endswith("MaskedLM"):
             return str(name)
     raise InputError(
         f"model type {kind!r} is not supported: TransformerLens has no causal adapter for it, and "
         f"it is none of {', '.join(ENCODERS)}. In Python, lt.adapt maps a model by hand"
     )
+
+
+def wrapper_of(config: Any) -> str | None:
+    """The name of the class that joins this language model to a vision tower, if there is one."""
+    return MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(config.model_type)
 
 
 def is_causal(config: Any) -> bool:
@@ -141,9 +152,11 @@ def paths_of(config: Any) -> Paths:
     if architecture in ENCODERS:
         blocks, parts = ENCODERS[architecture]
         return Paths(blocks, None, parts, config.num_attention_heads, config.hidden_size)
+    # Some adapters ask for libraries that only a bridge would use, such as torchvision.
+    only_map = type("Map", (SUPPORTED_ARCHITECTURES[architecture],), {"required_libraries": []})
     try:
         # Building the bridge's config writes to the one that it is given.
-        adapter: Any = ArchitectureAdapterFactory.select_architecture_adapter(
+        adapter: Any = only_map(
             build_bridge_config_from_hf(
                 copy.deepcopy(config), architecture, architecture, torch.float32
             )

@@ -10,6 +10,7 @@ from transformers import (
     AutoConfig,
     AutoModel,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     AutoModelForMaskedLM,
     AutoModelForSequenceClassification,
     AutoModelForTokenClassification,
@@ -18,7 +19,7 @@ from transformers.utils.peft_utils import find_adapter_config_file
 
 from lenstap.core.errors import InputError, first_line, require_choice
 from lenstap.core.units import DTYPES
-from lenstap.instrument.model.architectures import ENCODERS, architecture_of, is_causal
+from lenstap.instrument.model.architectures import ENCODERS, architecture_of, is_causal, wrapper_of
 from lenstap.instrument.model.provenance import note_revision
 from lenstap.instrument.model.running import NO_MPS
 
@@ -39,8 +40,9 @@ def load_model(
 ) -> Any:
     """A Hugging Face model with the head that it was saved with, in eval mode.
 
-    A PEFT adapter comes on top of its base model. The default is float32 whatever the checkpoint
-    holds, since half precision cannot resolve small logit differences.
+    A multimodal model comes with its vision tower, and a PEFT adapter on top of its base model.
+    The default is float32 whatever the checkpoint holds, since half precision cannot resolve
+    small logit differences.
 
     Args:
         device: By default the GPU, if there is one. "auto" fills the GPUs, and then the host.
@@ -122,7 +124,10 @@ def auto_class(config: Any) -> Any:
     headless = saved.endswith(("Model", "ForQuestionAnswering")) and "LMHead" not in saved
     # A tied head is the embedding, which was saved.
     tied = getattr(config, "tie_word_embeddings", False)
-    return AutoModel if headless and not tied else AutoModelForCausalLM
+    if headless and not tied:
+        return AutoModel
+    with_images = wrapper_of(config) and not saved.endswith("ForCausalLM")
+    return AutoModelForImageTextToText if with_images else AutoModelForCausalLM
 
 
 def _weights(name: str, config: Any, auto: Any, later: tuple[str, ...] = (), **options: Any) -> Any:
