@@ -11,8 +11,8 @@ from collections.abc import Hashable, Sequence
 import torch
 from torch import Tensor, nn
 
+from lenstap.probes import separations
 from lenstap.probes.formulas import unit
-from lenstap.probes.separations import number_labels
 
 
 def identity_reader(before: Tensor, after: Tensor, embedding: Tensor) -> Tensor:
@@ -20,18 +20,24 @@ def identity_reader(before: Tensor, after: Tensor, embedding: Tensor) -> Tensor:
     return _through_normalisation(before, after, unit(embedding))
 
 
-def separation_reader(before: Tensor, after: Tensor, senses: Sequence[Hashable]) -> Tensor:
+def separation_reader(
+    before: Tensor,
+    after: Tensor,
+    senses: Sequence[Hashable],
+    groups: Sequence[Hashable] | None = None,
+) -> Tensor:
     """The dot products with `after - before`, summed over rows, are the change in separation.
 
     Separation is a quadratic form, and x'Wx - y'Wy = (x - y)'W(x + y). NaN where it is undefined.
     """
-    sense = number_labels("senses", senses, len(before))
-    both, sizes = unit(before) + unit(after), sense.bincount().double()
-    own_sense = both.new_zeros(len(sizes), both.shape[1]).index_add_(0, sense, both)[sense]
-    within_pairs, between_pairs = (sizes * (sizes - 1)).sum(), (sizes * (len(both) - sizes)).sum()
-    if not within_pairs or not between_pairs:
-        return torch.full_like(both, torch.nan)
-    slope = (own_sense - both) / within_pairs - (both.sum(0) - own_sense) / between_pairs
+    sense, group = separations.number_senses_and_groups(senses, groups, len(before))
+    both, members = unit(before) + unit(after), separations.membership(sense)
+    pairs = separations.count_pairs(members, group)
+    weights = torch.sub(*separations.sense_weights(pairs)) / pairs.clamp(min=1)
+    slope = torch.zeros_like(both)
+    for weight, member in zip(weights[:, sense], members, strict=True):
+        by_group = torch.zeros_like(both).index_add_(0, group, both * member[:, None])
+        slope += weight[:, None] * (by_group.sum(0) - by_group[group])
     return _through_normalisation(before, after, slope)
 
 

@@ -1,4 +1,10 @@
-"""The three separations of labelled vectors, over unordered pairs with the senses pooled."""
+"""The one definition of separation, for cosines and for distances.
+
+Take the mean over the pairs of vectors from each two senses, and from each sense with itself.
+`within` is the mean of the second kind, and `between` of the first, so every sense counts equally
+however many vectors it has. Pairs inside one group are left out: matched sentences are alike
+whatever their senses.
+"""
 
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
@@ -25,11 +31,14 @@ class Gap(NamedTuple):
     exact: bool = True
 
 
-def cosine_separation(vectors: Tensor, senses: Sequence[Hashable]) -> Gap:
+def cosine_separation(
+    vectors: Tensor, senses: Sequence[Hashable], groups: Sequence[Hashable] | None = None
+) -> Gap:
     """Mean cosine within senses minus mean cosine between them, for [n, d] vectors."""
-    by_sense = _by_sense(unit(vectors), senses)
-    sums = torch.stack([rows.sum(0) for rows in by_sense])
-    return cosine_gap(sums, sums.new_tensor([len(rows) for rows in by_sense]))
+    sense, group = number_senses_and_groups(senses, groups, len(vectors))
+    members = membership(sense)
+    sums = CosinePairs(unit(vectors.detach().cpu()), group).by_senses(members)
+    return _similarity_gap(sums, count_pairs(members, group))
 
 
 def euclidean_separation(
@@ -50,19 +59,13 @@ def unit_euclidean_separation(
 
 def cosine_gap(unit_sums: Tensor, n: Tensor) -> Gap:
     """From each sense's sum of unit vectors [senses, d] and their number [senses]."""
-    products, pairs = unit_sums @ unit_sums.T, torch.outer(n, n)
-    within = (products.trace() - n.sum()) / (pairs.trace() - n.sum())
-    within = torch.where(n.max() > 1, within, torch.nan)
-    between = products.triu(1).sum() / pairs.triu(1).sum()
-    return Gap(float(within), float(between), float(within - between))
+    return _similarity_gap(unit_sums @ unit_sums.T - n.diag(), torch.outer(n, n) - n.diag())
 
 
 def distance_gap(samples: Sequence[Tensor], sizes: Sequence[int]) -> Gap:
-    """From a uniform sample of each sense, whose pairs are weighted as in the whole."""
+    """From a uniform sample of each sense, and the number of vectors that each was drawn from."""
     n = torch.tensor(sizes, dtype=torch.float64)
-    within_weights = torch.diag(n * (n - 1)) / (n * (n - 1)).sum()
-    between_weights = torch.outer(n, n).fill_diagonal_(0)
-    between_weights /= between_weights.sum()
+    within_weights, between_weights = sense_weights(torch.outer(n, n) - n.diag())
     within = between = variance = torch.zeros((), dtype=torch.float64)
     for sense, sample in enumerate(samples):
         means = _mean_distances(sense, samples).cpu()
@@ -74,6 +77,73 @@ def distance_gap(samples: Sequence[Tensor], sizes: Sequence[int]) -> Gap:
             variance = variance + influence.var() * (1 / len(sample) - 1 / sizes[sense])
     exact = sum(map(len, samples)) == sum(sizes)
     return Gap(float(within), float(between), float(between - within), float(variance**0.5), exact)
+
+
+def sense_weights(pairs: Tensor) -> tuple[Tensor, Tensor]:
+    """The weight of each two senses' mean in `within` and in `between`.
+
+    `pairs` [..., senses, senses] counts their pairs. With no pair of a kind, its weights are NaN.
+    """
+    same = torch.eye(pairs.shape[-1], dtype=torch.bool, device=pairs.device)
+    within, between = (((pairs > 0) & kind).double() for kind in (same, ~same))
+    return within / within.sum((-2, -1), True), between / between.sum((-2, -1), True)
+
+
+def within_and_between(sums: Tensor, pairs: Tensor) -> tuple[Tensor, Tensor]:
+    """From the sums over each two senses' pairs and their numbers, both [..., senses, senses]."""
+    means, (within, between) = sums / pairs.clamp(min=1), sense_weights(pairs)
+    return (means * within).sum((-2, -1)), (means * between).sum((-2, -1))
+
+
+class TablePairs:
+    """Sums over ordered pairs from different groups, from a table of their similarities."""
+
+    def __init__(self, similarity: Tensor, group: Tensor) -> None:
+        self._similarity = similarity.masked_fill_(group[:, None] == group, 0)
+
+    def by_senses(self, members: Tensor) -> Tensor:
+        """From `membership` [..., senses, n] to [..., senses, senses]."""
+        return members @ self._similarity @ members.mT
+
+    def by_vector(self, members: Tensor) -> Tensor:
+        """[n, senses]: each vector's sum over its partners of each sense."""
+        return self._similarity @ members.T
+
+
+class CosinePairs:
+    """The same sums for cosines, from sums of unit vectors and so without a table."""
+
+    def __init__(self, units: Tensor, group: Tensor) -> None:
+        self._units, order = units, group.argsort()
+        size = group.bincount()[group[order]]
+        by_size = [order[size == k].view(-1, k) for k in size.unique().tolist()]
+        #: Groups of each size, with vectors that have the same products in fewer dimensions.
+        self._groups = [(own, torch.linalg.qr(units[own].mT, "r").R.mT) for own in by_size]
+
+    def by_senses(self, members: Tensor) -> Tensor:
+        others = members[..., 1:, :].contiguous() @ self._units
+        sums = torch.cat([self._units.sum(0) - others.sum(-2, keepdim=True), others], -2)
+        products = sums @ sums.mT
+        for own, vectors in self._groups:
+            in_groups = torch.einsum("...gk,gkd->...gd", members[..., own], vectors).flatten(-2)
+            products -= in_groups @ in_groups.mT
+        return products
+
+    def by_vector(self, members: Tensor) -> Tensor:
+        products = self._units @ (members @ self._units).T
+        for own, vectors in self._groups:
+            products[own] -= vectors @ (vectors.mT @ members.T[own])
+        return products
+
+
+def count_pairs(members: Tensor, group: Tensor) -> Tensor:
+    """[..., senses, senses]: how many ordered pairs from different groups each two senses have."""
+    return CosinePairs(members.new_ones(len(group), 1), group).by_senses(members).round()
+
+
+def membership(sense: Tensor) -> Tensor:
+    """From numbered senses [..., n] to [..., senses, n], with 1 where a vector has that sense."""
+    return (sense[..., None, :] == torch.arange(int(sense.max()) + 1)[:, None]).double()
 
 
 def distances(a: Tensor, b: Tensor) -> Tensor:
@@ -89,6 +159,19 @@ def number_labels(name: str, labels: Sequence[Hashable], n: int) -> Tensor:
         raise InputError(f"expected one of {name} for each of {n} vectors; got {len(listed)}")
     numbers: dict[Hashable, int] = {}
     return torch.tensor([numbers.setdefault(label, len(numbers)) for label in listed])
+
+
+def number_senses_and_groups(
+    senses: Sequence[Hashable], groups: Sequence[Hashable] | None, n: int
+) -> tuple[Tensor, Tensor]:
+    """Without groups, each vector is its own."""
+    sense = number_labels("senses", senses, n)
+    return sense, torch.arange(n) if groups is None else number_labels("groups", groups, n)
+
+
+def _similarity_gap(sums: Tensor, pairs: Tensor) -> Gap:
+    within, between = map(float, within_and_between(sums, pairs))
+    return Gap(within, between, within - between)
 
 
 def _by_sense(vectors: Tensor, senses: Sequence[Hashable]) -> list[Tensor]:

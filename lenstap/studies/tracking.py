@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from lenstap.core import private
 from lenstap.core.devices import to_device
 from lenstap.core.errors import InputError, require_choice, require_count
+from lenstap.core.statistics import ALPHA
 from lenstap.instrument.hooks.hooks import Hooks
 from lenstap.instrument.hooks.reading import read_sites
 from lenstap.instrument.model.anatomy import Anatomy
@@ -24,13 +25,13 @@ from lenstap.instrument.text.batching import by_length, pad_for
 from lenstap.instrument.text.encoding import uses_bos
 from lenstap.instrument.text.loading import tokenizer_for
 from lenstap.interventions.causal.verdicts import DRIVES
-from lenstap.interventions.statistics import ALPHA
 from lenstap.probes.formulas import context_with_others, identity
 from lenstap.probes.separations import cosine_separation
 from lenstap.probes.splitting import WindowsResult
 from lenstap.studies.builtin import load_contexts
 from lenstap.studies.causal.inputs import check_senses
 from lenstap.studies.causal.study import causal as causal_test
+from lenstap.studies.drift.separation import groups_of
 from lenstap.studies.targets import locate_all
 
 METRICS = ("identity", "context", "separation", "norm")
@@ -191,11 +192,14 @@ class DriftTracker:
         for word, members in self._contexts.by_word().items():
             labelled = [index for index in members if self._contexts[index].sense is not None]
             senses = [self._contexts[index].sense for index in labelled]
+            groups = groups_of(self._contexts, labelled)
             for state, site in enumerate(state_sites(self._anatomy.n_layers)):
                 hidden = vectors[members, 1 + state]
                 separation = torch.nan
                 if len(set(senses)) > 1:
-                    separation = cosine_separation(vectors[labelled, 1 + state], senses).separation
+                    separation = cosine_separation(
+                        vectors[labelled, 1 + state], senses, groups
+                    ).separation
                 measured: tuple[Tensor | float, ...] = (
                     identity(hidden, vectors[members, 0]).mean(),
                     context_with_others(hidden).mean(),

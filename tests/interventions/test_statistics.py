@@ -4,8 +4,8 @@ import torch
 from scipy import stats
 from transformer_lens.utilities.statistics import sign_flip_permutation_pvalue
 
+from lenstap.core.statistics import ratio_interval, sign_flip_p
 from lenstap.interventions.causal.design import shuffled_labels
-from lenstap.interventions.statistics import ratio_interval, sign_flip_p
 
 
 def test_the_interval_is_scipys_paired_bootstrap():

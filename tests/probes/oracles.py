@@ -185,15 +185,20 @@ def explainable_variance(data, state, h):
     yield {"explainable_variance": mean(map(first_share, words)), "n_words": len(words)}
 
 
-def gap(vectors, senses, metric):
-    """(within, between, separation)."""
+def gap(vectors, senses, metric, groups=None):
+    """(within, between, separation): means over senses, of means over pairs across groups."""
     units = vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
     points = vectors if metric == "euclidean" else units
     distances = np.linalg.norm(points[:, None] - points, axis=2)
-    upper, senses = np.triu_indices(len(vectors), 1), np.asarray(senses)
-    values = (cosines(vectors) if metric == "cosine" else distances)[upper]
-    same = (senses[:, None] == senses)[upper]
-    within, between = mean(values[same]), mean(values[~same])
+    values, senses = cosines(vectors) if metric == "cosine" else distances, np.asarray(senses)
+    groups = np.arange(len(senses)) if groups is None else np.asarray(groups)
+    means = {True: [], False: []}
+    for a in np.unique(senses):
+        for b in np.unique(senses):
+            pairs = (senses[:, None] == a) & (senses == b) & (groups[:, None] != groups)
+            if pairs.any():
+                means[bool(a == b)].append(values[pairs].mean())
+    within, between = mean(np.array(means[True])), mean(np.array(means[False]))
     return within, between, within - between if metric == "cosine" else between - within
 
 

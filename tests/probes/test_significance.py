@@ -17,19 +17,6 @@ def noise(*shape, seed=0):
     return torch.randn(*shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
 
 
-def across_groups(vectors, senses, groups, metric):
-    """(within, between, separation) from one pair at a time."""
-    pairs = [
-        list(pair)
-        for pair in combinations(range(len(senses)), 2)
-        if len(set(groups[list(pair)])) > 1
-    ]
-    values = np.array([gap(vectors[pair], [0, 0], metric)[0] for pair in pairs])
-    same = np.array([senses[a] == senses[b] for a, b in pairs])
-    within, between = values[same].mean(), values[~same].mean()
-    return within, between, within - between if metric == "cosine" else between - within
-
-
 @pytest.mark.parametrize("width", [5, 60], ids=["sums", "table"])
 @pytest.mark.parametrize("metric", METRICS)
 def test_value_and_interval_equal_a_jackknife_by_hand(metric, width):
@@ -37,14 +24,31 @@ def test_value_and_interval_equal_a_jackknife_by_hand(metric, width):
     groups = np.arange(21) * 7 // 21 + (np.arange(21) == 20)
     table = separation_with_interval(vectors, senses, groups, metric=metric, permutations=9)
     for row, state in zip(table.itertuples(), vectors.numpy(), strict=True):
-        whole = across_groups(state, senses, groups, metric)
+        whole = gap(state, senses, metric, groups)
         kept = [groups != g for g in range(8)]
-        parts = [across_groups(state[k], senses[k], groups[k], metric)[2] for k in kept]
+        parts = [gap(state[k], senses[k], metric, groups[k])[2] for k in kept]
         margin = stats.t.ppf(0.975, 7) * np.sqrt(7 * np.var(parts))
         assert (row.within, row.between, row.separation) == pytest.approx(whole)
         assert (row.low, row.high) == pytest.approx((whole[2] - margin, whole[2] + margin))
         one_shot = getattr(separations, f"{metric}_separation")(torch.tensor(state), senses)
         assert one_shot[:3] == pytest.approx(gap(state, senses, metric))
+        grouped = separations.cosine_separation(torch.tensor(state), senses, groups)
+        assert grouped[:3] == pytest.approx(gap(state, senses, "cosine", groups))
+
+
+@pytest.mark.parametrize("metric", METRICS)
+def test_more_contexts_of_a_varied_label_do_not_hide_a_separation(metric):
+    vectors = noise(1, 112, 16)
+    vectors[0, :12] *= 0.05
+    vectors[0, :12, 1] += 2
+    vectors[0, :, 0] += 6
+    senses = [0] * 12 + [1] * 100
+    few, many = (
+        separation_with_interval(vectors[:, :n], senses[:n], metric=metric, permutations=199)
+        for n in (24, 112)
+    )
+    assert many.p[0] < 0.05 and many.low[0] > 0
+    assert few.low[0] < many.separation[0] < few.high[0]
 
 
 @pytest.mark.parametrize("width", [5, 100], ids=["sums", "table"])
@@ -66,11 +70,13 @@ def test_p_approaches_that_of_every_labelling():
     assert p == pytest.approx((gaps >= gaps[0] - 1e-12).mean(), abs=0.01)
 
 
-@pytest.mark.parametrize("design", ["free", "one sense a group", "both senses a group"])
+@pytest.mark.parametrize("design", ["free", "one sense a group", "both senses a group", "20 to 4"])
 def test_meaningless_labels_are_called_separated_one_time_in_twenty(design):
     index, runs, false = torch.arange(24), 400, 0
     groups = index if design == "free" else index // 2
     senses = groups % 2 if design == "one sense a group" else index % 2
+    if design == "20 to 4":
+        groups, senses = index, index < 4
     scales = torch.tensor([0.01, 1, 5])[:, None, None]
     for seed in range(runs):
         vectors = scales * (

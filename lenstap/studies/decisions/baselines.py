@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lenstap.studies.decisions import statistics
+from lenstap.core import statistics
 from lenstap.studies.decisions.systems import CHOICE, CONSTANT, CORRECTED
 
 

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from lenstap.core.statistics import wilson_interval
 from lenstap.instrument.model.sites import state_sites
 from lenstap.probes.separations import number_labels
 from lenstap.probes.significance import separation_with_interval
 from lenstap.studies.decisions.local import LocalModel
 from lenstap.studies.decisions.prompts import Prompts
-from lenstap.studies.decisions.statistics import wilson_interval
 from lenstap.studies.decisions.task import Message
 
 FOLDS = 5

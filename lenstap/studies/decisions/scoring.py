@@ -9,16 +9,19 @@ from itertools import combinations
 from numbers import Real
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
+from lenstap.core import statistics
 from lenstap.core.errors import InputError
 from lenstap.core.result import Result
 from lenstap.instrument.model.provenance import make_manifest
 from lenstap.readers.table import Columns
-from lenstap.studies.decisions import baselines, statistics
+from lenstap.studies.decisions import baselines
 from lenstap.studies.decisions.predictions import Prediction, read_predictions
 from lenstap.studies.decisions.task import read_labels
 
+_BINS = 10
 NORMALISATION = "ignore case, and punctuation and spaces at either end"
 # So many words are prose, even where they name no label.
 _SENTENCE_WORDS = 4
@@ -144,7 +147,7 @@ def score(
     judged = _judged(rows, Vocabulary(labels))
     systems = dict(list(judged.groupby("system", sort=False)))
     bins = {
-        system: statistics.calibration_bins(known["confidence"], known["correct"])
+        system: calibration_bins(known["confidence"], known["correct"])
         for system, answers in systems.items()
         if len(known := answers[answers["error"].isna()]) and known["confidence"].notna().all()
     }
@@ -197,9 +200,7 @@ def _scores(answers: pd.DataFrame, n_labels: int, bins: pd.DataFrame | None) -> 
         "normalised_validity": answers["normalised"].notna().mean(),
         "chance": 1 / n_labels,
         "majority": answers["label"].value_counts().max() / n,
-        "calibration_error": (
-            math.nan if bins is None else statistics.expected_calibration_error(bins)
-        ),
+        "calibration_error": (math.nan if bins is None else expected_calibration_error(bins)),
         "latency_n": len(latency),
         "latency_mean": latency.mean(),
         "latency_median": latency.median(),
@@ -240,3 +241,15 @@ def _paired(systems: Mapping[str, pd.DataFrame]) -> tuple[pd.DataFrame, list[str
     if rows:
         paired["p"] = paired.groupby("measure")["p"].transform(lambda p: statistics.holm(list(p)))
     return paired, caveats
+
+
+def calibration_bins(confidence: pd.Series, correct: pd.Series) -> pd.DataFrame:
+    """Mean confidence and accuracy in each tenth of the range that holds an answer."""
+    answers = pd.DataFrame({"confidence": confidence, "correct": correct})
+    bins = answers.groupby((confidence * _BINS).astype(int).clip(upper=_BINS - 1).to_numpy())
+    columns = {"confidence": bins["confidence"].mean(), "accuracy": bins["correct"].mean()}
+    return pd.DataFrame({"n": bins.size(), **columns}).reset_index(drop=True)
+
+
+def expected_calibration_error(bins: pd.DataFrame) -> float:
+    return float(np.average((bins["confidence"] - bins["accuracy"]).abs(), weights=bins["n"]))

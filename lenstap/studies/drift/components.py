@@ -15,7 +15,7 @@ from lenstap.probes.attribution import head_writes, identity_reader, separation_
 from lenstap.probes.last_step import AffineNorm
 from lenstap.probes.separations import cosine_separation
 from lenstap.readers.contexts import Contexts
-from lenstap.studies.drift.separation import labelled_words
+from lenstap.studies.drift.separation import groups_of, labelled_words
 from lenstap.studies.drift.trajectories import Trajectories
 from lenstap.studies.drift.writes import Writes, read_writes
 
@@ -69,8 +69,8 @@ def _attribution_table(
     ends = paths.states[-2:, indices].double()
     identities = formulas.identity(ends, embedding).diff(dim=0)[0]
     changes = {
-        word: cosine_separation(ends[1, members], senses).separation
-        - cosine_separation(ends[0, members], senses).separation
+        word: cosine_separation(ends[1, members], senses, groups_of(contexts, members)).separation
+        - cosine_separation(ends[0, members], senses, groups_of(contexts, members)).separation
         for word, members, senses in labelled_words(contexts)
     }
     for word, members in words.items():
@@ -130,7 +130,8 @@ def _readers(contexts: Contexts, before: Tensor, after: Tensor, embedding: Tenso
     separation, words = torch.full_like(before, torch.nan), contexts.by_word()
     for word, members, senses in labelled_words(contexts):
         separation[words[word]] = 0  # Unlabelled contexts take no part.
-        separation[members] = separation_reader(before[members], after[members], senses)
+        groups = groups_of(contexts, members)
+        separation[members] = separation_reader(before[members], after[members], senses, groups)
     return torch.stack([identity_reader(before, after, embedding), separation])
 
 

@@ -1,6 +1,6 @@
 """How far each word's senses lie apart: by state, and within the last step."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 import pandas as pd
@@ -34,6 +34,11 @@ def labelled_words(contexts: Contexts) -> Iterator[tuple[str, list[int], list[st
             yield word, labelled, senses
 
 
+def groups_of(contexts: Contexts, indices: Sequence[int]) -> list[str | int]:
+    """A context without a group is its own."""
+    return [contexts[index].group or index for index in indices]
+
+
 def separation_table(
     paths: Trajectories, baseline: Baseline, chosen: Settings, progress: bool
 ) -> pd.DataFrame:
@@ -42,11 +47,10 @@ def separation_table(
     for word, indices, senses in tqdm(
         words, desc="Separation", unit="word", disable=not (progress and words)
     ):
-        groups = [paths.contexts[index].group or index for index in indices]
         test = partial(
             separation_with_interval,
             senses=senses,
-            groups=groups,
+            groups=groups_of(paths.contexts, indices),
             permutations=chosen.permutations,
             seed=chosen.seed,
         )
@@ -77,7 +81,8 @@ def last_step_table(paths: Trajectories) -> pd.DataFrame:
             normalised = paths.normalised[indices]
             gained = normalised * paths.final_norm.gain
             stages = dict(zip(STEPS, (before, block, normalised, gained, final), strict=True))
-        gaps = {step: cosine_separation(vectors, senses) for step, vectors in stages.items()}
+        groups = groups_of(paths.contexts, indices)
+        gaps = {step: cosine_separation(each, senses, groups) for step, each in stages.items()}
         blamed = culprit({step: gap.separation for step, gap in gaps.items()})
         previous = float("nan")
         for step, (within, between, separation, *_) in gaps.items():

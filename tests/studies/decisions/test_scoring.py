@@ -5,8 +5,9 @@ import pandas as pd
 import pytest
 
 import lenstap as lt
+from lenstap.core import statistics
 from lenstap.report.pages.decisions_findings import findings
-from lenstap.studies.decisions import baselines, statistics
+from lenstap.studies.decisions import baselines
 from lenstap.studies.decisions.scoring import Vocabulary
 
 REVERTED, REFUND = "reverted_card_payment?", "request_refund"
