@@ -19,6 +19,15 @@ from tests.released import interface, program
 
 # These depend on the machine, on torch's version, or on a method that has been corrected since.
 ONLY_THE_COLUMNS = ("memory.", "estimate.", "check.", "causal.", "capture.stored")
+# Senses now count equally. That moves `within` where they differ in size, as they do in each part
+# of a jackknife. tests/probes holds these columns against an oracle.
+BY_SIZE = ["within", "separation", "standard_error", "low", "high", "chance", "p"]
+REWEIGHTED = dict.fromkeys(["separation", "gaps", "significance"], BY_SIZE) | {
+    "interval": ["standard_error", "low", "high"],
+    "drift.separation": [
+        f + end for f in ("", "adjusted_", "z_scored_") for end in ("low", "high")
+    ],
+}
 # A budget changes no result, and the program's sweep holds that None means the released direction.
 NOW_NONE = ("memory_mb", "direction")
 
@@ -40,6 +49,7 @@ def assert_as_released(name, table, released):
     """Columns may have been added since."""
     then = pd.read_parquet(released / "tables" / f"{name}.parquet")
     assert set(then) <= set(table), name
+    then = then.drop(columns=REWEIGHTED.get(name, []), errors="ignore")
     if name == "corpus.words":  # Rounding used to break the tie where context is 1 throughout.
         then["lowest_state"] = then["lowest_state"].where(then["lowest"] < 1 - 1e-9, 0)
     if "token" in then:  # Bytes and unknown ids used to be spelt as U+FFFD, or as nothing.
