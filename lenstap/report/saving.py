@@ -3,8 +3,9 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -16,7 +17,7 @@ from lenstap.core.result import Result, digest
 from lenstap.report import folder as layout
 from lenstap.report.markup import Section, render
 from lenstap.report.page import Page, draw_page, figure_bytes
-from lenstap.report.sheets import read_sheet, write_sheet
+from lenstap.report.sheets import ROWS_AT_ONCE, read_sheet, write_sheet
 
 _ALWAYS_RECORDED = ("model", "revision", "dtype", "seed", "input_hash", "versions")
 #: A result, or the plain table that a study such as `lt.sweep` returns.
@@ -39,8 +40,9 @@ def save(
     """
     require_choice("figure_format", figure_format, layout.FIGURE_FORMATS)
     folder = Path(out).expanduser()
-    write_tables(as_results(results), folder, overwrite=overwrite)
-    redraw(folder, figure_format)
+    listed = as_results(results)
+    write_tables(listed, folder, overwrite=overwrite)
+    redraw(folder, figure_format, at_hand=listed)
     return folder / layout.REPORT
 
 
@@ -69,48 +71,57 @@ def write_tables(
     earlier = layout.read_manifest(folder)
     stale = layout.files_of(earlier) if earlier else []
     folder.mkdir(parents=True, exist_ok=True)
-    names, sheets, saved = layout.Names(folder, stale), {}, []
-    for result in results:
-        tables = {}
-        for name, frame in result.tables.items():
-            file = names.take(name, "csv")
-            sheets[file], columns = write_sheet(frame)
-            checksum = hashlib.sha256(sheets[file]).hexdigest()
-            tables[name] = {"file": file, "sha256": checksum, "columns": columns}
-        about = {"kind": result.kind, "manifest": result.manifest, "caveats": result.caveats}
-        saved.append(plain(about) | {"tables": tables})
-        for name, content in result.attachments.items():
-            stem, _, suffix = name.rpartition(".")
-            sheets[file := names.take(stem, suffix)] = content
-            entry = {"file": file, "sha256": hashlib.sha256(content).hexdigest()}
-            saved[-1].setdefault("attachments", {})[name] = entry
-    if earlier and earlier["results"] != saved and not overwrite:
-        raise InputError(
-            f"{folder} holds other results; choose another folder, or pass overwrite=True"
-        )
-    header = {"format": layout.FORMAT, "format_version": layout.FORMAT_VERSION}
-    body = {"request": request, "results": saved, "figures": []}
+    names, saved = layout.Names(folder, stale), []
     # The new tables are on the disk before the old ones go, so a full disk loses neither. The
     # manifest names each file before it has that name, so an interruption orphans none.
     with ExitStack() as staged:
-        for file, content in sheets.items():
+
+        def stage(stem: str, suffix: str, pieces: Iterable[bytes]) -> dict[str, Any]:
+            file, checksum = names.take(stem, suffix), hashlib.sha256()
             handle = staged.enter_context(sealed(folder / file))
-            handle.write(content)
+            for piece in pieces:
+                handle.write(piece)
+                checksum.update(piece)
             handle.flush()
+            return {"file": file, "sha256": checksum.hexdigest()}
+
+        for result in results:
+            tables = {}
+            for name, frame in result.tables.items():
+                pieces, columns = write_sheet(frame)
+                tables[name] = stage(name, "csv", pieces) | {"columns": columns}
+            about = {"kind": result.kind, "manifest": result.manifest, "caveats": result.caveats}
+            saved.append(plain(about) | {"tables": tables})
+            for name, content in result.attachments.items():
+                stem, _, suffix = name.rpartition(".")
+                saved[-1].setdefault("attachments", {})[name] = stage(stem, suffix, [content])
+        if earlier and earlier["results"] != saved and not overwrite:
+            raise InputError(
+                f"{folder} holds other results; choose another folder, or pass overwrite=True"
+            )
+        header = {"format": layout.FORMAT, "format_version": layout.FORMAT_VERSION}
+        body = {"request": request, "results": saved, "figures": []}
         layout.write_manifest(folder, header | _summary(saved) | header | body)
         for name in stale:
             (folder / name).unlink(missing_ok=True)
 
 
-def redraw(folder: Path, figure_format: str | None = None) -> list[Page]:
-    """Draw the figures and the report from the folder alone, by default in its last format."""
+def redraw(
+    folder: Path, figure_format: str | None = None, *, at_hand: Sequence[Result] = ()
+) -> list[Page]:
+    """Draw the figures and the report from the folder alone, by default in its last format.
+
+    `at_hand` holds the results that were just written there, whose long tables are not read back.
+    """
     manifest = layout.read_manifest(folder)
     if manifest is None:
         raise InputError(f"{folder} holds no results: found no readable lenstap {layout.MANIFEST}")
     stale = manifest["figures"]
     figure_format = figure_format or next((Path(name).suffix[1:] for name in stale), "png")
     require_choice("the figure format", figure_format, layout.FIGURE_FORMATS)
-    sections = [_section(folder, saved) for saved in manifest["results"]]
+    long = [{n: t for n, t in one.tables.items() if len(t) > ROWS_AT_ONCE} for one in at_hand]
+    both = zip_longest(manifest["results"], long, fillvalue={})
+    sections = [_section(folder, saved, held) for saved, held in both]
     names, figures = layout.Names(folder, stale), {}
     for section in sections:
         for chart, png in zip(section.page.figures, section.pictures, strict=True):
@@ -131,6 +142,11 @@ def plain(value: Any) -> Any:
     return json.loads(text, parse_constant=lambda name: None if name == "NaN" else name)
 
 
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def _summary(saved: list[dict[str, Any]]) -> dict[str, Any]:
     """The manifest's top level. Where results differ, it speaks for the first."""
     summary: dict[str, Any] = dict.fromkeys(_ALWAYS_RECORDED)
@@ -140,7 +156,7 @@ def _summary(saved: list[dict[str, Any]]) -> dict[str, Any]:
     return summary | ({"input_hash": digest(hashes)} if len(set(hashes)) > 1 else {})
 
 
-def _section(folder: Path, saved: Mapping[str, Any]) -> Section:
+def _section(folder: Path, saved: Mapping[str, Any], held: Mapping[str, pd.DataFrame]) -> Section:
     try:
         kind, manifest, caveats = saved["kind"], dict(saved["manifest"]), list(saved["caveats"])
         sheets = {
@@ -151,9 +167,9 @@ def _section(folder: Path, saved: Mapping[str, Any]) -> Section:
         raise InputError(f"{folder / layout.MANIFEST} is damaged: {first_line(error)}") from error
     tables, files, changed = {}, {}, []
     for name, (path, columns, checksum) in sheets.items():
-        tables[name] = read_sheet(path, columns)
+        tables[name] = held[name] if name in held else read_sheet(path, columns)
         files[path.name] = len(tables[name])
-        if hashlib.sha256(path.read_bytes()).hexdigest() != checksum:
+        if name not in held and _checksum(path) != checksum:
             changed.append(path)
             caveats.append(f"{path.name} has been changed since it was saved.")
     try:

@@ -13,6 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
+from matplotlib.transforms import ScaledTranslation
 from numpy.typing import ArrayLike, NDArray
 
 from lenstap.report.text import printable, shortened, spelled_out
@@ -87,6 +88,26 @@ def new_figure(
     size = (width or (7.5 if cols == 1 else min(4.8 * cols, 11.5)), height or 0.4 + 3.0 * rows)
     figure = Figure(figsize=size, layout="constrained")
     return figure, figure.subplots(rows, cols, squeeze=False, **layout)
+
+
+def legend_below(figure: Figure, *axes: Axes) -> None:
+    """One legend for these axes, outside them, so that it covers no curve."""
+    keys = {
+        name: handle
+        for ax in axes
+        for handle, name in zip(*ax.get_legend_handles_labels(), strict=True)
+    }
+    if keys:
+        fitting = int(figure.get_figwidth() / (0.7 + 0.07 * max(map(len, keys))))
+        figure.legend(keys.values(), keys, loc="outside lower center", ncols=max(fitting, 1))
+
+
+def legend_under(ax: Axes) -> None:
+    """For a panel whose curves are its own: a legend under its axis label."""
+    if names := ax.get_legend_handles_labels()[1]:
+        below = ax.transAxes + ScaledTranslation(0, -0.45, ax.figure.dpi_scale_trans)
+        columns = 3 if max(map(len, names)) < 14 else 2
+        ax.legend(loc="upper center", bbox_to_anchor=(0.5, 0), bbox_transform=below, ncols=columns)
 
 
 def color(index: int) -> str:

@@ -86,6 +86,17 @@ def _cell(value: object, decimals: int) -> str:
     return str(value)
 
 
+def is_flat(values: "pd.Series") -> bool:
+    """Whether several known values are the same but for rounding, so that none is the largest."""
+    known = values.dropna().astype(float)
+    return len(known) > 1 and bool(known.max() - known.min() <= 1e-9 * known.abs().max())
+
+
+def chance_note(low: float, high: float) -> str:
+    """The end of a sentence about an effect with this 95% interval."""
+    return ", which could be chance (its 95% interval includes 0)" if low <= 0 <= high else ""
+
+
 def component_name(name: str) -> str:
     """A sender or a receiver in words: "a9.h6<q>" is "the query of head 6 of block 9"."""
     if head := re.fullmatch(r"a(\d+)\.h(\d+)(?:<(.)>)?", name):

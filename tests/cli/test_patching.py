@@ -75,7 +75,7 @@ def test_two_ranks_give_one_processs_result_for_several_words(planted, tmp_path)
 @pytest.mark.parametrize(
     ("flags", "finding"),
     [
-        ([], "entering block 0 at position 1 ('w3')"),
+        ([], "state 0 at position 1 ('w3')"),
         (["--align", "end"], "block 0 at position -2 ('b') restores the most: 100%"),
         (["--site", "head", "--direction", "noise"], "head 0 of block 0 removes the most"),
         (["--site", "head", "--by-position", "--metric", "kl"], "KL divergence"),
@@ -114,7 +114,7 @@ def test_trace_reads_facts_and_finds_the_subject(planted, tmp_path):
     result = run("trace", facts, tmp_path, planted, "--site", "resid_pre", "--samples", "3")
     assert result.exit_code == 0, result.output
     said = " ".join(result.output.split())
-    assert "Restoring the stream entering block 0 at the span 'subject' restores" in said
+    assert "Restoring state 0 at the span 'subject' restores" in said
     first = pd.read_csv(tmp_path / "out" / "patching.csv").query("layer == 0").set_index("span")
     assert first.recovery[["start", "subject"]].to_list() == pytest.approx([0, 1], abs=1e-4)
 

@@ -12,17 +12,19 @@ from lenstap.report.sheets import read_sheet, write_sheet
 
 
 def round_trip(frame, folder):
-    content, types = write_sheet(frame)
-    (folder / "t.csv").write_bytes(content)
+    pieces, types = write_sheet(frame)
+    (folder / "t.csv").write_bytes(b"".join(pieces))
     return read_sheet(folder / "t.csv", types)
 
 
 def plain_cells(values):
-    content, _ = write_sheet(pd.DataFrame({"x": values}))
+    content = b"".join(write_sheet(pd.DataFrame({"x": values}))[0])
     return [row[0] for row in csv.reader(io.StringIO(content.decode(), newline=""))][1:]
 
 
-def test_text_stays_text_and_numbers_keep_every_bit(tmp_path):
+@pytest.mark.parametrize("rows_at_once", [3, 100])
+def test_text_stays_text_and_numbers_keep_every_bit(rows_at_once, tmp_path, monkeypatch):
+    monkeypatch.setattr("lenstap.report.sheets.ROWS_AT_ONCE", rows_at_once)
     frame = pd.DataFrame(
         {
             "id": ["007", "1e3", "-0", "1.50"],
@@ -51,7 +53,7 @@ def test_formulas_are_disarmed_and_nothing_else_is_touched():
     assert plain_cells(formulas) == [f"'{text}" for text in formulas]
     harmless = ["-5", "+1.5e3", "'s", "a=b", " light"]
     assert plain_cells(harmless) == harmless
-    assert plain_cells([-1.5, -np.inf]) == ["-1.5", "-inf"]
+    assert plain_cells([-1.5, -np.inf, 2.0, np.nan]) == ["-1.5", "-inf", "2.0", ""]
 
 
 def test_a_named_index_and_a_table_without_rows_survive(tmp_path):

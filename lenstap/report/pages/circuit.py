@@ -10,7 +10,7 @@ from matplotlib.patches import FancyArrowPatch
 
 from lenstap.report.page import Chart, Page, Table
 from lenstap.report.pages.edges import NAMES, gap_sentence, path_name
-from lenstap.report.style import GREY, color, new_figure
+from lenstap.report.style import GREY, color, legend_below, new_figure
 
 _MOST_DRAWN = 80
 _INLETS = {"q": "into a query", "k": "into a key", "v": "into a value", "": "into an MLP or logits"}
@@ -35,14 +35,16 @@ def _findings(
 ) -> list[str]:
     largest = sizes.iloc[-1]
     interval = f" (95% interval {largest.low:.0%} to {largest.high:.0%})"
+    beats_random = largest.low > largest.random_high
+    doubt = "" if beats_random else ", but that is not clearly more than a random circuit keeps"
     findings = [
         f"A circuit of {largest.n_edges:,.0f} of the model's {total:,} edges keeps "
         f"{largest.faithfulness:.0%} of the gap{interval if pd.notna(largest.low) else ''}, on "
-        f"{manifest['held_out_pairs']:,} pairs of prompts that had no part in choosing it.",
+        f"{manifest['held_out_pairs']:,} pairs of prompts that had no part in choosing it{doubt}.",
         gap_sentence(manifest),
-        f"A random circuit of about that size keeps {largest.random:z.0%}"
-        + ("." if largest.low > largest.random_high else ", which is not clearly less."),
     ]
+    if pd.notna(largest.random):
+        findings.append(f"A random circuit of about that size keeps {largest.random:z.0%}.")
     if len(edges):
         findings.append(f"Its strongest edge runs {path_name(edges.iloc[0])}.")
     return findings
@@ -60,7 +62,7 @@ def _curve(sizes: pd.DataFrame) -> Chart:
         ax.vlines(count, low, high, color=shade, linewidth=1)
     ax.axhline(1, color=GREY, linestyle=":", linewidth=1)
     ax.set(xlabel="edges", ylabel="share of the gap kept")
-    ax.legend()
+    legend_below(figure, ax)
     caption = "Every edge outside a circuit is taken from the corrupt run. The whole model is at 1."
     return Chart("faithfulness", figure, caption)
 

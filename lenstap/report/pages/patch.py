@@ -8,12 +8,16 @@ import pandas as pd
 
 from lenstap.report.page import Chart, Page, Table
 from lenstap.report.style import heat_map, new_figure
+from lenstap.report.text import chance_note, is_flat
 
 # Each site in a title, and one cell of it in a sentence.
 _SITES = {
-    "resid_pre": ("the residual stream entering a block", "the stream entering block {layer}"),
-    "resid_mid": ("the residual stream inside a block", "the stream inside block {layer}"),
-    "resid_post": ("the residual stream leaving a block", "the stream leaving block {layer}"),
+    "resid_pre": ("the residual stream entering a block", "state {layer}"),
+    "resid_mid": (
+        "the residual stream inside a block",
+        "the stream between states {layer} and {next}",
+    ),
+    "resid_post": ("the residual stream leaving a block", "state {next}"),
     "attn_out": ("attention outputs", "the attention output of block {layer}"),
     "mlp_out": ("MLP outputs", "the MLP output of block {layer}"),
     "neurons": ("MLP neurons", "{neuron} of block {layer}"),
@@ -29,7 +33,9 @@ METRICS = {
     "prob": "answer's probability",
     "kl": "KL divergence",
 }
-_AXES = ("layer", "head", "neuron", "position", "span")
+#: The sites that are states, with what to add to a block's number.
+_STATE_OFFSETS = {"resid_pre": 0, "resid_post": 1}
+_AXES = ("state", "layer", "head", "neuron", "position", "span")
 _MOST_ROWS = 40
 _LONG_PREFIX = 4
 
@@ -66,7 +72,7 @@ class _Words:
     def action(self, cell: Any, most_pairs: int) -> str:
         numbers = {axis: int(cell[axis]) for axis in ("layer", "head") if axis in cell}
         neuron = f"neuron {int(cell.neuron)}" if "neuron" in cell else "the neurons"
-        place = _SITES[self.site][1].format(**numbers, neuron=neuron)
+        place = _SITES[self.site][1].format(**numbers, neuron=neuron, next=numbers["layer"] + 1)
         if self.window > 1:
             place += f", in a window of {self.window} blocks,"
         if "span" in cell:
@@ -86,7 +92,10 @@ def page(tables: Mapping[str, pd.DataFrame], manifest: Mapping[str, Any]) -> Pag
         meaning = f"share of the gap {'restored' if words.restores else 'lost'}"
     else:
         shown, meaning = cells.effect, f"change in the {words.metric}"
-    cells = cells.assign(shown=shown)
+    cells, note = cells.assign(shown=shown), "A layer is a block, counted from 0."
+    if words.site in _STATE_OFFSETS:
+        cells["state"] = cells.layer + _STATE_OFFSETS[words.site]
+        note = "State 0 is the embedding, and state N is the stream after N blocks."
     ranked = cells.sort_values("shown", key=abs, ascending=False, kind="stable")
     known = ranked.dropna(subset="shown")
     named: list[Any] = []
@@ -100,13 +109,15 @@ def page(tables: Mapping[str, pd.DataFrame], manifest: Mapping[str, Any]) -> Pag
         findings = [f"The clean and corrupt prompts have the same {words.metric}: there is no gap."]
     figures = ["recovery", "recovery_low", "recovery_high", "effect"]
     columns = [name for name in (*_AXES, "token") if name in cells]
+    if "state" in cells:
+        columns.remove("layer")
     columns += [*(figures if has_gap else ["effect", "low", "high"]), "n"]
     title = "Causal trace: restoring" if words.verb == "Restoring" else words.verb
     return Page(
         f"{title} {_SITES[words.site][0]}",
         findings,
-        [_heat_map(cells, meaning)],
-        [largest_effects(ranked[columns], named, "A layer is a block, counted from 0.")],
+        [] if known.empty else [_heat_map(cells, meaning)],
+        [largest_effects(ranked[columns], named, note)],
     )
 
 
@@ -120,8 +131,14 @@ def largest_effects(ranked: pd.DataFrame, named: Sequence[Any], note: str) -> Ta
 def _gap_findings(ranked: pd.DataFrame, words: _Words) -> tuple[list[str], list[Any]]:
     most, least = (ranked.loc[at] for at in (ranked.shown.idxmax(), ranked.shown.idxmin()))
     moves, pairs = "restores" if words.restores else "removes", ranked.n.max()
+    amount = f"{most.shown:.0%} of the gap{chance_note(most.low, most.high)}"
+    headline = f"{words.action(most, pairs)} {moves} the most: {amount}."
+    if most.shown <= 0:
+        headline = f"No place {moves} any of the gap."
+    elif is_flat(ranked.shown):
+        headline = f"No place stands out: each {moves} {amount}."
     findings = [
-        f"{words.action(most, pairs)} {moves} the most: {most.shown:.0%} of the gap.",
+        headline,
         f"The gap is the difference between the {words.metric} on the clean prompts, "
         f"{most.clean:.3g}, and {words.corrupt}, {most.corrupt:.3g}.",
     ]
@@ -138,7 +155,7 @@ def _gap_findings(ranked: pd.DataFrame, words: _Words) -> tuple[list[str], list[
             findings.insert(
                 0 if peak.span == words.hidden else len(findings),
                 f"{words.action(peak, pairs)} {moves} {peak.shown:.0%} of the gap, the most at "
-                "that span.",
+                f"that span{chance_note(peak.low, peak.high)}.",
             )
     findings.append(
         f"{(ranked.shown.abs() >= 0.1).sum()} of the {len(ranked)} places that were tried move the "
@@ -154,10 +171,11 @@ def _ablation_findings(ranked: pd.DataFrame, words: _Words) -> tuple[list[str], 
     most = ranked.iloc[0]
     if not most.shown:
         return [f"No ablation changes the {words.metric}."], []
-    findings = [
-        f"{words.action(most, ranked.n.max())} changes the {words.metric} the most: from "
-        f"{most.clean:.3g} to {most.patched:.3g}."
-    ]
+    change = f"from {most.clean:.3g} to {most.patched:.3g}{chance_note(most.low, most.high)}"
+    if is_flat(ranked.shown):
+        return [f"No place stands out: each ablation takes the {words.metric} {change}."], []
+    action = words.action(most, ranked.n.max())
+    findings = [f"{action} changes the {words.metric} the most: {change}."]
     against = ranked[ranked.shown / most.shown <= -0.1].head(1)
     for _, cell in against.iterrows():
         findings.append(
@@ -168,13 +186,13 @@ def _ablation_findings(ranked: pd.DataFrame, words: _Words) -> tuple[list[str], 
 
 def _heat_map(cells: pd.DataFrame, meaning: str) -> Chart:
     caption = f"The {meaning} when one place is changed."
-    rows, row_label = cells.layer, "block"
+    rows, row_label = (cells.state, "state") if "state" in cells else (cells.layer, "block")
     part = next((axis for axis in ("head", "neuron") if axis in cells), None)
     if part and ("position" in cells or "span" in cells):
+        unit = cells.groupby(["layer", part]).ngroup()
+        strongest = cells.shown.abs().groupby(unit).max().nlargest(_MOST_ROWS).index
+        cells, row_label = cells[unit.isin(strongest)], ""
         rows = "block " + cells.layer.astype(str) + f", {part} " + cells[part].astype(str)
-        row_label = ""
-        strongest = cells.shown.abs().groupby(rows).max().nlargest(_MOST_ROWS).index
-        cells = cells[rows.isin(strongest)]
         caption += f" The {len(strongest)} {part}s with the largest effects are shown."
     if "position" in cells:
         columns = cells.position.astype(str) + " " + cells.token.astype(str)
