@@ -76,7 +76,7 @@ def test_two_ranks_give_one_processs_result_for_several_words(planted, tmp_path)
     ("flags", "finding"),
     [
         ([], "state 0 at position 1 ('w3')"),
-        (["--align", "end"], "block 0 at position -2 ('b') restores the most: 100%"),
+        (["--align", "end"], "state 0 at position -2 ('b') restores the most: 100%"),
         (["--site", "head", "--direction", "noise"], "head 0 of block 0 removes the most"),
         (["--site", "head", "--by-position", "--metric", "kl"], "KL divergence"),
         (["--site", "attn_out", "--all-positions", "--method", "attribution"], "first-order"),
