@@ -2,10 +2,10 @@
 
 import json
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 import pandas as pd
@@ -20,7 +20,7 @@ from lenstap.interventions.circuits.edges import caveats_of, edge_table
 from lenstap.interventions.circuits.faithfulness import run_circuits
 from lenstap.interventions.circuits.graph import EdgeSet, Graph
 from lenstap.interventions.circuits.scoring import Scorer, Scores
-from lenstap.interventions.engine.execution import Execution
+from lenstap.interventions.engine.execution import Execution, ExecutionOptions, execution_options
 from lenstap.interventions.engine.metrics import UserMetric
 from lenstap.interventions.engine.task import Task
 from lenstap.interventions.statistics import Array, ratio_interval, recovery
@@ -58,6 +58,7 @@ class CircuitResult(Result):
         return json.dumps(graph.export(scores, inside)).encode()
 
 
+@execution_options()
 @cpu_by_default()
 def circuit(
     model: Any,
@@ -70,14 +71,11 @@ def circuit(
     screen_pairs: int = 128,
     exact_pairs: int = 32,
     leaders: int | None = None,
+    groups: Iterable[Hashable] | None = None,
     tokenizer: Any = None,
     bos: bool | None = None,
     seed: int = 0,
-    memory_mb: float | None = None,
-    fast: bool = True,
-    checkpoint: str | Path | None = None,
-    progress: bool = False,
-    split_ranks: bool = False,
+    **options: Unpack[ExecutionOptions],
 ) -> CircuitResult:
     """Screen every edge with EAP-IG, patch the leaders exactly, and test the circuits they form.
 
@@ -91,6 +89,7 @@ def circuit(
         screen_pairs: The most pairs that choose the edges. The rest, never under half, test them.
         exact_pairs: On how many of the choosing pairs the leaders are patched exactly.
         leaders: How many edges are patched exactly; by default twice the largest size.
+        groups: A label for each pair, such as its template. A group is kept on one side.
     """
     sizes = _checked_sizes(sizes)
     leaders = _LEADERS_PER_EDGE * sizes[-1] if leaders is None else leaders
@@ -98,30 +97,24 @@ def circuit(
         require_count(name, count)
     for name, count in {"leaders": leaders, "seed": seed}.items():
         require_count(name, count, least=0)
-    how = Execution(
-        memory_mb=memory_mb,
-        fast=fast,
-        checkpoint=checkpoint,
-        progress=progress,
-        split_ranks=split_ranks,
-    )
+    how = Execution(**options)
     task = Task.of(
         model, clean, corrupt, answers=answers, metric=metric, tokenizer=tokenizer, bos=bos
     )
     generator = np.random.default_rng(seed)
-    choosing, held_out = _divide(task, screen_pairs, generator)
+    choosing, held_out = _divide(task.groups(groups), screen_pairs, generator)
 
     with torch.inference_mode(False), evaluating(task.anatomy):
         wiring = wiring_for(task, how)
-        graph, journal = wiring.graph, wiring.engine.journal
+        graph, journal = wiring.graph, task.journal(wiring.engine)
         if sizes[-1] > graph.edges.sum():
             raise InputError(f"sizes has {sizes[-1]}, but the model has {graph.edges.sum()} edges")
         scorer = Scorer(wiring, task, journal, denoise=False)
         estimate, effect, score = _score(scorer, choosing, leaders, exact_pairs)
         found = [graph.circuit(score, size) for size in sizes]
         controls = [graph.random_circuit(int(edges.sum()), generator) for edges in found]
-        values = run_circuits(wiring, task, journal, [*found, *controls], held_out)
-        caveats = caveats_of(wiring, task, Scores(values[2:], values[0], values[1]))
+        tested = run_circuits(wiring, task, journal, [*found, *controls], held_out)
+        caveats = caveats_of(wiring, task, tested)
 
     def table(edges: EdgeSet, **more: Array) -> pd.DataFrame:
         columns = {"score": score, "effect": effect, "estimate": estimate} | more
@@ -130,7 +123,7 @@ def circuit(
     first_size = np.array(sizes)[np.argmax(found, axis=0)]
     order = np.argsort(-np.abs(score[found[-1]]), kind="stable")
     return CircuitResult(
-        faithfulness=_faithfulness(sizes, found, controls, values, seed),
+        faithfulness=_faithfulness(sizes, found, controls, tested, seed),
         edges=table(found[-1], size=first_size).iloc[order].reset_index(drop=True),
         scores=table(graph.edges),
         manifest=task.manifest(
@@ -141,8 +134,8 @@ def circuit(
             exact_pairs=min(exact_pairs, len(choosing)),
             held_out_pairs=len(held_out),
             leaders=int(np.isfinite(effect).sum()),
-            clean=float(values[0].mean()),
-            corrupt=float(values[1].mean()),
+            clean=float(tested.clean.mean()),
+            corrupt=float(tested.corrupt.mean()),
         ),
         caveats=tuple(caveats),
     )
@@ -157,18 +150,19 @@ def _checked_sizes(sizes: Iterable[int]) -> list[int]:
     return sorted(set(map(int, listed)))
 
 
-def _divide(task: Task, most: int, generator: np.random.Generator) -> tuple[list[int], list[int]]:
-    """The pairs that choose and those that test. A pair stays with its copies and mirrors."""
-    twins: dict[frozenset[tuple[int, ...]], list[int]] = {}
-    for pair, prompts in enumerate(task.prompts):
-        twins.setdefault(frozenset(tuple(one.token_ids) for one in prompts), []).append(pair)
-    if len(twins) < 2:
-        raise InputError("a circuit needs two or more different pairs: some choose it, others test")
-    groups, choosing = list(twins.values()), list[int]()
+def _divide(
+    groups: list[list[int]], most: int, generator: np.random.Generator
+) -> tuple[list[int], list[int]]:
+    """The pairs that choose and those that test. No group is split."""
+    if len(groups) < 2:
+        raise InputError(
+            "a circuit needs two or more different pairs, or groups: some choose it, others test"
+        )
+    choosing, n_pairs = list[int](), sum(map(len, groups))
     for at in generator.permutation(len(groups)):
-        if not choosing or len(choosing) + len(groups[at]) <= min(most, task.n_pairs // 2):
+        if not choosing or len(choosing) + len(groups[at]) <= min(most, n_pairs // 2):
             choosing += groups[at]
-    return choosing, sorted(set(range(task.n_pairs)) - set(choosing))
+    return choosing, sorted(set(range(n_pairs)) - set(choosing))
 
 
 def _score(
@@ -196,10 +190,10 @@ def _faithfulness(
     sizes: list[int],
     found: Sequence[EdgeSet],
     controls: Sequence[EdgeSet],
-    values: Array,
+    tested: Scores,
     seed: int,
 ) -> pd.DataFrame:
-    clean, corrupt, patched = values[0], values[1], values[2:]
+    clean, corrupt, patched = tested.clean, tested.corrupt, tested.sums
     share = recovery(patched.mean(1), clean.mean(keepdims=True), corrupt.mean(keepdims=True))
     bounds = ratio_interval(patched - corrupt, clean - corrupt, seed)
     low, high = (np.where(np.isnan(share), np.nan, bound) for bound in bounds)

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 import pandas as pd
@@ -16,7 +15,7 @@ from lenstap.interventions.circuits.chunks import wiring_for
 from lenstap.interventions.circuits.graph import EdgeSet, Graph
 from lenstap.interventions.circuits.scoring import Scorer, Scores
 from lenstap.interventions.circuits.wiring import Wiring
-from lenstap.interventions.engine.execution import Execution
+from lenstap.interventions.engine.execution import Execution, ExecutionOptions, execution_options
 from lenstap.interventions.engine.metrics import UserMetric
 from lenstap.interventions.engine.task import Task, gap_caveats
 
@@ -27,6 +26,7 @@ class EdgesResult(Result):
     edges: pd.DataFrame
 
 
+@execution_options()
 @cpu_by_default()
 def edges(
     model: Any,
@@ -43,11 +43,7 @@ def edges(
     details: bool = False,
     tokenizer: Any = None,
     bos: bool | None = None,
-    memory_mb: float | None = None,
-    fast: bool = True,
-    checkpoint: str | Path | None = None,
-    progress: bool = False,
-    split_ranks: bool = False,
+    **options: Unpack[ExecutionOptions],
 ) -> Any:
     """Give one receiver a sender's write from the other run, while all others read the old one.
 
@@ -65,13 +61,7 @@ def edges(
     require_choice("direction", direction, ("denoise", "noise"))
     require_choice("method", method, ("exact", "eap-ig"))
     require_count("steps", steps)
-    how = Execution(
-        memory_mb=memory_mb,
-        fast=fast,
-        checkpoint=checkpoint,
-        progress=progress,
-        split_ranks=split_ranks,
-    )
+    how = Execution(**options)
     task = Task.of(
         model, clean, corrupt, answers=answers, metric=metric, tokenizer=tokenizer, bos=bos
     )
@@ -79,7 +69,7 @@ def edges(
     with torch.inference_mode(False), evaluating(task.anatomy):
         wiring = wiring_for(task, how)
         chosen = wiring.graph.between(senders, receivers)
-        scorer = Scorer(wiring, task, wiring.engine.journal, denoise)
+        scorer = Scorer(wiring, task, task.journal(wiring.engine), denoise)
         exact = method == "exact"
         scores = scorer.exact(chosen, pairs) if exact else scorer.estimated(steps, pairs)
         caveats = caveats_of(wiring, task, scores, warn_of_all=not details)
@@ -112,7 +102,7 @@ def caveats_of(
 ) -> list[str]:
     engine = wiring.engine
     caveats = engine.caveats + gap_caveats(
-        scores.clean, scores.corrupt, scores.sums, seed=0, warn_of_all=warn_of_all
+        task, scores.clean, scores.corrupt, scores.sums, seed=0, warn_of_all=warn_of_all
     )
     if task.anatomy.dtype.itemsize < 4:
         gap = float((scores.clean - scores.corrupt).mean())

@@ -10,27 +10,31 @@ from torch import Tensor
 from lenstap.core.devices import to_device
 from lenstap.interventions.circuits.chunks import Chunk, split
 from lenstap.interventions.circuits.graph import EdgeSet, Port
+from lenstap.interventions.circuits.scoring import Scores
 from lenstap.interventions.circuits.wiring import Wiring
 from lenstap.interventions.engine.journal import Journal
 from lenstap.interventions.engine.task import Task
-from lenstap.interventions.statistics import Array
 
 
 def run_circuits(
     wiring: Wiring, task: Task, journal: Journal, circuits: Sequence[EdgeSet], pairs: Sequence[int]
-) -> Array:
-    """[2 + circuits, pairs]: the metric on the clean run, the corrupt one and each circuit."""
+) -> Scores:
+    """The metric on each pair. Its `sums` are [circuits, pairs], on the run of each circuit."""
 
-    def compute(some: list[int]) -> Tensor:
+    def compute(some: list[int]) -> dict[str, Tensor]:
         chunk = Chunk.of(wiring, task, some)
         values = [_run(wiring, chunk, circuit) for circuit in circuits]
-        return torch.cat([chunk.ends(), chunk.by_pair(torch.stack(values, dim=1))], dim=1)
+        return {"ends": chunk.ends(), "patched": chunk.by_pair(torch.stack(values, dim=1))}
 
     graph = wiring.graph
     units = split(wiring, task, pairs, len(graph.senders) + 3 * graph.n_heads)
     experiment = [task.signature(), [np.flatnonzero(circuit).tolist() for circuit in circuits]]
-    values = torch.cat(journal.map(compute, units, experiment=experiment, label="faithfulness"))
-    return values.numpy()[np.argsort(np.concatenate(units))].T
+    parts = journal.map(compute, units, experiment=experiment, label="faithfulness")
+    order = np.argsort(np.concatenate(units))
+    ends, patched = (
+        np.concatenate([p[name] for p in parts])[order].T for name in ("ends", "patched")
+    )
+    return Scores(patched, *ends)
 
 
 def _run(wiring: Wiring, chunk: Chunk, circuit: EdgeSet) -> Tensor:
@@ -45,15 +49,14 @@ def _run(wiring: Wiring, chunk: Chunk, circuit: EdgeSet) -> Tensor:
     def note(site: str, senders: range, tensor: Tensor, hook: object) -> None:
         live = chunk.live_on(tensor.device)
         change = tensor[chunk.slots_on(tensor.device)].flatten(1) - corrupt.activations[site][live]
-        changes[senders.start : senders.stop] = wiring.writes(site, change)
+        changes[senders.start : senders.stop] = wiring.writes(site, change).to(device)
 
     def rewire(port: Port, tensor: Tensor) -> Tensor:
-        live = chunk.live_on(tensor.device)
-        stream = wiring.stream(corrupt, port, live)
+        stream = wiring.stream(corrupt, port, chunk.live_on(tensor.device))
         inside = weights[port.receivers.start : port.receivers.stop, : port.reach]
         added = torch.tensordot(inside, changes[: port.reach], dims=1).to(stream.device)
         received = wiring.receiver(port, stream)(stream + added)
-        return tensor.index_put(chunk.slots_on(tensor.device), received.transpose(0, 1))
+        return tensor.index_put(chunk.slots_on(tensor.device), received.transpose(0, 1).to(tensor))
 
     hooks = [(site, partial(note, site, senders)) for site, senders in wiring.writers()]
     return chunk.metric(wiring.intercepted(chunk.clean, chunk.start, rewire, hooks))

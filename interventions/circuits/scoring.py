@@ -76,13 +76,13 @@ class Scorer:
         )
         held: dict[int, Chunk] = {}
 
-        def compute(unit: tuple[int, int]) -> Tensor:
+        def compute(unit: tuple[int, int]) -> dict[str, Tensor]:
             at, batch = unit
             if at not in held:
                 held.clear()  # Frees the old recordings before the new ones are made.
                 side = "corrupt" if self.denoise else "clean"
                 held[at] = Chunk.of(self.wiring, self.task, chunks[at], patched=side)
-            return _packed(held[at], self._patch(held[at], *batches[batch]))
+            return _summed(held[at], self._patch(held[at], *batches[batch]))
 
         units = [(at, batch) for at in range(len(chunks)) for batch in range(len(batches))]
         experiment = [self.task.signature(), self.denoise, chunks, np.flatnonzero(edges).tolist()]
@@ -91,8 +91,8 @@ class Scorer:
         for (at, batch), part in zip(units, parts, strict=True):
             port, chosen = batches[batch]
             senders, heads = np.array(chosen).T
-            own, ends[at] = _unpacked(part, len(chosen))
-            sums[:, senders, port.receivers.start + heads] += own
+            ends[at] = part["ends"].numpy()
+            sums[:, senders, port.receivers.start + heads] += part["sums"].numpy()
         return Scores(sums, *np.concatenate(list(ends.values())).T)
 
     def estimated(self, steps: int, pairs: Sequence[int]) -> Scores:
@@ -100,21 +100,22 @@ class Scorer:
         graph = self.wiring.graph
         vectors = _SAVED_VECTORS * graph.n_layers + len(graph.senders)
 
-        def compute(unit: list[int]) -> Tensor:
-            sums, ends = torch.zeros(3 * graph.edges.size, dtype=torch.float64), []
+        def compute(unit: list[int]) -> dict[str, Tensor]:
+            sums, ends = torch.zeros(3, graph.edges.size, dtype=torch.float64), []
             for some in split(self.wiring, self.task, unit, vectors):
                 chunk = Chunk.of(self.wiring, self.task, some)
                 effects = integrated_gradients(self.wiring, chunk, steps).flatten(1)
-                part = _packed(chunk, effects if self.denoise else -effects)
-                sums += part[: len(sums)]
-                ends.append(part[len(sums) :])
-            return torch.cat([sums, *ends])
+                part = _summed(chunk, effects if self.denoise else -effects)
+                sums += part["sums"]
+                ends.append(part["ends"])
+            return {"sums": sums, "ends": torch.cat(ends)}
 
         units = [list(pairs[at : at + _UNIT_PAIRS]) for at in range(0, len(pairs), _UNIT_PAIRS)]
         experiment = [self.task.signature(), self.denoise, "eap-ig", steps]
         parts = self.journal.map(compute, units, experiment=experiment, label="EAP-IG")
-        sums, ends = zip(*(_unpacked(part, graph.edges.size) for part in parts), strict=True)
-        return Scores(np.sum(sums, axis=0).reshape(3, *graph.edges.shape), *np.concatenate(ends).T)
+        sums = sum(part["sums"].numpy() for part in parts)
+        ends = np.concatenate([part["ends"] for part in parts])
+        return Scores(np.reshape(sums, (3, *graph.edges.shape)), *ends.T)
 
     def _batches(self, edges: EdgeSet) -> Iterator[tuple[Port, list[list[int]]]]:
         """Each port's edges as (sender, head), a unit's worth at a time."""
@@ -177,12 +178,9 @@ def edge_edits(
     )
 
 
-def _packed(chunk: Chunk, effects: Tensor) -> Tensor:
-    """The sums of [runs, edges] effects and then each pair's ends, as the journal keeps them."""
+def _summed(chunk: Chunk, effects: Tensor) -> dict[str, Tensor]:
+    """From [runs, edges] effects: the `sums` of `Scores`, and each pair's unpatched `ends`."""
     effects, ends = chunk.by_pair(effects), chunk.ends()
     gap = ends[:, 0] - ends[:, 1]
-    return torch.cat([effects.sum(0), effects.square().sum(0), gap @ effects, ends.flatten()])
-
-
-def _unpacked(part: Tensor, n_edges: int) -> tuple[Array, Array]:
-    return part[: 3 * n_edges].view(3, -1).numpy(), part[3 * n_edges :].view(-1, 2).numpy()
+    sums = torch.stack([effects.sum(0), effects.square().sum(0), gap @ effects])
+    return {"sums": sums, "ends": ends}

@@ -16,7 +16,7 @@ from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.rounding import is_rounding, relative_error
 from lenstap.instrument.model.sites import FINAL, block_site, find_site
 from lenstap.interventions.circuits.graph import Graph, Port
-from lenstap.interventions.engine.edits import Outputs, Prompt, Recording
+from lenstap.interventions.engine.edits import Outputs, Prompt, Recording, pick
 from lenstap.interventions.engine.engine import Engine
 
 #: Some tokens of a recording: their prompts [n] and their positions [n].
@@ -64,10 +64,12 @@ class Wiring:
         return FINAL if kind == "logits" else block_site(kind, port.layer)
 
     def stream(self, run: Recording, port: Port, where: Where) -> Tensor:
-        """[n, d_model]: what the port reads."""
+        """[n, d_model]: what the port reads, on the device of its norm."""
         if port.kind == "logits":
-            return _at(run, "resid_post", port.layer - 1, where)
-        stream = _at(run, "resid_pre", port.layer, where)
+            return _at(run, "resid_post", port.layer - 1, where).to(self._final_device)
+        # A block's input is recorded before accelerate moves it to the block's device.
+        device = run.activations[block_site("attn_out", port.layer)].device
+        stream = _at(run, "resid_pre", port.layer, where).to(device)
         if port.kind == "mlp" and not self.graph.parallel:
             return stream + _at(run, "attn_out", port.layer, where)
         return stream
@@ -95,7 +97,9 @@ class Wiring:
         """For each of these senders in order, its write in one run less that in the other."""
         for site, writing in self.writers():
             if wanted := [sender for sender in writing if sender in senders]:
-                change = source.activations[site][where] - target.activations[site][where]
+                change = pick(source.activations[site], *where) - pick(
+                    target.activations[site], *where
+                )
                 writes = self.writes(site, change)
                 yield from ((sender, writes[sender - writing.start]) for sender in wanted)
 
@@ -157,6 +161,7 @@ class Wiring:
 
     def _check(self, prompt: Prompt) -> None:
         run = self.engine.record([prompt], [*self.sites, *receiving_sites(self._anatomy)])
+        self._final_device = run.activations[FINAL].device
         where = torch.zeros(len(prompt), dtype=torch.long), torch.arange(len(prompt))
 
         def same(actual: Tensor, expected: Tensor) -> bool:
@@ -201,7 +206,7 @@ class Wiring:
 
 
 def _at(run: Recording, kind: str, layer: int, where: Where) -> Tensor:
-    return run.activations[block_site(kind, layer)][where]
+    return pick(run.activations[block_site(kind, layer)], *where)
 
 
 def _affine_map(module: Any, like: Tensor) -> tuple[Tensor, Tensor]:

@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from numbers import Real
 from typing import Any
+from unicodedata import east_asian_width
 
 import torch
 from torch import Tensor
 
-from lenstap.core.errors import InputError
+from lenstap.core.errors import InputError, warn
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.text.speller import Prompt, Speller
 
@@ -22,15 +24,15 @@ def read_answers(
 ) -> list[Sides]:
     """For each prompt, a (right, wrong) pair or, if not `paired`, the right side alone.
 
-    A side is a text, a token id, or a list of answers, each a text, an id or a list of ids.
+    A list of one serves every prompt.
     """
     listed, shape = _plain(given), "a (right, wrong) pair" if paired else "an answer"
-    if not paired and _is_one(listed):
-        listed = [listed] * len(prompts)
-    if not isinstance(listed, list):
+    if not isinstance(listed, list) and (paired or not _is_one(listed)):
         raise InputError(f"answers must be {shape} for each prompt; got {given!r}")
-    if paired and len(listed) == 2 and all(map(_is_one, listed)):
-        listed = [listed] * len(prompts)
+    if _is_one(listed) or (paired and len(listed) == 2 and all(map(_is_one, listed))):
+        listed = [listed]
+    if len(listed) == 1:
+        listed = listed * len(prompts)
     if len(listed) != len(prompts):
         raise InputError(f"got {len(listed)} answers for {len(prompts)} prompts")
     sides = []
@@ -39,17 +41,28 @@ def read_answers(
             raise InputError(f"answer {number} must be {shape}; got {item!r}")
         read = partial(read_side, anatomy, speller, prompt, name=f"an answer of prompt {number}")
         sides.append((read(item[0]), read(item[1])) if paired else (read(item), []))
+    for number, (prompt, item) in enumerate(zip(prompts, listed, strict=True), 1):
+        if anatomy.predicts == "next" and _lacks_space(prompt.text, item):
+            warn(
+                f"pair {number}: an answer has no leading space, so it continues the prompt's "
+                "last word"
+            )
+            break
     return sides
 
 
 def read_side(
     anatomy: Anatomy, speller: Speller, prompt: Prompt, side: Any, *, name: str
 ) -> list[Answer]:
+    """The tokens, or the class, of each answer on one side.
+
+    A side is a text, a token id, or a list of answers, each a text, an id or a list of ids.
+    """
     members = side if isinstance(side, list) else [side]
     if not members:
         raise InputError(f"{name} is an empty set")
     if has_classes(anatomy):
-        answers: list[Answer] = [(_class(anatomy, one, name),) for one in members]
+        answers: list[Answer] = [(answer_class(anatomy, one, name),) for one in members]
     elif anatomy.predicts == "mask":
         answers = [(speller.token(one, name, after=prompt),) for one in members]
     else:
@@ -61,12 +74,41 @@ def has_classes(anatomy: Anatomy) -> bool:
     return anatomy.predicts in ("classes", "tags")
 
 
-def _class(anatomy: Anatomy, given: Any, name: str) -> int:
+def has_sigmoid(anatomy: Anatomy) -> bool:
+    """Whether each class has a probability of its own, as in transformers' pipelines."""
+    if not has_classes(anatomy):
+        return False
+    config = anatomy.model.config
+    return bool(config.num_labels == 1 or config.problem_type == "multi_label_classification")
+
+
+def answer_class(anatomy: Anatomy, given: Any, name: str) -> int:
+    """A whole number is a class's number. A text is its label or, failing that, its number."""
     labels: dict[int, str] = anatomy.model.config.id2label
-    for number, label in labels.items():
-        if given in (number, label):
-            return number
-    raise InputError(f"{name} must be one of the classes {labels}; got {given!r}")
+    numbers = {str(number): number for number in labels}
+    named = {str(label): number for number, label in reversed(labels.items())}
+    if isinstance(given, str) and given in numbers | named:
+        return (numbers | named)[given]
+    if not (isinstance(given, Real) and given in labels):
+        raise InputError(f"{name} must be one of the classes {labels}; got {given!r}")
+    number = int(float(given))
+    if named.get(str(number), number) != number:
+        warn(
+            f"the answer {number} is class number {number}, whose label is {labels[number]!r}; "
+            f'for the class labelled "{number}", give it as text'
+        )
+    return number
+
+
+def _lacks_space(before: str | None, answer: Any) -> bool:
+    """Whether a text answer is glued to a word. Digits after digits are one number."""
+    if isinstance(answer, list):
+        return any(_lacks_space(before, one) for one in answer)
+    if not (before and isinstance(answer, str) and " " in before):  # Some scripts have no spaces.
+        return False
+    seam = before[-1] + answer[:1]
+    is_wide = any(east_asian_width(character) == "W" for character in seam)
+    return seam.isalnum() and not seam.isdigit() and not is_wide
 
 
 def _is_one(answer: Any) -> bool:

@@ -6,6 +6,7 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
+from lenstap.core import private
 from lenstap.core.errors import InputError, warn
 from lenstap.instrument.hooks.hooks import hooked_by_others
 from lenstap.instrument.model.anatomy import Anatomy
@@ -66,7 +67,7 @@ class Engine:
         self._other_hooks = hooked_by_others(anatomy.trunk)
         #: Whether a token's activations depend on the tokens up to it, and on nothing else.
         self.is_causal = anatomy.causal and not (self._other_hooks or anatomy.depends_on_batch)
-        self._budget = how.budget_mb(anatomy.device) * 2**20
+        self._budget = how.device_bytes(anatomy.device)
         self._vector_bytes = anatomy.d_model * anatomy.dtype.itemsize
         self._useful_tokens = _USEFUL_TOKENS.get(anatomy.device.type, _USEFUL_TOKENS["cpu"])
         if anatomy.depends_on_batch:
@@ -110,13 +111,9 @@ class Engine:
     @cached_property
     def journal(self) -> Journal:
         """For the experiment's units. It knows the model by its outputs on a few prompts too."""
-        how = self._how
-        return Journal(
+        return self._how.journal(
             self.anatomy,
-            how.checkpoint,
-            progress=how.progress,
-            split_ranks=how.split_ranks,
-            witness=lambda: torch.cat([self.forward([one], []).rows for one in self._witnesses]),
+            lambda: torch.cat([self.forward([one], []).rows for one in self._witnesses]),
         )
 
     def chunks(self, lengths: Sequence[int], n_sites: int, *, copies: int = 1) -> list[list[int]]:
@@ -242,6 +239,8 @@ class Engine:
     def _try_replay(self, prompts: Sequence[Prompt], sites: Sequence[str]) -> None:
         if self._hooked.head is None:
             self.fallback = "its logits are more than an unembedding of the final state"
+        elif not takes_4d_mask(self.anatomy):
+            self.fallback = "its attention kernel is not known to take a 4-D mask"
         elif self.anatomy.depends_on_batch:
             self.fallback = "its quantisation depends on the batch, so each run goes alone"
         else:
@@ -251,6 +250,20 @@ class Engine:
             )
             if self.fallback is None:
                 self._runner = replay
+
+
+def takes_4d_mask(anatomy: Anatomy) -> bool:
+    """Whether attention is known to accept a mask of [rows, 1, queries, keys].
+
+    Never find out by trying. Flash attention turns such a mask into indices past its keys, and
+    on CUDA the process then loses its GPU.
+    """
+    return private.attention_implementation(anatomy.config) in (
+        None,
+        "eager",
+        "sdpa",
+        "flex_attention",
+    )
 
 
 def _changing(baseline: Recording, site: str, edits: Edits) -> Edits:

@@ -1,8 +1,10 @@
 """Long experiments as units of work: shown, saved as they finish, and split over ranks."""
 
-from collections.abc import Callable, Sequence
+import json
+from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -18,99 +20,148 @@ from lenstap.instrument.model.provenance import fingerprint
 from lenstap.instrument.model.rounding import relative_error, tolerance
 
 Unit = TypeVar("Unit")
+#: A tensor, a dict of named tensors, or plain JSON values.
+Value = TypeVar("Value")
 
 # Raise this when a saved unit comes to mean something else: old ones are then computed afresh.
-_FORMAT = 2
+_FORMAT = 3
+# Ranks may sit on unlike devices, so only a difference well beyond rounding is refused.
+_BETWEEN_RANKS = 0.05
 
 
 class Journal:
-    """Saved units sit under a hash of the experiment and the model, so none is ever misused.
+    """Keeps finished work under a hash of the experiment and the model.
 
     No hash sees a user's own hooks or code, so saved work must also agree with `witness()`, which
-    gives some of the model's outputs.
+    gives some of the model's outputs. Work on stored states has no `anatomy`.
     """
 
     def __init__(
         self,
-        anatomy: Anatomy,
+        anatomy: Anatomy | None,
         folder: str | Path | None,
         *,
         progress: bool = False,
         split_ranks: bool = False,
         witness: Callable[[], Tensor] | None = None,
     ) -> None:
-        self._anatomy = anatomy
-        self._folder = None if folder is None else Path(folder)
-        self._model = folder and fingerprint(anatomy)
+        self._root = None if folder is None else Path(folder)
         self._progress = progress and ranks.rank() == 0
-        self._split = split_ranks
-        self._outputs = witness().float().cpu() if folder is not None and witness else None
+        self._split = split_ranks and ranks.world_size() > 1
+        self._reuses_work = folder is not None or self._split
+        self._model = fingerprint(anatomy) if anatomy and self._reuses_work else None
+        self._tolerance = tolerance(anatomy) if anatomy else 0.0
+        self._evidence = [witness().float().cpu()] if witness and self._reuses_work else []
 
-    @staticmethod
-    def make_folder(folder: Path) -> Path:
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise InputError(f"cannot keep checkpoints in {folder}: {error}") from error
+    def witnessed_by(self, witness: Callable[[], Tensor]) -> "Journal":
+        """A journal whose saved and shared work must agree with these values too."""
+        journal = copy(self)
+        if self._reuses_work:
+            journal._evidence = [*self._evidence, witness().float().cpu()]
+        return journal
+
+    def folder(self, experiment: object) -> Path | None:
+        """Where this experiment's work is kept, if anywhere. Ranks must agree on the experiment."""
+        if not self._reuses_work:
+            return None
+        name = digest([_FORMAT, self._model, experiment])[:24]
+        if self._split:
+            names, evidence = zip(*ranks.gather((name, self._evidence)), strict=True)
+            if len(set(names)) > 1 or not all(
+                _agree(own, evidence[0], _BETWEEN_RANKS) for own in evidence
+            ):
+                raise InputError(
+                    "the ranks were given different work; each must make the same call, with the "
+                    "same model, inputs and settings"
+                )
+        if self._root is None:
+            return None
+        parent = make_folder(self._root / name)
+        if not self._evidence:
+            return parent
+        for mark in sorted(parent.glob("*/witness")):
+            saved = read_arrays(mark)
+            if saved and _agree(self._evidence, list(_restored(saved).values()), self._tolerance):
+                return mark.parent
+        folder = make_folder(parent / digest([part.tolist() for part in self._evidence])[:12])
+        named = {str(number): part for number, part in enumerate(self._evidence)}
+        write_arrays(folder / "witness", _as_arrays(named))
         return folder
 
     def map(
         self,
-        compute: Callable[[Unit], Tensor],
+        compute: Callable[[Unit], Value],
         units: Sequence[Unit],
         *,
         experiment: object,
         label: str,
-    ) -> list[Tensor]:
-        """`compute` of each unit, in order. `experiment` and `units` are plain JSON values."""
-        folder = None
-        if self._folder is not None:
-            name = digest([_FORMAT, self._model, experiment, units])[:24]
-            folder = self.make_folder(self._folder / name)
-            if self._outputs is not None:
-                folder = self._agreeing(folder, self._outputs)
-        if self._split and len(set(ranks.gather(digest(units)))) > 1:
-            raise InputError("the ranks were given different work; each must make the same call")
-        indices = range(len(units))
+    ) -> list[Value]:
+        """`compute` of each unit, in order and on the CPU.
+
+        `experiment` and `units` are plain JSON values. `compute` returns a tensor, a dict of
+        named tensors, or plain JSON values.
+        """
+        folder, indices = self.folder([experiment, units]), range(len(units))
         mine = indices[ranks.rank() :: ranks.world_size()] if self._split else indices
         done = {}
         for index in tqdm(mine, desc=label, disable=not self._progress, leave=False):
-            path = None if folder is None else folder / f"{index}.npz"
-            value = None if path is None else _read(path)
-            if value is None:
-                value = compute(units[index]).cpu()
-                if path is not None:
-                    _write(path, value)
-            done[index] = value
+            arrays = folder and read_arrays(folder / f"{index}.npz")
+            if not arrays:
+                arrays = _as_arrays(compute(units[index]))
+                if folder:
+                    write_arrays(folder / f"{index}.npz", arrays)
+            done[index] = arrays
         if self._split:
-            done = {index: value for part in ranks.gather(done) for index, value in part.items()}
-        return [done[index] for index in indices]
-
-    def _agreeing(self, parent: Path, outputs: Tensor) -> Path:
-        """The subfolder whose work began with these outputs, but for rounding."""
-        for mark in sorted(parent.glob("*/witness")):
-            saved = _read(mark)
-            if saved is not None and relative_error(outputs, saved) <= tolerance(self._anatomy):
-                return mark.parent
-        folder = self.make_folder(parent / digest(outputs.tolist())[:12])
-        _write(folder / "witness", outputs)
-        return folder
+            done = {index: arrays for part in ranks.gather(done) for index, arrays in part.items()}
+        return [_restored(done[index]) for index in indices]
 
 
-def _read(path: Path) -> Tensor | None:
+def make_folder(folder: Path) -> Path:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot keep checkpoints in {folder}: {error}") from error
+    return folder
+
+
+def read_arrays(path: Path) -> dict[str, Any] | None:
+    """What `write_arrays` saved. None for a missing file or, with a warning, a damaged one."""
     if not path.exists():
         return None
     try:
         with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
-            return torch.from_numpy(archive["value"])
+            return dict(archive)
     except Exception:  # The archive has a checksum, and damage shows as any of several errors.
         warn(f"{path} is damaged, so its part of the experiment is computed again")
         return None
 
 
-def _write(path: Path, value: Tensor) -> None:
+def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
+    """Save named numpy arrays, all or none."""
     try:
         with sealed(path) as file:
-            np.savez(file, value=value.numpy())
+            np.savez(file, **arrays)
     except OSError as error:
         raise LenstapError(f"cannot write {path}: {error}. Earlier work is kept.") from error
+
+
+def _as_arrays(value: object) -> dict[str, Any]:
+    if isinstance(value, Tensor):
+        return {"value": value.numpy(force=True)}
+    if isinstance(value, dict) and any(isinstance(part, Tensor) for part in value.values()):
+        return {f"part.{name}": part.numpy(force=True) for name, part in value.items()}
+    return {"json": np.array(json.dumps(value).encode())}
+
+
+def _restored(arrays: Mapping[str, Any]) -> Any:
+    if "json" in arrays:
+        return json.loads(arrays["json"].item())
+    tensors = {name.removeprefix("part."): torch.from_numpy(part) for name, part in arrays.items()}
+    return tensors["value"] if "value" in arrays else tensors
+
+
+def _agree(one: Sequence[Tensor], other: Sequence[Tensor], within: float) -> bool:
+    return len(one) == len(other) and all(
+        relative_error(a.nan_to_num(0, 0, 0), b.nan_to_num(0, 0, 0)) <= within
+        for a, b in zip(one, other, strict=True)
+    )

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.nn.functional import logsigmoid
 
 from lenstap.core.devices import to_device
 from lenstap.core.errors import InputError
@@ -15,34 +16,47 @@ UserMetric = Callable[[Tensor, Tensor], Tensor]
 Readout = Callable[[Outputs, Tensor], Tensor]
 
 
-def answer_score(outputs: Outputs, token_ids: Tensor, weights: Tensor, *, in_logs: bool) -> Tensor:
+def answer_score(
+    outputs: Outputs, token_ids: Tensor, weights: Tensor, *, in_logs: bool, sigmoid: bool = False
+) -> Tensor:
     """The weighted sum of some answers' probabilities, or of their logarithms.
 
     `token_ids` is [n, tail, answers], with -1 where nothing is read; `weights` is [n, answers].
+    With `sigmoid`, each class has a probability of its own.
     """
     if in_logs and token_ids.shape[1] == 1:
         # The weights sum to zero, so the softmax's normaliser cancels: no vocabulary is needed.
         scores = outputs.logits_of(token_ids[:, 0].clamp_min(0))
     else:
-        log_p = outputs.logits().log_softmax(-1).view(*token_ids.shape[:2], -1)
+        logits = outputs.logits().view(*token_ids.shape[:2], -1)
+        log_p = logsigmoid(logits) if sigmoid else logits.log_softmax(-1)
         token_ids = to_device(token_ids, log_p.device)
         scores = log_p.gather(2, token_ids.clamp_min(0)).where(token_ids >= 0, 0).sum(1)
     return ((scores if in_logs else scores.exp()) * to_device(weights, scores.device)).sum(-1)
 
 
 class Divergence:
-    """KL(reference ‖ other), in nats, from each of some reference distributions."""
+    """KL(reference ‖ other), in nats, from each of some reference distributions.
 
-    def __init__(self, reference_logits: Tensor) -> None:
-        self._log_p = reference_logits.detach().log_softmax(-1)
+    With `sigmoid`, each class is a yes or no of its own, and their divergences are summed.
+    """
+
+    def __init__(self, reference_logits: Tensor, *, sigmoid: bool = False) -> None:
+        self._sigmoid = sigmoid
+        self._log_p = self._log_probabilities(reference_logits.detach())
         self._p = self._log_p.exp()
 
     def __call__(self, logits: Tensor, reference: Tensor) -> Tensor:
         reference = to_device(reference, logits.device)
-        log_q, p = logits.log_softmax(-1), self._p.index_select(0, reference)
+        log_q, p = self._log_probabilities(logits), self._p.index_select(0, reference)
         terms = self._log_p.index_select(0, reference).sub_(log_q).mul_(p)
         # q − p sums to zero, but cancels the softmaxes' rounding, which would swamp a small KL.
         return terms.sub_(p).add_(log_q.detach().exp()).sum(-1)
+
+    def _log_probabilities(self, logits: Tensor) -> Tensor:
+        if self._sigmoid:
+            return logsigmoid(torch.cat([logits, -logits], dim=-1))
+        return logits.log_softmax(-1)
 
 
 def call_metric(metric: UserMetric, logits: Tensor, pair: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -10,21 +10,18 @@ import torch
 from torch import Tensor
 
 from lenstap.core.errors import InputError, require_choice, warn
-from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.provenance import make_manifest
-from lenstap.instrument.text import speller as text
-from lenstap.instrument.text.speller import Speller
 from lenstap.interventions.engine.answers import (
     Continuation,
-    Sides,
     answer_table,
     continuations,
     has_classes,
-    read_answers,
+    has_sigmoid,
 )
 from lenstap.interventions.engine.edits import Outputs, Prompt
 from lenstap.interventions.engine.engine import Engine
 from lenstap.interventions.engine.execution import Execution
+from lenstap.interventions.engine.journal import Journal
 from lenstap.interventions.engine.metrics import (
     Divergence,
     Readout,
@@ -32,6 +29,7 @@ from lenstap.interventions.engine.metrics import (
     answer_score,
     call_metric,
 )
+from lenstap.interventions.engine.pairs import Pairs
 from lenstap.interventions.statistics import Array, ratio_interval, recovery
 
 METRICS = ("logit_diff", "kl", "prob_diff", "prob")
@@ -39,7 +37,7 @@ _FEW_PAIRS = 10
 
 
 @dataclass(frozen=True, eq=False)
-class Task:
+class Task(Pairs):
     """Pairs of prompts, as the runs that score them.
 
     An answer of several tokens is scored on its prompt followed by all but its last token, so a
@@ -47,11 +45,6 @@ class Task:
     its runs. With answers of one token, or none, runs and pairs are the same.
     """
 
-    anatomy: Anatomy
-    speller: Speller
-    #: The clean and the corrupt prompt of each pair.
-    prompts: Sequence[tuple[text.Prompt, text.Prompt]]
-    answers: Sequence[Sides] | None
     metric: str | UserMetric
 
     @classmethod
@@ -72,23 +65,27 @@ class Task:
         needs_answers = not callable(metric) and metric != "kl"
         if needs_answers and answers is None:
             raise InputError(f'the metric {metric} needs answers; or choose metric="kl"')
-        anatomy = Anatomy.of(model)
-        speller = Speller(model, anatomy, tokenizer, bos)
-        clean = speller.read_all(clean, "clean")
-        corrupt = clean if corrupt is None else speller.read_all(corrupt, "corrupt")
-        if len(clean) != len(corrupt):
-            raise InputError(f"got {len(clean)} clean prompts and {len(corrupt)} corrupt ones")
-        sides = None
-        if needs_answers:
-            sides = read_answers(anatomy, speller, answers, clean, paired=metric != "prob")
-        task = cls(anatomy, speller, list(zip(clean, corrupt, strict=True)), sides, metric)
+        pairs = Pairs.read(
+            model,
+            clean,
+            corrupt,
+            answers=answers if needs_answers else None,
+            with_wrong=metric != "prob",
+            tokenizer=tokenizer,
+            bos=bos,
+        )
+        task = cls(**vars(pairs), metric=metric)
+        is_score = (
+            has_classes(task.anatomy) and task.anatomy.model.config.problem_type == "regression"
+        )
+        if is_score and metric in ("prob", "prob_diff", "kl"):
+            raise InputError(
+                f"{task.anatomy.name} is a regression model, so it has no probabilities for "
+                f"{metric}; pass metric=lambda logits, pair: logits[:, 0]"
+            )
         if task.tail > 1:
-            speller.checked(max(task.every_run, key=len), "a prompt with its answer")
+            task.speller.checked(max(task.every_run, key=len), "a prompt with its answer")
         return task
-
-    @property
-    def n_pairs(self) -> int:
-        return len(self.prompts)
 
     @cached_property
     def pair(self) -> list[int]:
@@ -130,12 +127,12 @@ class Task:
         if callable(metric):
             return lambda outputs, place: call_metric(metric, outputs.logits(), index[place])
         if metric == "kl":
-            divergence = Divergence(clean.logits())
+            divergence = Divergence(clean.logits(), sigmoid=has_sigmoid(self.anatomy))
             return lambda outputs, place: divergence(outputs.logits(), place)
         token_ids, weights = (table[index] for table in self._answer_table)
-        in_logs = metric == "logit_diff"
+        in_logs, sigmoid = metric == "logit_diff", has_sigmoid(self.anatomy)
         return lambda outputs, place: answer_score(
-            outputs, token_ids[place], weights[place], in_logs=in_logs
+            outputs, token_ids[place], weights[place], in_logs=in_logs, sigmoid=sigmoid
         )
 
     def by_pair(self, values: Tensor) -> Tensor:
@@ -143,31 +140,48 @@ class Task:
         total = torch.zeros(self.n_pairs, *values.shape[1:], dtype=torch.float64)
         return total.index_add_(0, torch.tensor(self.pair), values.cpu().double())
 
+    def journal(self, engine: Engine) -> Journal:
+        """The engine's journal. It also knows a metric function by its values on these runs."""
+        if not callable(self.metric):
+            return engine.journal
+        return engine.journal.witnessed_by(partial(self._metric_values, engine, self.metric))
+
+    def _metric_values(self, engine: Engine, metric: UserMetric) -> Tensor:
+        """[5, pairs]: on the clean logits, the corrupt ones and three mixtures of the two."""
+        values, order = [], list[int]()
+        for runs in engine.chunks([len(run) for run in self.clean], 0):
+            clean, corrupt = (
+                engine.forward([side[run] for run in runs], []).logits()
+                for side in (self.clean, self.corrupt)
+            )
+            mixtures = (clean.lerp(corrupt, step / 4) for step in range(5))
+            values.append(
+                torch.stack([call_metric(metric, m, torch.tensor(runs)) for m in mixtures]).cpu()
+            )
+            order += runs
+        return torch.cat(values, dim=1)[:, torch.tensor(order).argsort()]
+
     def signature(self) -> list[Any]:
         """Plain values that tell this task from any other, for a journal."""
         if not callable(self.metric):
-            return [*self._inputs, self.metric]
-        # A function cannot be hashed, but its values on fixed logits tell it from another.
+            return [*self.contents, self.metric]
+        # A function cannot be hashed, so its values on fixed logits stand for it.
         anatomy = self.anatomy
         width = anatomy.model.config.num_labels if has_classes(anatomy) else anatomy.vocab_size
         noise = torch.randn(1, width, generator=torch.Generator().manual_seed(0))
         logits, pairs = noise.to(anatomy.device), torch.arange(self.n_pairs)[:, None]
-        return [*self._inputs, [float(call_metric(self.metric, logits.clone(), p)) for p in pairs]]
+        return [*self.contents, [float(call_metric(self.metric, logits.clone(), p)) for p in pairs]]
 
     def manifest(self, **settings: Any) -> dict[str, Any]:
         metric = self.metric
         return make_manifest(
             self.anatomy,
-            self._inputs,
+            self.contents,
             metric=metric if isinstance(metric, str) else getattr(metric, "__name__", "custom"),
             pairs=self.n_pairs,
             bos=self.speller.added_bos,
             **settings,
         )
-
-    @property
-    def _inputs(self) -> list[Any]:
-        return [[[prompt.token_ids for prompt in pair] for pair in self.prompts], self.answers]
 
     @cached_property
     def _runs(self) -> list[tuple[int, Continuation]]:
@@ -185,7 +199,13 @@ class Task:
 
 
 def gap_caveats(
-    clean: Array, corrupt: Array | None, patched: Array, seed: int, *, warn_of_all: bool = False
+    pairs: Pairs,
+    clean: Array,
+    corrupt: Array | None,
+    patched: Array,
+    seed: int,
+    *,
+    warn_of_all: bool = False,
 ) -> list[str]:
     """What a reader must know of each pair's metrics. The grave ones are also warnings."""
     caveats = []
@@ -209,6 +229,11 @@ def gap_caveats(
     grave = len(caveats)
     if 1 < len(clean) < _FEW_PAIRS:
         caveats.append(f"Intervals from only {len(clean)} pairs are rough, and too narrow.")
+    if repeats := pairs.n_repeats:
+        caveats.append(
+            f"{repeats} of {pairs.n_pairs} pairs repeat an earlier one. Each counts again, so "
+            "intervals are too narrow."
+        )
     for caveat in caveats if warn_of_all else caveats[:grave]:
         warn(caveat)
     return caveats

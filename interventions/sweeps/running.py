@@ -24,6 +24,7 @@ from lenstap.interventions.engine.edits import (
 from lenstap.interventions.engine.engine import Engine
 from lenstap.interventions.engine.hooked import SiteHook
 from lenstap.interventions.engine.metrics import Readout
+from lenstap.interventions.statistics import Array
 from lenstap.interventions.sweeps.grid import Grid, PatchedTokens
 from lenstap.interventions.sweeps.subspaces import Bases, confined
 from lenstap.interventions.sweeps.tables import SweepValues
@@ -62,14 +63,21 @@ class GridRunner:
         grid, task = self.grid, self.grid.task
         units = [(items, layers) for items in self._chunks for layers in self._groups(items)]
         experiment = [task.signature(), grid.signature(), settings]
-        parts = self.engine.journal.map(self._patch, units, experiment=experiment, label=grid.site)
-        values = torch.empty(len(task.pair) * self.samples, len(grid.layers), parts[0].shape[2])
+        parts = task.journal(self.engine).map(
+            self._patch, units, experiment=experiment, label=grid.site
+        )
+        ends = torch.empty(len(task.pair) * self.samples, 2)
+        patched = torch.empty(len(ends), len(grid.layers), grid.cells_per_layer)
         for (items, layers), part in zip(units, parts, strict=True):
             first = grid.layers.index(layers[0])
-            values[items, first : first + len(layers)] = part
-        by_pair = task.by_pair(values.unflatten(0, (-1, self.samples)).double().mean(1))
-        clean, corrupt = by_pair[:, 0, :2].numpy().T
-        return SweepValues(grid, clean, corrupt, by_pair[:, :, 2:].flatten(1).T.numpy())
+            ends[items], patched[items, first : first + len(layers)] = part["ends"], part["patched"]
+
+        def by_pair(values: Tensor) -> Array:
+            means = values.unflatten(0, (-1, self.samples)).double().mean(1)
+            return task.by_pair(means).flatten(1).T.numpy()
+
+        clean, corrupt = by_pair(ends)
+        return SweepValues(grid, clean, corrupt, by_pair(patched))
 
     def precision_caveats(self, gap: float) -> list[str]:
         if self.engine.anatomy.dtype.itemsize >= 4:
@@ -106,8 +114,8 @@ class GridRunner:
             size = max(1, min(fit, math.ceil(self.engine.anatomy.n_layers / 2)))
         return [list(grid.layers[at : at + size]) for at in range(0, len(grid.layers), size)]
 
-    def _patch(self, unit: tuple[list[int], list[int]]) -> Tensor:
-        """[items, layers, 2 + cells]: the metric on the clean, the corrupt and each patched run."""
+    def _patch(self, unit: tuple[list[int], list[int]]) -> dict[str, Tensor]:
+        """The metric on the unpatched runs [items, 2] and the patched [items, layers, cells]."""
         items, layers = unit
         if self._chunk is None or self._chunk.items != items:
             self._chunk = None  # Frees the old baselines before the new ones are made.
@@ -128,8 +136,8 @@ class GridRunner:
             if found:  # One wait for the device, however many batches there were.
                 cells, metrics = (torch.cat(part) for part in zip(*found, strict=True))
                 values[cells] = metrics.cpu()
-        ends = chunk.ends[:, None].expand(-1, len(layers), -1)
-        return torch.cat([ends, values.view(len(layers), len(items), -1).transpose(0, 1)], dim=2)
+        patched = values.view(len(layers), len(items), -1).transpose(0, 1)
+        return {"ends": chunk.ends, "patched": patched}
 
     def _prepare(self, items: list[int]) -> _Chunk:
         grid, engine = self.grid, self.engine

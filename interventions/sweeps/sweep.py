@@ -4,8 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 import pandas as pd
@@ -18,7 +17,7 @@ from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.running import cpu_by_default, evaluating
 from lenstap.instrument.model.sites import BLOCK_SITES, block_site, find_site
 from lenstap.interventions.engine.engine import Engine
-from lenstap.interventions.engine.execution import Execution
+from lenstap.interventions.engine.execution import Execution, ExecutionOptions, execution_options
 from lenstap.interventions.engine.metrics import UserMetric
 from lenstap.interventions.engine.task import Task, gap_caveats
 from lenstap.interventions.sweeps.columns import Columns
@@ -40,6 +39,7 @@ class SweepResult(Result):
     patching_pairs: pd.DataFrame
 
 
+@execution_options()
 @cpu_by_default()
 def sweep(
     model: nn.Module | Anatomy,
@@ -64,11 +64,7 @@ def sweep(
     tokenizer: Any = None,
     bos: bool | None = None,
     seed: int = 0,
-    memory_mb: float | None = None,
-    fast: bool = True,
-    checkpoint: str | Path | None = None,
-    progress: bool = False,
-    split_ranks: bool = False,
+    **options: Unpack[ExecutionOptions],
 ) -> Any:
     """Patch each cell from one run into the other, or ablate it, and read the logits.
 
@@ -80,7 +76,8 @@ def sweep(
     Args:
         clean, corrupt: Texts, dicts of named spans, token ids or a tokenizer's output, pair by
             pair. An ablation needs no corrupt prompts.
-        answers: A (right, wrong) pair for each prompt. Each is a text, an id or a list of them.
+        answers: A (right, wrong) pair for each prompt, or one for all. Each side is a text, an id,
+            a classifier's label or a list of them.
         site: "resid_pre", "resid_mid", "resid_post", "attn_out", "mlp_out", "neurons", "head",
             "q", "k", "v" or "pattern".
         direction: "denoise" puts clean activations into the corrupt run; "noise" the reverse.
@@ -96,23 +93,13 @@ def sweep(
         by_position: One cell for each position or span, or all at once, as heads default to.
         span_tokens: Patch a span at its "last" token, or at "all".
         align: Count positions from the "start" or, as negative numbers, from the "end".
-        memory_mb: Memory to stay within, beside the model. By default it follows the device.
-        fast: False runs an ordinary hooked forward for every cell.
-        checkpoint: A folder for finished work. The same call resumes from it.
-        split_ranks: Share the work among torch.distributed's ranks, which must all call this.
     """
     site = _short_name(site)
     direction = _direction(direction, ablate, corrupt is not None)
     _check_method(method, metric, direction)
     require_count("seed", seed, least=0)
     exact = method == "exact"
-    how = Execution(
-        memory_mb=memory_mb,
-        fast=fast and exact,
-        checkpoint=checkpoint,
-        progress=progress,
-        split_ranks=split_ranks,
-    )
+    how = replace(Execution(**options), fast=options.get("fast", True) and exact)
     task = Task.of(
         model, clean, corrupt, answers=answers, metric=metric, tokenizer=tokenizer, bos=bos
     )
@@ -162,7 +149,9 @@ def conclude(
     for caveat in grid.columns.caveats:
         warn(caveat)
     corrupt = values.corrupt if paired else None
-    gaps = gap_caveats(values.clean, corrupt, values.patched, seed, warn_of_all=not details)
+    gaps = gap_caveats(
+        grid.task, values.clean, corrupt, values.patched, seed, warn_of_all=not details
+    )
     for note in () if details else notes:
         warn(note)
     gap = values.clean - values.corrupt if paired else values.clean

@@ -1,10 +1,8 @@
 """Causal tracing (Meng et al. 2022): hide a span under noise, and restore one state at a time."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from functools import partial
-from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +13,7 @@ from lenstap.core.errors import InputError, require_choice, require_count
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.running import cpu_by_default
 from lenstap.interventions.engine.engine import Engine
-from lenstap.interventions.engine.execution import Execution
+from lenstap.interventions.engine.execution import Execution, ExecutionOptions, execution_options
 from lenstap.interventions.engine.task import Task
 from lenstap.interventions.sweeps.columns import Columns
 from lenstap.interventions.sweeps.grid import Grid, Parts, some_of
@@ -25,6 +23,7 @@ from lenstap.interventions.sweeps.sweep import conclude, engine_for
 SITES = ("resid_post", "resid_pre", "resid_mid", "mlp_out", "attn_out")
 
 
+@execution_options()
 @cpu_by_default()
 def causal_trace(
     model: nn.Module | Anatomy,
@@ -45,11 +44,7 @@ def causal_trace(
     tokenizer: Any = None,
     bos: bool | None = None,
     seed: int = 0,
-    memory_mb: float | None = None,
-    fast: bool = True,
-    checkpoint: str | Path | None = None,
-    progress: bool = False,
-    split_ranks: bool = False,
+    **options: Unpack[ExecutionOptions],
 ) -> Any:
     """Add noise to a span's embeddings, restore each cell, and read the answer's probability.
 
@@ -74,13 +69,7 @@ def causal_trace(
         require_count(name, count, least)
     if not 0 < noise < torch.inf:
         raise InputError(f"noise must be a positive number; got {noise!r}")
-    how = Execution(
-        memory_mb=memory_mb,
-        fast=fast,
-        checkpoint=checkpoint,
-        progress=progress,
-        split_ranks=split_ranks,
-    )
+    how = Execution(**options)
     task = Task.of(model, clean, None, answers=answers, metric="prob", tokenizer=tokenizer, bos=bos)
     _require_span(task, span)
     layers = some_of("layers", layers, task.anatomy.n_layers)
@@ -96,7 +85,7 @@ def causal_trace(
         known = _known(engine, task)
         kept = known if known_only else list(range(task.n_pairs))
         notes = _unknown_notes(task.n_pairs, len(known), left_out=known_only)
-        task = _only(task, kept)
+        task = task.only(kept)
         draw = partial(_draw, task, span, kept, scale, seed)
         runner = GridRunner(engine, grid_of(task), noise=draw, samples=samples)
         settings = {"direction": "denoise", "method": "trace", "span": span, "window": window}
@@ -149,12 +138,6 @@ def _unknown_notes(total: int, known: int, *, left_out: bool) -> list[str]:
     return [
         f"For {total - known} of {total} prompts, the model's top token is not the answer. {fate}"
     ]
-
-
-def _only(task: Task, pairs: list[int]) -> Task:
-    assert task.answers is not None
-    prompts, answers = [task.prompts[p] for p in pairs], [task.answers[p] for p in pairs]
-    return replace(task, prompts=prompts, answers=answers)
 
 
 def _draw(

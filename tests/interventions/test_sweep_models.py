@@ -145,7 +145,7 @@ def test_ranks_share_the_units_and_each_gets_the_whole_table(monkeypatch):
     expected = run()
 
     def gather(share):
-        if isinstance(share, str):
+        if isinstance(share, tuple):
             return [share, other_plan or share]
         shares.append(share)
         if len(shares) == 1:  # Rank 1 takes its turn while rank 0 waits for it.
@@ -157,7 +157,7 @@ def test_ranks_share_the_units_and_each_gets_the_whole_table(monkeypatch):
     monkeypatch.setattr(ranks, "gather", gather)
     pd.testing.assert_frame_equal(run(split_ranks=True), expected)
     assert [list(share) for share in shares] == [[0, 2], [1]]
-    other_plan = "another"
+    other_plan = "another", []
     with pytest.raises(lt.InputError, match="different work"):
         run(split_ranks=True)
 
@@ -233,7 +233,7 @@ def test_cuda_meets_few_shapes():
 def test_the_default_budget_follows_free_memory_and_is_kept_on_resuming(stand_in, tmp_path):
     def budget(free_mb, folder=None):
         stand_in.capacity = torch.cuda.memory_allocated() + free_mb * 2**20
-        return Execution(checkpoint=folder).budget_mb(torch.device("cuda"))
+        return Execution(checkpoint=folder).device_bytes(torch.device("cuda")) // 2**20
 
     assert [budget(free) for free in (3000, 40000)] == [1024, 16384]
     assert [budget(free, tmp_path) for free in (4100, 4000, 40000, 2000)] == [2048, 2048, 2048, 512]

@@ -12,7 +12,7 @@ from lenstap.core.result import digest
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.running import cpu_by_default
 from lenstap.instrument.store.run import Run
-from lenstap.interventions.engine.journal import Journal
+from lenstap.interventions.engine.journal import make_folder
 from lenstap.probes.formulas import HALF_LIFE_THRESHOLD
 from lenstap.readers.corpus import as_corpus
 from lenstap.studies.corpus.probes import Passes, Survey, by_state, half_lives
@@ -83,7 +83,7 @@ def corpus(
     folder = None
     if checkpoint is not None:
         name = digest([_FORMAT, stream.identity(), float(threshold), int(seed)])[:24]
-        folder = Journal.make_folder(Path(checkpoint).expanduser() / name)
+        folder = make_folder(Path(checkpoint).expanduser() / name)
     readings = _Study(stream, folder, split_ranks, progress).read(passes, threshold, seed)
     manifest = stream.manifest(threshold=threshold, seed=seed)
     caveats = list(stream.caveats())

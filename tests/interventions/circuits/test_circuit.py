@@ -1,6 +1,7 @@
 import json
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -141,3 +142,21 @@ def test_cuda_gives_the_cpus_circuit():
     for name, table in cpu.tables.items():
         numbers = cuda.tables[name].select_dtypes("number")
         np.testing.assert_allclose(numbers, table.select_dtypes("number"), atol=1e-3)
+
+
+@pytest.mark.parametrize("first_there", ["layers.1", "norm"])
+def test_blocks_on_two_devices_give_the_same_circuit(first_there, stand_in):
+    from accelerate import dispatch_model
+
+    model = tiny_model("llama", num_hidden_layers=2)
+    clean, corrupt = [[5, 6, 7], [8, 9, 10]], [[5, 16, 7], [18, 9, 10]]
+
+    def found():
+        return lt.circuit(model, clean, corrupt, answers=(20, 21), sizes=[6])
+
+    expected = found()
+    parts = ["embed_tokens", "rotary_emb", "layers.0", "layers.1", "norm"]
+    homes = {f"model.{part}": int(at >= parts.index(first_there)) for at, part in enumerate(parts)}
+    dispatch_model(model, homes | {"lm_head": 1})
+    for name, table in found().tables.items():
+        pd.testing.assert_frame_equal(table, expected.tables[name], atol=1e-4)
