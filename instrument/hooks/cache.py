@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from functools import partial
+from numbers import Integral
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,7 +14,7 @@ from lenstap.core.devices import to_device
 from lenstap.core.errors import InputError, require_count
 from lenstap.instrument.hooks.reading import read_sites
 from lenstap.instrument.model.anatomy import Anatomy
-from lenstap.instrument.model.indices import Indices, IndicesLike
+from lenstap.instrument.model.indices import IndicesLike, Positions
 from lenstap.instrument.model.running import cpu_by_default, evaluating, run_trunk
 from lenstap.instrument.model.sites import (
     BLOCK_SITES,
@@ -23,8 +24,8 @@ from lenstap.instrument.model.sites import (
     find_sites,
     site_names,
 )
-from lenstap.instrument.text.batching import pad_right
-from lenstap.instrument.text.speller import Speller
+from lenstap.instrument.text.batching import collate, pad_right
+from lenstap.instrument.text.prompts import Prompts
 
 
 class Cache(ActivationCache):
@@ -42,6 +43,7 @@ class Cache(ActivationCache):
     def __getitem__(self, key: Any) -> Tensor:
         if isinstance(key, tuple) and len(key) == 2 and key[0] in BLOCK_SITES:
             key = f"blocks.{range(self._n_layers)[key[1]]}.{key[0]}"
+        key = int(key) if isinstance(key, Integral) else key
         if isinstance(key, int) or (isinstance(key, str) and key.startswith("blocks.")):
             try:
                 (key,) = site_names(key, self._n_layers)
@@ -71,9 +73,11 @@ def cache(
     Prompts are padded on the right, and padding holds zeros: `cache.mask` marks the tokens.
 
     Args:
-        prompts: One or a list, as texts, token ids or chat messages, or a tokenizer's output.
+        prompts: One or a list, as texts, token ids or chat messages, or the output of a
+            tokenizer or processor.
         sites: By default, all that the model has.
-        positions: Keep only these of each prompt, such as -1 for its last token.
+        positions: Keep only these of each prompt, such as -1 for its last token, or a span
+            such as "user" or "image".
         device: Where to keep the activations. By default, where they were computed.
     """
     require_count("batch_size", batch_size)
@@ -81,27 +85,44 @@ def cache(
     wanted = find_sites(anatomy, every_site(anatomy) if sites is None else sites)
     if not wanted:
         raise InputError("sites is empty, so nothing would be kept")
-    read = Speller(model, anatomy, tokenizer, bos).read_all(prompts, "the")
-    token_ids, mask = pad_right([prompt.token_ids for prompt in read], anatomy.device)
-    chosen = Indices.of(slice(None) if positions is None else positions)
-    kept = [chosen.among(len(prompt.token_ids)) for prompt in read]
+    read = Prompts(model, anatomy, tokenizer, bos).read_all(prompts, "the")
+    chosen = Positions.of(slice(None) if positions is None else positions)
+    kept = [chosen.among(len(p), p.spans, f"prompt {n}") for n, p in enumerate(read, 1)]
     if not all(kept):
         raise InputError(f"prompt {kept.index([]) + 1} has no token at position {chosen}")
     slots, real = pad_right(kept, torch.device("cpu"))
+    lengths = [len(prompt) for prompt in read]
 
     activations: dict[str, Tensor] = {}
     with evaluating(anatomy):
-        for start in range(0, len(read), batch_size):
-            rows = slice(start, start + batch_size)
-            forward = partial(run_trunk, anatomy, token_ids[rows], mask[rows])
-            for site, part in _read(anatomy, wanted, forward, slots[rows], real[rows]):
+        for rows in _batches(lengths, batch_size):
+            batch = collate(anatomy, [read[row] for row in rows], max(lengths[r] for r in rows))
+            forward = partial(run_trunk, anatomy, **batch)
+            most = max(len(kept[row]) for row in rows)
+            at = slots[rows, :most], real[rows, :most]
+            for site, part in _read(anatomy, wanted, forward, *at):
                 if site.name not in activations:
-                    shape = (len(read), *part.shape[1:])
-                    activations[site.name] = part.new_empty(shape, device=device)
-                activations[site.name][rows] = part
-    real = to_device(real, anatomy.device)
-    tokens = token_ids.gather(1, to_device(slots, anatomy.device)) * real
-    return Cache(activations, anatomy, tokens.to(device), real.bool().to(device))
+                    # A pattern's last axis is the keys, of which other batches have more.
+                    keys = [max(lengths)] if site.kind == "pattern" else part.shape[-1:]
+                    shape = (*slots.shape, *part.shape[2:-1], *keys)
+                    whole = site.by_token(part.new_empty(shape, device="meta"))
+                    activations[site.name] = part.new_zeros(whole.shape, device=device)
+                into = site.by_token(activations[site.name])[:, :most, ..., : part.shape[-1]]
+                into[to_device(torch.tensor(rows), into.device)] = part.to(into.device)
+    ids = [[p.token_ids[slot] for slot in own] for p, own in zip(read, kept, strict=True)]
+    tokens, mask = pad_right(ids, anatomy.device)
+    return Cache(activations, anatomy, tokens.to(device), mask.bool().to(device))
+
+
+def _batches(lengths: Sequence[int], size: int) -> Iterable[list[int]]:
+    """Prompts of like length, so that at most half of a large batch is padding."""
+    batch: list[int] = []
+    for row in sorted(range(len(lengths)), key=lengths.__getitem__):
+        if batch and (len(batch) == size or lengths[row] > max(2 * lengths[batch[0]], 64)):
+            yield sorted(batch)
+            batch = []
+        batch.append(row)
+    yield sorted(batch)
 
 
 def _read(
@@ -112,4 +133,4 @@ def _read(
     for site in sites:
         part = found.pop(site.name)
         padding = to_device(real == 0, part.device).view(*real.shape, *[1] * len(site.shape))
-        yield site, site.by_token(part.masked_fill_(padding, 0))
+        yield site, part.masked_fill_(padding, 0)

@@ -11,11 +11,8 @@ from lenstap.core.devices import to_device
 from lenstap.core.errors import LenstapError
 from lenstap.instrument.hooks.feeds import Feeds
 from lenstap.instrument.model.anatomy import Anatomy
+from lenstap.instrument.model.running import ForwardEnded, can_end_early
 from lenstap.instrument.model.sites import Site, SiteName, find_sites
-
-
-class _AllRead(Exception):
-    """Ends a forward that has nothing more to show."""
 
 
 def read_sites(
@@ -34,7 +31,7 @@ def read_sites(
     Args:
         at: The rows and slots of n tokens, for [n, *site.shape]. Negative slots count from the
             end. Without it, activations are whole and shaped as in TransformerLens.
-        stop_early: End the forward once every site is read.
+        stop_early: End the forward once every site is read, if the model's wrappers allow it.
         missing_ok: Leave out a site that the forward never reaches, which is otherwise an error.
     """
     wanted = find_sites(anatomy, sites)
@@ -51,10 +48,10 @@ def read_sites(
             found[site.name] = activation.detach().clone(memory_format=torch.contiguous_format)
         else:
             found[site.name] = site.by_token(activation.detach())[tokens_on(activation.device)]
-        if stop_early and len(found) == len(wanted):
-            raise _AllRead
+        if stop_early and len(found) == len(wanted) and can_end_early(anatomy):
+            raise ForwardEnded
 
-    with Feeds(anatomy) as feeds, suppress(_AllRead):
+    with Feeds(anatomy) as feeds, suppress(ForwardEnded):
         for site in wanted:
             feeds.add(site, partial(keep, site), edits=False)
         forward()

@@ -1,6 +1,6 @@
-"""The one way to choose positions and heads: numbers, slices, or a list of both."""
+"""The one way to choose positions and heads: numbers, slices, names of spans, or a list."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -114,6 +114,49 @@ class Indices:
             else f"{start}:{'' if stop is None else stop}" + (f":{step}" if step > 1 else "")
             for start, stop, step in self.runs
         )
+
+
+@dataclass(frozen=True)
+class Positions:
+    """A choice of tokens: those at some indices, and those in some named spans."""
+
+    indices: Indices | None
+    names: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, value: IndicesLike, name: str = "positions") -> Self:
+        """What `Indices.of` takes, or names such as "user", or a list of both."""
+        if isinstance(value, cls):
+            return value
+        items = _plain(value) if isinstance(_plain(value), list | tuple | set) else [value]
+        names = tuple(sorted({item for item in items if isinstance(item, str)}))
+        if not names:
+            return cls(Indices.of(value, name))
+        others = [item for item in items if not isinstance(item, str)]
+        return cls(Indices.of(others, name) if others else None, names)
+
+    def among(
+        self, length: int, spans: Mapping[str, Sequence[int]], name: str = "the prompt"
+    ) -> list[int]:
+        """The chosen positions of a prompt, rising. "prompt" is all that was not "generated"."""
+        chosen = set(self.indices.among(length) if self.indices else ())
+        for span in self.names:
+            if span in spans:
+                chosen.update(spans[span])
+            elif span == "prompt":
+                chosen.update(set(range(length)).difference(spans.get("generated", ())))
+            else:
+                has = ", ".join(map(repr, dict.fromkeys([*spans, "prompt"])))
+                raise InputError(
+                    f"positions names {span!r}, but {name} has no such span: only {has}"
+                )
+        return sorted(chosen)
+
+    def as_json(self) -> list[Any]:
+        return [*(self.indices.as_json() if self.indices else ()), *self.names]
+
+    def __str__(self) -> str:
+        return ", ".join([*([str(self.indices)] if self.indices else ()), *self.names])
 
 
 def _plain(value: Any) -> Any:

@@ -1,9 +1,11 @@
 """Running any kind of model on our own batches, without disturbing its owner."""
 
 import inspect
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -15,6 +17,9 @@ from lenstap.instrument.model.anatomy import Anatomy, learned_prompt
 
 NO_MPS = "MPS has no float64, in which lenstap keeps its sums; use the CPU or CUDA"
 
+#: Inputs that `collate` gives in place of pixels: [rows, slots, d_model], and where they go.
+IMAGE_EMBEDS, IMAGE_SLOTS = "image_embeds_by_token", "image_slots"
+
 _users_default: ContextVar[torch.device | None] = ContextVar("users_default", default=None)
 _pauses = 0
 
@@ -23,7 +28,7 @@ _pauses = 0
 def evaluating(model: Anatomy | nn.Module) -> Iterator[None]:
     """The block in which a study runs a model: `undisturbed`, once it is known to be sound."""
     if isinstance(model, Anatomy):
-        module, objection, device = model.model, model.needs_wrapper, model.device
+        module, objection, device = outermost(model), model.needs_wrapper, model.device
     else:
         module, objection, device = model, learned_prompt(model), next(model.parameters()).device
     if objection or device.type == "mps":
@@ -46,14 +51,20 @@ def undisturbed(module: nn.Module) -> Iterator[None]:
     """
     modes = [(inner, inner.training) for inner in module.modules()]
     eager = torch.compiler.set_stance("force_eager") if is_compiled(module) else nullcontext()
+    # accelerate's mixed precision wraps a model's forward in an autocast of its own.
+    mixed = [(m, m.forward) for m, _ in modes if {"forward", "_original_forward"} <= vars(m).keys()]
     try:
         for inner, _ in modes:
             inner.training = False
+        for inner, _ in mixed:
+            vars(inner)["forward"] = vars(inner)["_original_forward"]
         with eager, pausing(), cpu_by_default(), full_precision(), torch.no_grad():
             yield
     finally:
         for inner, training in modes:
             inner.training = training
+        for inner, forward in mixed:
+            vars(inner)["forward"] = forward
 
 
 def is_compiled(module: nn.Module) -> bool:
@@ -132,26 +143,119 @@ def pausing() -> Iterator[None]:
         _pauses -= 1
 
 
+class ForwardEnded(Exception):
+    """Raised by a hook to end a forward that has nothing more to show. See `can_end_early`."""
+
+
+def can_end_early(anatomy: Anatomy) -> bool:
+    """False if a wrapper has work to do after the forward, which an exception would skip.
+
+    Sharded models free what they gathered, and PEFT removes an activated adapter's hooks.
+    """
+    outer, fsdp = outermost(anatomy), sys.modules.get("torch.distributed.fsdp")
+    parts = (outer, anatomy.model, anatomy.trunk, anatomy.blocks[0].module)
+    if fsdp and any(isinstance(m, fsdp.FSDPModule | fsdp.FullyShardedDataParallel) for m in parts):
+        return False
+    if hasattr(next(anatomy.embedding.parameters(), None), "ds_id"):
+        return False
+    return not reads_whole_prompt(anatomy)
+
+
+def reads_whole_prompt(anatomy: Anatomy) -> bool:
+    """Whether a wrapper looks through the token ids, so that it must be given all of them."""
+    adapters = getattr(outermost(anatomy), "peft_config", {}).values()
+    return any(getattr(adapter, "alora_invocation_tokens", None) for adapter in adapters)
+
+
+def outermost(anatomy: Anatomy) -> nn.Module:
+    module: nn.Module = getattr(anatomy, "outermost", None) or anatomy.model
+    return module
+
+
 def run_trunk(
-    anatomy: Anatomy, token_ids: Tensor, mask: Tensor | None = None, **inputs: Any
+    anatomy: Anatomy, input_ids: Tensor, attention_mask: Tensor | None = None, **inputs: Any
 ) -> Any:
-    """Everything up to the final state, for the sake of the hooks. Skips the head if it can."""
-    return _call(anatomy, anatomy.trunk, token_ids, mask, inputs)
+    """Call the model's outermost forward for the sake of the hooks, and return the trunk's output.
+
+    The head is skipped, or asked for one token's logits where the forward must run to its end.
+    """
+    if anatomy.trunk is outermost(anatomy):
+        return run_whole(anatomy, input_ids, attention_mask, **inputs)
+    ends_early, outputs = can_end_early(anatomy), []
+    if not ends_early and "logits_to_keep" in parameters_of(anatomy.model):
+        inputs = {"logits_to_keep": 1} | inputs
+
+    def leave(_: nn.Module, __: object, output: Any) -> None:
+        outputs.append(output)
+        if ends_early:
+            raise ForwardEnded
+
+    with anatomy.trunk.register_forward_hook(leave):
+        try:
+            run_whole(anatomy, input_ids, attention_mask, **inputs)
+        except ForwardEnded:
+            if not outputs:  # Somebody else's hook ended it.
+                raise
+    return outputs.pop() if outputs else None
+
+
+def trunk_inputs(anatomy: Anatomy, **inputs: Any) -> dict[str, Any]:
+    """The keyword arguments that a multimodal wrapper hands to its language model."""
+    ends_early, seen = can_end_early(anatomy), {}
+
+    def enter(_: nn.Module, __: object, kwargs: dict[str, Any]) -> None:
+        seen.update(kwargs)
+        if ends_early:
+            raise ForwardEnded
+
+    hook = anatomy.trunk.register_forward_pre_hook(enter, with_kwargs=True, prepend=True)
+    with hook, pausing(), torch.no_grad(), suppress(ForwardEnded):
+        run_trunk(anatomy, **inputs)
+    return seen
 
 
 def run_model(
-    anatomy: Anatomy, token_ids: Tensor, mask: Tensor | None = None, **inputs: Any
+    anatomy: Anatomy, input_ids: Tensor, attention_mask: Tensor | None = None, **inputs: Any
 ) -> Tensor:
     """The model's own logits: [rows, slots, n], or [rows, n] where it classifies whole texts."""
     require_head(anatomy)
-    return logits_in(run_whole(anatomy, token_ids, mask, **inputs))
+    return logits_in(run_whole(anatomy, input_ids, attention_mask, **inputs))
 
 
 def run_whole(
-    anatomy: Anatomy, token_ids: Tensor, mask: Tensor | None = None, **inputs: Any
+    anatomy: Anatomy, input_ids: Tensor, attention_mask: Tensor | None = None, **inputs: Any
 ) -> Any:
-    """Whatever the model returns."""
-    return _call(anatomy, anatomy.model, token_ids, mask, inputs)
+    """Whatever the model's outermost forward returns. Every study runs the model through here."""
+    if anatomy.needs_wrapper:
+        raise InputError(anatomy.needs_wrapper)
+    module = outermost(anatomy)
+    with ExitStack() as stack:
+        if IMAGE_EMBEDS in inputs:
+            merge = partial(_merge_images, inputs.pop(IMAGE_EMBEDS), inputs.pop(IMAGE_SLOTS))
+            stack.enter_context(
+                anatomy.trunk.register_forward_pre_hook(merge, with_kwargs=True, prepend=True)
+            )
+        if not anatomy.adapted:
+            inputs = {"use_cache": False} | inputs
+            return module(input_ids=input_ids, attention_mask=attention_mask, **inputs)
+        if attention_mask is not None:
+            inputs["attention_mask"] = attention_mask
+            if not _reads_mask(anatomy, attention_mask):
+                # Watches and patches read the mask in their hooks, and this one comes after them.
+                stack.enter_context(module.register_forward_pre_hook(_drop_mask, with_kwargs=True))
+        # A hand-written forward may count on the default device.
+        stack.enter_context(_users_default.get() or nullcontext())
+        return module(input_ids, **inputs)
+
+
+def parameters_of(model: nn.Module) -> frozenset[str]:
+    """The names of the arguments of its forward."""
+    return _parameters(type(model).forward)
+
+
+@cache
+def _parameters(function: Any) -> frozenset[str]:
+    return frozenset(inspect.signature(function).parameters)
 
 
 def logits_in(output: Any) -> Tensor:
@@ -164,10 +268,12 @@ def first_tensor(output: Any) -> Tensor:
     return tensor
 
 
-def final_state(anatomy: Anatomy, token_ids: Tensor, mask: Tensor | None = None) -> Tensor:
+def final_state(
+    anatomy: Anatomy, input_ids: Tensor, attention_mask: Tensor | None = None, **inputs: Any
+) -> Tensor:
     """State L + 1, as [rows, slots, d_model]."""
     with keeping_final(anatomy) as kept:
-        run_trunk(anatomy, token_ids, mask)
+        run_trunk(anatomy, input_ids, attention_mask, **inputs)
     return kept[0]
 
 
@@ -230,26 +336,12 @@ def ordinary_tokens(anatomy: Anatomy, rows: int, slots: int, seed: int = 0) -> T
     return torch.tensor(ordinary[: rows * slots], device=anatomy.device).view(rows, slots)
 
 
-def _call(
-    anatomy: Anatomy,
-    module: nn.Module,
-    token_ids: Tensor,
-    mask: Tensor | None,
-    inputs: dict[str, Any],
-) -> Any:
-    if anatomy.needs_wrapper:
-        raise InputError(anatomy.needs_wrapper)
-    if not anatomy.adapted:
-        return module(input_ids=token_ids, attention_mask=mask, **{"use_cache": False} | inputs)
-    with ExitStack() as stack:
-        if mask is not None:
-            inputs = inputs | {"attention_mask": mask}
-            if not _reads_mask(anatomy, mask):
-                # Watches and patches read the mask in their hooks, and this one comes after them.
-                stack.enter_context(module.register_forward_pre_hook(_drop_mask, with_kwargs=True))
-        # A hand-written forward may count on the default device.
-        stack.enter_context(_users_default.get() or nullcontext())
-        return module(token_ids, **inputs)
+def _merge_images(
+    embeds: Tensor, slots: Tensor, _: nn.Module, args: Any, kwargs: dict[str, Any]
+) -> tuple[Any, dict[str, Any]]:
+    text = kwargs["inputs_embeds"]
+    merged = torch.where(slots.to(text.device)[..., None], embeds.to(text), text)
+    return args, kwargs | {"inputs_embeds": merged}
 
 
 def _reads_mask(anatomy: Anatomy, mask: Tensor) -> bool:

@@ -4,7 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer, ProcessorMixin
 
 from lenstap.core.errors import InputError, first_line, warn
 from lenstap.instrument.model.anatomy import is_bridge, unwrap
@@ -42,9 +42,9 @@ def local_tokenizer(name: str) -> Any:
 
 
 def tokenizer_for(model: Any, tokenizer: Any = None, *, trust_remote_code: bool = False) -> Any:
-    """The given tokenizer, or else the one stored where the model was loaded from."""
+    """The given tokenizer or processor's, or else the one stored where the model came from."""
     if tokenizer is not None:
-        return tokenizer
+        return tokenizer.tokenizer if isinstance(tokenizer, ProcessorMixin) else tokenizer
     config = getattr(unwrap(model), "config", None)
     cause = "it was not loaded from a name or folder"
     # A bridge's own tokenizer comes second: the bridge has changed whether it adds BOS.
