@@ -7,12 +7,18 @@ from typing import Any
 
 
 class _Moved(ModuleType):
-    """Pickles of the first release look for two classes of `senses` in `separation`."""
+    """Stands for a module that is gone, but that pickles of an earlier release name."""
+
+    def __init__(self, old: str, new: str, *classes: str) -> None:
+        super().__init__(f"{__name__}.{old}")
+        self._new, self._classes = f"{__name__}.{new}", classes
+        sys.modules[self.__name__] = self
 
     def __getattr__(self, name: str) -> Any:
-        if name not in ("Separation", "_Sense"):
+        if name not in self._classes:
             raise AttributeError(name)
-        return getattr(import_module(f"{__name__}.senses"), name)
+        return getattr(import_module(self._new), name)
 
 
-sys.modules[f"{__name__}.separation"] = _Moved(f"{__name__}.separation")
+_Moved("separation", "senses", "Separation", "_Sense")
+_Moved("not_finite", "probe", "NotFinite")

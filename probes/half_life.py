@@ -12,14 +12,15 @@ from lenstap.core.devices import to_device
 from lenstap.core.errors import InputError, require_choice, require_count
 from lenstap.instrument.model.running import cpu_by_default
 from lenstap.instrument.observer import Batch
+from lenstap.instrument.text.encoding import decode_each
 from lenstap.probes.formulas import HALF_LIFE_THRESHOLD, NEVER, half_life, state_column
 from lenstap.probes.probe import Probe, transient
 from lenstap.probes.stacking import Places, places_of
 from lenstap.probes.tokens import Tokens
-from lenstap.probes.word_pieces import PIECES, letter_edges, piece_kinds
 
 #: Token ids from here on share one row, with id -1.
 MAX_VOCABULARY = 2**18
+PIECES = ("whole word", "first piece", "later piece", "other")
 _OCTAVES = 32
 # A half-life belongs to no one state, so the histogram is filed under this one.
 _HOME = 0
@@ -129,3 +130,28 @@ class HalfLife(Probe, stackable=True):
             by_decade = seen.new_zeros(19, seen.shape[1]).index_add_(0, decade, seen)
             return [10**power for power in range(19)], by_decade
         return [*range(self._n_rows - 1), -1], counts
+
+
+def letter_edges(tokenizer: Any) -> Tensor:
+    """[vocabulary + 1, 2]: whether each token's text starts, and ends, with a letter."""
+    texts = [*decode_each(tokenizer, range(len(tokenizer))), ""]
+    return torch.tensor([[_is_letter(t[:1]), _is_letter(t[-1:])] for t in texts], device="cpu")
+
+
+def piece_kinds(
+    edges: Tensor, token_id: Tensor, position: Tensor, sequence: Tensor, keep: Tensor
+) -> Tensor:
+    """Indices into PIECES. A token whose deciding neighbour was not shown counts as other."""
+    starts, ends = edges[token_id.clamp(-1, len(edges) - 1)].T
+    follows = (
+        (sequence == sequence.roll(1)) & (position == position.roll(1) + 1) & keep & keep.roll(1)
+    )
+    continues = follows & starts & ends.roll(1)
+    decided = ends & (follows | ~starts | (position == 0)) & follows.roll(-1)
+    opening = torch.where(continues.roll(-1), 1, 0)
+    return torch.where(continues, 2, torch.where(decided, opening, 3))
+
+
+def _is_letter(character: str) -> bool:
+    # Part of a character's bytes decodes as U+FFFD, and is most often part of a letter.
+    return character.isalpha() or character == "\ufffd"

@@ -1,5 +1,6 @@
 """The life cycle that every probe shares: update, merge, compute."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -11,12 +12,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lenstap.core import ranks
-from lenstap.core.errors import InputError
+from lenstap.core.errors import InputError, warn
 from lenstap.instrument.model.running import cpu_by_default
 from lenstap.instrument.observer import Batch, Observer, Source, Tag
 from lenstap.instrument.watch.selection import can_compact
 from lenstap.probes import totals as ledger
-from lenstap.probes.not_finite import NotFinite
 from lenstap.probes.stacking import Place, Places, Stacker, in_order, places_of
 from lenstap.probes.tokens import Tokens
 from lenstap.probes.totals import Arrays, Totals
@@ -31,6 +31,31 @@ STATE_VERSION = 1
 
 class transient(cached_property[T]):
     """An attribute that is made on first use, and left out of pickles and empty twins."""
+
+
+class NotFinite:
+    """Counts the tokens left out for NaN or infinity, on the device so that no step waits."""
+
+    def __init__(self) -> None:
+        self._counts: dict[Places, Tensor] = {}
+
+    def add(self, places: Places, count: Tensor) -> None:
+        if places in self._counts:
+            count = count + self._counts[places].to(count.device)
+        self._counts[places] = count
+
+    def report(self) -> None:
+        counts, self._counts, found = self._counts, {}, Counter[Place]()
+        for places, count in counts.items():
+            found += Counter(dict(zip(places_of(places), count.reshape(-1).tolist(), strict=True)))
+        if found:
+            place = in_order(found)[0]
+            first = place if isinstance(place, str) else f"state {place}"
+            warn(
+                f"probes left out tokens whose state held NaN or infinity, first at {first} "
+                f"and at most {max(found.values()):,} at one state. In half "
+                "precision, the usual cause is overflow"
+            )
 
 
 class Probe(Observer):

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from lenstap.probes import formulas
-from lenstap.probes.word_pieces import PIECES, letter_edges, piece_kinds
+from lenstap.probes.half_life import PIECES, letter_edges, piece_kinds
 
 
 def test_half_life_is_the_first_state_below_the_threshold():

@@ -14,23 +14,28 @@ from lenstap.core.result import digest
 from lenstap.interventions.engine.journal import Journal
 from lenstap.studies.decisions.local import LocalModel
 from lenstap.studies.decisions.predictions import Prediction
-from lenstap.studies.decisions.prompts import Prompts
+from lenstap.studies.decisions.questions import Questions
 from lenstap.studies.decisions.systems import CHOICE, GENERATION, System, ask, code_of
-from lenstap.studies.decisions.task import Task
+from lenstap.studies.decisions.task import Classification
 
 
 class Answering:
     """Each system's predictions, in the order of the messages."""
 
     def __init__(
-        self, task: Task, prompts: Prompts, local: LocalModel, journal: Journal, batch_size: int
+        self,
+        task: Classification,
+        questions: Questions,
+        local: LocalModel,
+        journal: Journal,
+        batch_size: int,
     ) -> None:
-        self._task, self._prompts, self._local = task, prompts, local
+        self._task, self._questions, self._local = task, questions, local
         self._journal, self._batch_size = journal, batch_size
-        self._inputs = digest([prompts.tokens, prompts.answers])
+        self._inputs = digest([questions.tokens, questions.answers])
 
     def choices(self, *, per_token: bool) -> tuple[list[Prediction], pd.DataFrame]:
-        labels, lengths = list(self._task.labels), list(map(len, self._prompts.answers))
+        labels, lengths = list(self._task.labels), list(map(len, self._questions.answers))
         answers = self._answers(CHOICE, lambda b: self._local.label_log_probabilities(b).tolist())
         rows, label_scores = [], []
         for index, (sums, seconds) in enumerate(answers):
@@ -102,6 +107,6 @@ class Answering:
         return [json.loads(data.numpy().tobytes()) for data in saved]
 
     def _row(self, system: str, index: int, **answer: Any) -> Prediction:
-        message, n_tokens = self._task.messages[index], len(self._prompts.tokens[index])
+        message, n_tokens = self._task.messages[index], len(self._questions.tokens[index])
         about = (system, message.id, message.text, message.label)
         return Prediction(*about, input_tokens=n_tokens, **answer)

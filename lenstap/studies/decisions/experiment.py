@@ -17,7 +17,7 @@ from lenstap.readers.table import Columns
 from lenstap.studies.decisions import baselines
 from lenstap.studies.decisions.answering import Answering
 from lenstap.studies.decisions.local import LocalModel
-from lenstap.studies.decisions.prompts import Prompts, build_prompts
+from lenstap.studies.decisions.questions import Questions, build_questions
 from lenstap.studies.decisions.readout import readout_by_state
 from lenstap.studies.decisions.scoring import (
     NORMALISATION,
@@ -27,7 +27,7 @@ from lenstap.studies.decisions.scoring import (
     score,
 )
 from lenstap.studies.decisions.systems import CHOICE, GENERATION, System, require_systems
-from lenstap.studies.decisions.task import Task, read_task
+from lenstap.studies.decisions.task import Classification, read_task
 
 _SEPARATELY = (
     "This model cannot share a prompt's cache between labels (it has recurrent blocks, ALiBi or a "
@@ -103,24 +103,24 @@ def decide(
     require_systems(systems := systems or {})
     prices = checked_prices(prices, [CHOICE, *[GENERATION] * generate, *systems])
     job = messages
-    if not isinstance(job, Task):
+    if not isinstance(job, Classification):
         given = {"task": task, "labels": labels, "examples": examples, "columns": columns}
         job = read_task(messages, **given, skip_bad_rows=skip_bad_rows)
     anatomy, tokenizer = Anatomy.of(model), tokenizer_for(model, tokenizer)
-    job, prompts = _fitting(job, anatomy, tokenizer, asking, skip_bad_rows)
+    job, questions = _fitting(job, anatomy, tokenizer, asking, skip_bad_rows)
     journal = Journal(anatomy, None if checkpoint is None else Path(checkpoint), progress=progress)
 
     with evaluating(anatomy):
-        local = LocalModel(anatomy, tokenizer, prompts, max_new_tokens=asking.new_tokens)
+        local = LocalModel(anatomy, tokenizer, questions, max_new_tokens=asking.new_tokens)
         if not local.shares_prefixes:
             warn(_SEPARATELY)
-        run = Answering(job, prompts, local, journal, batch_size)
+        run = Answering(job, questions, local, journal, batch_size)
         rows, label_scores = run.choices(per_token=label_length == "mean")
         rows += run.generations(max_new_tokens) if generate else []
         by_state = None
         if readout and len({message.label for message in job.messages}) > 1:
             how: dict[str, Any] = {"batch_size": batch_size, "seed": seed, "progress": progress}
-            by_state = readout_by_state(local, prompts, job.messages, **how)
+            by_state = readout_by_state(local, questions, job.messages, **how)
     for name, system in systems.items():
         rows += run.others(name, system)
 
@@ -131,20 +131,25 @@ def decide(
         summary=baselines.summary(tables["predictions"], label_scores),
         label_scores=label_scores,
         readout=by_state,
-        manifest=_manifest(anatomy, tokenizer, job, prompts, asking, seed=seed, prices=prices),
+        manifest=_manifest(anatomy, tokenizer, job, questions, asking, seed=seed, prices=prices),
         caveats=(*job.caveats, *notes, *_caveats(anatomy, local, batch_size)),
     )
 
 
 def _manifest(
-    anatomy: Anatomy, tokenizer: Any, task: Task, prompts: Prompts, asking: _Asking, **more: Any
+    anatomy: Anatomy,
+    tokenizer: Any,
+    task: Classification,
+    questions: Questions,
+    asking: _Asking,
+    **more: Any,
 ) -> dict[str, Any]:
     used = {
-        "bos": prompts.tokens[0][0] == tokenizer.bos_token_id,
+        "bos": questions.tokens[0][0] == tokenizer.bos_token_id,
         "max_new_tokens": asking.max_new_tokens if asking.generate else None,
         "labels": list(task.labels),
         "n_examples": len(task.examples),
-        "prompt": prompts.template,
+        "prompt": questions.template,
         "normalisation": NORMALISATION,
     }
     inputs = [[message.id, message.text, message.label] for message in task.messages]
@@ -152,21 +157,21 @@ def _manifest(
 
 
 def _fitting(
-    task: Task, anatomy: Anatomy, tokenizer: Any, asking: _Asking, skip: bool
-) -> tuple[Task, Prompts]:
+    task: Classification, anatomy: Anatomy, tokenizer: Any, asking: _Asking, skip: bool
+) -> tuple[Classification, Questions]:
     """The messages that leave room for an answer, and their prompts."""
     if anatomy.predicts not in ("next", None):
         raise InputError(
             f"{anatomy.name} does not predict a next token, so it cannot write a label"
         )
     end_ids = getattr(getattr(anatomy.model, "generation_config", None), "eos_token_id", None)
-    prompts = build_prompts(
+    questions = build_questions(
         task, tokenizer, bos=asking.bos, end_ids=end_ids, answer_prefix=asking.answer_prefix
     )
-    room = max(asking.new_tokens, *map(len, prompts.answers))
+    room = max(asking.new_tokens, *map(len, questions.answers))
 
     def fits(index: int) -> int:
-        length = len(prompts.tokens[index])
+        length = len(questions.tokens[index])
         if anatomy.context_length and length + room > anatomy.context_length:
             raise InputError(
                 f"{task.messages[index].origin}: the prompt has {length} tokens and the answer up "
@@ -177,7 +182,7 @@ def _fitting(
     kept, skipped = gather(range(len(task.messages)), fits, name="the input", skip_bad_rows=skip)
     notes = [f"{len(skipped)} messages were too long, and were skipped."] if skipped else []
     task = replace(task, messages=[task.messages[i] for i in kept], caveats=(*task.caveats, *notes))
-    return task, replace(prompts, tokens=[prompts.tokens[i] for i in kept])
+    return task, replace(questions, tokens=[questions.tokens[i] for i in kept])
 
 
 def _caveats(anatomy: Anatomy, local: LocalModel, batch_size: int) -> list[str]:

@@ -13,7 +13,7 @@ from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.unembedding import Unembedding
 from lenstap.instrument.text.batching import by_length
 from lenstap.studies.decisions.prefix_tree import PrefixTree, Separately, checked_tree
-from lenstap.studies.decisions.prompts import Prompts, Tokens
+from lenstap.studies.decisions.questions import Questions, TokenIds
 
 # Every new token of a batch meets every other in attention, so larger batches stop paying.
 _FORWARD_TOKENS, _GENERATION_TOKENS = 512, 3072
@@ -21,14 +21,18 @@ _FORWARD_TOKENS, _GENERATION_TOKENS = 512, 3072
 
 class LocalModel:
     def __init__(
-        self, anatomy: Anatomy, tokenizer: Any, prompts: Prompts, *, max_new_tokens: int
+        self, anatomy: Anatomy, tokenizer: Any, questions: Questions, *, max_new_tokens: int
     ) -> None:
-        self._tokenizer, self._prompts, self._max_new_tokens = tokenizer, prompts, max_new_tokens
+        self._tokenizer, self._questions, self._max_new_tokens = (
+            tokenizer,
+            questions,
+            max_new_tokens,
+        )
         self._head = Unembedding.of(anatomy)
-        columns = zip(*(tokens[:-1] for tokens in prompts.tokens), strict=False)
+        columns = zip(*(tokens[:-1] for tokens in questions.tokens), strict=False)
         self._stem = tuple(ids[0] for ids in takewhile(lambda ids: len(set(ids)) == 1, columns))
-        room = max(max_new_tokens, *map(len, prompts.answers)) - 1
-        longest = max(prompts.tokens, key=len) + (prompts.answers[0] * room)[:room]
+        room = max(max_new_tokens, *map(len, questions.answers)) - 1
+        longest = max(questions.tokens, key=len) + (questions.answers[0] * room)[:room]
         self.runner = checked_tree(anatomy, self._stem, longest) or Separately(anatomy)
 
     @property
@@ -38,20 +42,20 @@ class LocalModel:
     def batches(self, purpose: str, batch_size: int) -> list[list[int]]:
         """Indices of the messages, for "choice", "generation" or "readout"."""
         extra, budget = {
-            "choice": (sum(map(len, self._prompts.answers)), _FORWARD_TOKENS),
+            "choice": (sum(map(len, self._questions.answers)), _FORWARD_TOKENS),
             "generation": (self._max_new_tokens, _GENERATION_TOKENS),
             "readout": (0, _FORWARD_TOKENS),
         }[purpose]
-        lengths = [len(tokens) - len(self._stem) + extra for tokens in self._prompts.tokens]
+        lengths = [len(tokens) - len(self._stem) + extra for tokens in self._questions.tokens]
         # No message counts for less than this, so at most `batch_size` of them fit.
         least = math.ceil(budget / batch_size)
         return list(by_length([max(length, least) for length in lengths], least * batch_size))
 
     def label_log_probabilities(self, batch: Sequence[int]) -> Tensor:
         """[messages, labels]: the sum over each label's tokens and the token that ends it."""
-        answers = self._prompts.answers
+        answers = self._questions.answers
         lengths = [len(answer) for answer in answers]
-        sequences = [self._prompts.tokens[i] + answer[:-1] for i in batch for answer in answers]
+        sequences = [self._questions.tokens[i] + answer[:-1] for i in batch for answer in answers]
         finals = self.runner.finals(sequences, lengths * len(batch))
         self.runner.forget()
         targets = torch.tensor([token for answer in answers for token in answer] * len(batch))
@@ -64,12 +68,12 @@ class LocalModel:
 
     def generate(self, batch: Sequence[int]) -> list[tuple[str, int]]:
         """Each greedy answer, and how many tokens it took."""
-        prompts = [self._prompts.tokens[index] for index in batch]
+        prompts = [self._questions.tokens[index] for index in batch]
         outputs = self._in_tree(prompts) if self.shares_prefixes else map(self._alone, prompts)
         return [(self._answer(tokens), len(tokens)) for tokens in outputs]
 
-    def _in_tree(self, prompts: list[Tokens]) -> list[Tokens]:
-        outputs: list[Tokens] = [()] * len(prompts)
+    def _in_tree(self, prompts: list[TokenIds]) -> list[TokenIds]:
+        outputs: list[TokenIds] = [()] * len(prompts)
         while active := [i for i, output in enumerate(outputs) if not self._finished(output)]:
             finals = self.runner.finals(
                 [prompts[i] + outputs[i] for i in active], [1] * len(active)
@@ -79,7 +83,7 @@ class LocalModel:
         self.runner.forget()
         return outputs
 
-    def _alone(self, prompt: Tokens) -> Tokens:
+    def _alone(self, prompt: TokenIds) -> TokenIds:
         anatomy = self.runner.anatomy
         token_ids = torch.tensor([prompt], device=anatomy.device)
         # Spelled out, since the checkpoint's own settings would fill any gap.
@@ -100,11 +104,13 @@ class LocalModel:
         )
         return tuple(output[0, len(prompt) :].tolist())
 
-    def _finished(self, output: Tokens) -> bool:
-        if len(output) >= self._max_new_tokens or self._prompts.stop_ids.intersection(output[-1:]):
+    def _finished(self, output: TokenIds) -> bool:
+        if len(output) >= self._max_new_tokens or self._questions.stop_ids.intersection(
+            output[-1:]
+        ):
             return True
-        return not self._prompts.chat and "\n" in self._tokenizer.decode(output[-1:])
+        return not self._questions.chat and "\n" in self._tokenizer.decode(output[-1:])
 
-    def _answer(self, output: Tokens) -> str:
-        text: str = self._tokenizer.decode([t for t in output if t not in self._prompts.stop_ids])
-        return (text if self._prompts.chat else text.partition("\n")[0]).strip()
+    def _answer(self, output: TokenIds) -> str:
+        text: str = self._tokenizer.decode([t for t in output if t not in self._questions.stop_ids])
+        return (text if self._questions.chat else text.partition("\n")[0]).strip()

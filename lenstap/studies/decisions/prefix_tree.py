@@ -16,7 +16,7 @@ from lenstap.instrument.hooks.reading import read_sites
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.rounding import is_rounding, relative_error
 from lenstap.instrument.model.running import final_state, run_trunk
-from lenstap.studies.decisions.prompts import Tokens
+from lenstap.studies.decisions.questions import TokenIds
 
 _ROOT = -1
 # More than the narrowest window of models that count slots and not positions (GPT-Neo's 256).
@@ -29,7 +29,7 @@ class Separately:
     def __init__(self, anatomy: Anatomy) -> None:
         self.anatomy = anatomy
 
-    def finals(self, sequences: Sequence[Tokens], last: Sequence[int]) -> Tensor:
+    def finals(self, sequences: Sequence[TokenIds], last: Sequence[int]) -> Tensor:
         """Final states at the `last` few tokens of each sequence, as [sum(last), d_model]."""
         states = []
         for sequence, count in zip(sequences, last, strict=True):
@@ -37,14 +37,14 @@ class Separately:
             states.append(final_state(self.anatomy, token_ids)[0, -count:])
         return torch.cat(states)
 
-    def last_states(self, sequences: Sequence[Tokens]) -> Tensor:
+    def last_states(self, sequences: Sequence[TokenIds]) -> Tensor:
         """Every state at each sequence's last token, as [states, sequences, d_model] on the CPU."""
         return torch.cat([self._read([sequence], [-1]) for sequence in sequences], 1)
 
     def forget(self) -> None:
         """Drop all that was computed after the stem."""
 
-    def _read(self, sequences: Sequence[Tokens], slots: list[int]) -> Tensor:
+    def _read(self, sequences: Sequence[TokenIds], slots: list[int]) -> Tensor:
         forward = partial(self.finals, sequences, [1] * len(sequences))
         at = torch.zeros(len(slots), dtype=torch.long), torch.tensor(slots)
         found = read_sites(self.anatomy, range(self.anatomy.n_states), forward, at=at)
@@ -53,7 +53,7 @@ class Separately:
 
 
 class PrefixTree(Separately):
-    def __init__(self, anatomy: Anatomy, stem: Tokens) -> None:
+    def __init__(self, anatomy: Anatomy, stem: TokenIds) -> None:
         """`stem` starts every sequence, and is kept throughout."""
         super().__init__(anatomy)
         self._stem = len(stem)
@@ -64,7 +64,7 @@ class PrefixTree(Separately):
         if stem:
             self.finals([stem], [1])
 
-    def finals(self, sequences: Sequence[Tokens], last: Sequence[int]) -> Tensor:
+    def finals(self, sequences: Sequence[TokenIds], last: Sequence[int]) -> Tensor:
         cached = len(self._finals)
         paths = [self._path(sequence) for sequence in sequences]
         if len(self._slots) > cached:
@@ -72,7 +72,7 @@ class PrefixTree(Separately):
         slots = [slot for path, count in zip(paths, last, strict=True) for slot in path[-count:]]
         return torch.stack([self._finals[slot] for slot in slots])
 
-    def last_states(self, sequences: Sequence[Tokens]) -> Tensor:
+    def last_states(self, sequences: Sequence[TokenIds]) -> Tensor:
         return self._read(sequences, [self._path(tokens)[-1] - self._stem for tokens in sequences])
 
     def forget(self) -> None:
@@ -80,7 +80,7 @@ class PrefixTree(Separately):
         self._slots = dict(list(self._slots.items())[: self._stem])
         del self._finals[self._stem :]
 
-    def _path(self, sequence: Tokens) -> list[int]:
+    def _path(self, sequence: TokenIds) -> list[int]:
         slot = _ROOT
         return [slot := self._slots.setdefault((slot, t), len(self._slots)) for t in sequence]
 
@@ -103,7 +103,7 @@ class PrefixTree(Separately):
         self._finals += output[0][0].unbind()
 
 
-def checked_tree(anatomy: Anatomy, stem: Tokens, longest: Tokens) -> PrefixTree | None:
+def checked_tree(anatomy: Anatomy, stem: TokenIds, longest: TokenIds) -> PrefixTree | None:
     """None unless a tree agrees with an ordinary forward on the longest sequence of the job.
 
     Recurrent blocks, ALiBi and a sliding window shorter than that sequence do not.

@@ -13,7 +13,7 @@ from lenstap.instrument.model.sites import state_sites
 from lenstap.probes.separations import number_labels
 from lenstap.probes.significance import separation_with_interval
 from lenstap.studies.decisions.local import LocalModel
-from lenstap.studies.decisions.prompts import Prompts
+from lenstap.studies.decisions.questions import Questions
 from lenstap.studies.decisions.task import Message
 
 FOLDS = 5
@@ -23,7 +23,7 @@ MOST_MESSAGES = 1000
 
 def readout_by_state(
     local: LocalModel,
-    prompts: Prompts,
+    questions: Questions,
     messages: Sequence[Message],
     *,
     batch_size: int,
@@ -31,12 +31,12 @@ def readout_by_state(
     progress: bool,
 ) -> pd.DataFrame:
     """A message that is repeated counts once, or it could be fitted on its own copy."""
-    distinct = list({tokens: index for index, tokens in enumerate(prompts.tokens)}.values())
+    distinct = list({tokens: index for index, tokens in enumerate(questions.tokens)}.values())
     chosen = set(random.Random(seed).sample(distinct, min(len(distinct), MOST_MESSAGES)))
     batches = [[i for i in batch if i in chosen] for batch in local.batches("readout", batch_size)]
     anatomy, batches = local.runner.anatomy, list(filter(None, batches))
     parts = [
-        local.runner.last_states([prompts.tokens[index] for index in batch])
+        local.runner.last_states([questions.tokens[index] for index in batch])
         for batch in tqdm(batches, "readout", disable=not progress, leave=False)
     ]
     # Back in the order of the input, so that the folds do not depend on the batches.

@@ -30,7 +30,7 @@ class Message:
 
 
 @dataclass(frozen=True)
-class Task:
+class Classification:
     messages: list[Message]
     #: Each allowed label, with its description or "".
     labels: dict[str, str]
@@ -46,7 +46,7 @@ def read_task(
     examples: Any = None,
     columns: Columns | None = None,
     skip_bad_rows: bool = False,
-) -> Task:
+) -> Classification:
     """A named task picks its own messages out of `source`. Otherwise all of them are used."""
     if _names(source, PAIRS) and task is None and labels is None:
         task = "four-way"
@@ -73,7 +73,7 @@ def read_task(
         if leaked := sum(message.text.casefold() in shown for message in messages):
             notes.append(f"{leaked} of the messages are also examples, which inflates accuracy.")
         caveats += notes
-    return Task(messages, allowed, shots, tuple(caveats))
+    return Classification(messages, allowed, shots, tuple(caveats))
 
 
 def read_labels(labels: Any, task: str | None) -> dict[str, str]:

@@ -1,15 +1,19 @@
 """Each head's and MLP's share of the drift, and the tokens that the main heads draw on."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
+from tqdm.auto import tqdm
 
 from lenstap.instrument.model.anatomy import Anatomy
+from lenstap.instrument.model.sites import sites_of_kind
 from lenstap.instrument.text.encoding import spell
+from lenstap.instrument.text.words import Target
 from lenstap.probes import formulas
 from lenstap.probes.attribution import head_writes, identity_reader, separation_reader
 from lenstap.probes.last_step import AffineNorm
@@ -17,14 +21,57 @@ from lenstap.probes.separations import cosine_separation
 from lenstap.readers.contexts import Contexts
 from lenstap.studies.drift.separation import groups_of, labelled_words
 from lenstap.studies.drift.trajectories import Trajectories
-from lenstap.studies.drift.writes import Writes, read_writes
+from lenstap.studies.drift.word_batch import word_batches
 
 #: Sources are listed for this many heads of each word and measure, and this many tokens of each.
 TOP_HEADS, TOP_SOURCES = 3, 8
 _TOKENS_AT_ONCE = 64
+_KINDS = ("head", "attn_out", "mlp_out", "pattern")
 _ATTRIBUTION = ["word", "state", "layer", "component", "head", "identity", "separation", "n"]
 _SOURCES = ["id", "word", "sense", "measure", "layer", "head", "position", "token", "attention"]
 Component = tuple[str, int | None]
+
+
+@dataclass(frozen=True, eq=False)
+class Writes:
+    """What heads and MLPs write at each pooled token, as far as the architecture exposes it."""
+
+    #: The target that each token belongs to, and its weight in the pooling.
+    owner: Tensor
+    weight: Tensor
+    #: By (kind of site, layer), in the model's dtype on the CPU.
+    values: dict[tuple[str, int], Tensor]
+    #: The device that each of those was on.
+    devices: dict[tuple[str, int], torch.device]
+    #: By (target, layer): the word's attention to each position, [heads, length].
+    patterns: dict[tuple[int, int], Tensor]
+
+
+def _read_writes(
+    anatomy: Anatomy, targets: Sequence[Target], pooling: str, progress: bool
+) -> Writes:
+    kinds = (*_KINDS, "resid_pre", "resid_mid") if anatomy.post_norm else _KINDS
+    sites = {site.name: site for kind in kinds for site in sites_of_kind(anatomy, kind)}
+    batches = list(word_batches(anatomy, targets, pooling))
+    parts: dict[tuple[str, int], list[Tensor]] = {}
+    devices, patterns = {}, {}
+    for batch in tqdm(batches, desc="Heads and MLPs", unit="batch", disable=not progress):
+        for name, tokens in batch.read(sites, missing_ok=True).items():
+            kind, layer = key = sites[name].kind, sites[name].layer
+            if kind != "pattern":
+                parts.setdefault(key, []).append(tokens.cpu())
+                devices[key] = tokens.device
+                continue
+            pooled = batch.pool(tokens.flatten(1)).unflatten(1, tokens.shape[1:])
+            for index, pattern in zip(batch.indices, pooled, strict=True):
+                patterns[index, layer] = pattern[:, : len(targets[index].token_ids)]
+    return Writes(
+        torch.cat([torch.tensor(batch.indices)[batch.row] for batch in batches]),
+        torch.cat([batch.weight for batch in batches]),
+        {key: torch.cat(tensors) for key, tensors in parts.items() if len(tensors) == len(batches)},
+        devices,
+        patterns,
+    )
 
 
 def component_tables(
@@ -37,7 +84,7 @@ def component_tables(
 ) -> dict[str, pd.DataFrame]:
     if not indices:
         return {}
-    writes = read_writes(anatomy, [paths.targets[index] for index in indices], pooling, progress)
+    writes = _read_writes(anatomy, [paths.targets[index] for index in indices], pooling, progress)
     shares = _attribution_table(anatomy, paths, indices, writes)
     return {
         "attribution": shares,

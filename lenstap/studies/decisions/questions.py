@@ -7,9 +7,9 @@ from typing import Any
 from lenstap.core.errors import InputError
 from lenstap.instrument.text.chat import Chat, render
 from lenstap.instrument.text.encoding import encode, encode_after
-from lenstap.studies.decisions.task import Task
+from lenstap.studies.decisions.task import Classification
 
-Tokens = tuple[int, ...]
+TokenIds = tuple[int, ...]
 
 _INSTRUCTION = (
     "Classify the message. Answer with exactly one of these labels, spelled as it is here, and "
@@ -18,11 +18,11 @@ _INSTRUCTION = (
 
 
 @dataclass(frozen=True)
-class Prompts:
+class Questions:
     #: One for each message.
-    tokens: list[Tokens]
+    tokens: list[TokenIds]
     #: Each label, ending in the token that closes an answer.
-    answers: list[Tokens]
+    answers: list[TokenIds]
     stop_ids: frozenset[int]
     #: Without a chat template, the model continues a list, and a line break ends its answer.
     chat: bool
@@ -30,9 +30,14 @@ class Prompts:
     template: str
 
 
-def build_prompts(
-    task: Task, tokenizer: Any, *, bos: bool | None, end_ids: Any, answer_prefix: str | None
-) -> Prompts:
+def build_questions(
+    task: Classification,
+    tokenizer: Any,
+    *,
+    bos: bool | None,
+    end_ids: Any,
+    answer_prefix: str | None,
+) -> Questions:
     """`end_ids` is what the model's generation config says: an id, a list or None."""
     chat = bool(getattr(tokenizer, "chat_template", None))
     if chat and bos is None:
@@ -48,7 +53,7 @@ def build_prompts(
         shown = "".join(f"Message: {e.text}\n{prefix} {e.label}\n\n" for e in task.examples)
         return f"{instruction}\n\n{shown}Message: {text}\n{prefix}"
 
-    def tokens(text: str) -> Tokens:
+    def tokens(text: str) -> TokenIds:
         return tuple(encode(tokenizer, text, bos=bos))
 
     template = prompt("{message}")
@@ -61,7 +66,7 @@ def build_prompts(
     if len(set(answers)) < len(answers):
         raise InputError("two labels have the same tokens in this model, so it cannot choose")
     each = [tokens(prompt(message.text)) for message in task.messages]
-    return Prompts(each, answers, frozenset(ends) - {None}, chat, template)
+    return Questions(each, answers, frozenset(ends) - {None}, chat, template)
 
 
 def _instruction(labels: Mapping[str, str]) -> str:
