@@ -9,8 +9,9 @@ about 40 minutes on one core.
 """
 
 import argparse
+import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import lenstap as lt
+from benchmarks import causal_nulls
 from lenstap.cli.main import main as command
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.running import evaluating
@@ -47,7 +49,8 @@ MODELS = {
     "gpt2": "openai-community/gpt2",
 }
 LIGHT: dict[str, Any] = {"suffix": " in", "contrast": {"weight": " weight", "color": " color"}}
-TRIALS = 200
+TRIALS, NULL_RUNS = 200, 100
+GUIDE = Path(__file__).parents[1] / "docs" / "guide.md"
 
 
 @lru_cache(maxsize=1)
@@ -64,7 +67,8 @@ def load(name: str, seed: int | None) -> tuple[Any, Any]:
 def verdicts(name: str, untrained: int | None, contexts: Any, **options: Any) -> pd.DataFrame:
     """`detail=False` leaves out patches that no verdict rests on."""
     model, tokenizer = load(name, untrained)
-    table = lt.causal(model, contexts, tokenizer=tokenizer, **{"detail": False} | options).verdicts
+    options = {"detail": False, "placebos": False} | options
+    table = lt.causal(model, contexts, tokenizer=tokenizer, **options).verdicts
     return table.assign(model=name, untrained="no" if untrained is None else f"seed {untrained}")
 
 
@@ -124,10 +128,84 @@ def untrained(cases: Cases) -> object:
     return driving_states(table).assign(with_a_gap=patched)
 
 
+def _with_placebos(cases: Cases, part: str, name: str, test: Any = verdicts) -> pd.DataFrame:
+    states = None if cases.whole else [2, 4, 6, 8, 10]
+    return cases.every_word(part, name, None, test, max_per_sense=40, states=states, placebos=None)
+
+
+def _placebo_ranks(table: pd.DataFrame) -> pd.DataFrame:
+    """Only a word that drives has one."""
+    ranks = table.groupby(["model", "word"]).placebo_rank.min().unstack()
+    return ranks.assign(first=(ranks == 1).sum(axis=1))
+
+
 def trained(cases: Cases) -> object:
-    options = {"max_per_sense": 40, "states": None if cases.whole else [2, 4, 6, 8, 10]}
-    tables = (cases.every_word("trained", n, None, **options) for n in ("pythia-160m", "gpt2"))
-    return driving_states(pd.concat(tables))
+    table = pd.concat(_with_placebos(cases, "trained", name) for name in ("pythia-160m", "gpt2"))
+    return f"{driving_states(table)}\n\n{_placebo_ranks(table)}"
+
+
+def _thing_instead(name: str, seed: None, contexts: Contexts, **options: Any) -> pd.DataFrame:
+    def swapped(context: lt.WordInContext) -> lt.WordInContext:
+        start, end = context.span()
+        text = f"{context.text[:start]}thing{context.text[end:]}"
+        return replace(context, text=text, word="thing", start=start, occurrence=None)
+
+    return verdicts(name, seed, replace(contexts, items=tuple(map(swapped, contexts))), **options)
+
+
+def stand_in(cases: Cases) -> object:
+    """The same contexts, with "thing" in each word's place."""
+    table = _with_placebos(cases, "thing", "pythia-160m", _thing_instead)
+    return f"{driving_states(table)}\n\n{_placebo_ranks(table)}"
+
+
+def power(cases: Cases) -> object:
+    """How often a sample of a word's contexts drives at some state, by the sample's size."""
+    found = {}
+    for size, seed in ((size, seed) for size in (20, 40) for seed in range(3)):
+        test = partial(verdicts, max_per_sense=size, states=[2, 3, 4], seed=seed)
+        table = cases.every_word(f"power-{size}-{seed}", "pythia-70m", None, test)
+        found[size, seed] = (table.verdict == DRIVES).groupby(table.word).any()
+    counts = pd.DataFrame(found).T.groupby(level=0).sum()
+    return counts.assign(runs=counts.sum(axis=1))
+
+
+def guide(cases: Cases) -> object:
+    """The guide's first task, on its model and on five untrained ones."""
+    task, names = (
+        re.findall(r"```python\n(.*?)```", GUIDE.read_text(), re.DOTALL)[1],
+        dict[str, Any](),
+    )
+    exec(task[: task.index("pd.DataFrame(rows)")], names)
+    test = partial(verdicts, contexts=names["rows"], contrast=names["contrast"], placebos=None)
+    runs = (cases.run(f"guide-{s}", partial(test, "distilgpt2", s)) for s in (None, *range(5)))
+    table = pd.concat(runs)
+    return f"{driving_states(table)}\n\n{_placebo_ranks(table)}"
+
+
+def _null_runs(cases: Cases, name: str, test: Callable[[int], pd.DataFrame]) -> pd.DataFrame:
+    """How many runs are separated, and how many pass, at some state."""
+    runs = (test(seed).assign(run=seed) for seed in range(NULL_RUNS))
+    table = cases.run(name, lambda: pd.concat(runs))
+    found = {"separated": table.separation_p < 0.05, "pass": table.verdict.isin([DRIVES, SMALL])}
+    by_run = pd.DataFrame(found).assign(runs=True).groupby([table.kind, table.run]).any()
+    return by_run.groupby("kind").sum()
+
+
+def copying(cases: Cases) -> object:
+    return _null_runs(cases, "copying", causal_nulls.copying)
+
+
+def heads(cases: Cases) -> object:
+    fitted = cases.run("trained-head", causal_nulls.trained_head)
+    fitted = fitted[["state", "verdict", "specificity_p"]]
+    return f"{_null_runs(cases, 'heads', causal_nulls.random_head)}\n\nA trained head:\n{fitted}"
+
+
+def near_duplicates(cases: Cases) -> object:
+    """The labels are random, so here "separated" is the error."""
+    banks = [context for context in cases.words["bank"] if context.start]
+    return _null_runs(cases, "near", partial(causal_nulls.near_duplicates, sentences=banks))
 
 
 def light(cases: Cases) -> object:
@@ -171,6 +249,7 @@ def components(cases: Cases) -> object:
     def compute() -> pd.DataFrame:
         model, tokenizer = load("pythia-160m", None)
         options = LIGHT | {"states": [6], "components": 6, "detail": False, "tokenizer": tokenizer}
+        options["placebos"] = False
         return lt.causal(model, "builtin:light-causal", **options).components
 
     table = cases.run("components", compute)
@@ -219,7 +298,7 @@ def _random_contrasts() -> pd.DataFrame:
             contrast = choose_contrast(Clues(given=tokens), runs, design, trial)
             experiment = Experiment(runs, design, contrast, fits, detail=False, seed=0)
             found = estimate(design, experiment.measure(journal, None, ""), 0)
-            table = judged(design, found, apart, "given", anatomy.n_layers)["verdicts"]
+            table = judged(word, found, apart, contrast, anatomy.n_layers)["verdicts"]
             return table.assign(tokens=kind, trial=trial)
 
         pools = {"any": np.arange(len(tokenizer)), "likely": first.pool.numpy()}
@@ -274,13 +353,6 @@ def das(cases: Cases) -> object:
     return pd.concat(tables)[["state", "verdict", "gap", "effect", "reason"]]
 
 
-def placebos(cases: Cases) -> object:
-    table = cases.every_word(
-        "placebos", "distilgpt2", None, max_per_sense=20, placebos=True, states=[4]
-    )
-    return table[["word", "verdict", "effect", "placebo_effect", "placebo_rank"]]
-
-
 def cities(cases: Cases) -> object:
     """By the command, with flags alone."""
     file, out = cases.data / "geometry-of-truth" / "cities.csv", cases.out / "cities"
@@ -294,7 +366,10 @@ def cities(cases: Cases) -> object:
 
 PARTS = {
     part.__name__: part
-    for part in (trained, untrained, light, contrasts, coverage, das, placebos, components, cities)
+    for part in (
+        *(trained, stand_in, untrained, power, light, components, cities, guide),
+        *(copying, heads, near_duplicates, contrasts, coverage, das),
+    )
 }
 
 

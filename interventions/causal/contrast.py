@@ -5,7 +5,7 @@ stream to the output, and tokens chosen from the model's own logits pick out jus
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -30,6 +30,9 @@ _LIKELY = 2000
 _SMALL_POOL = 100
 # Among fewer tokens than this, too many permutations hit the contrast's own.
 _FEWEST_TO_PERMUTE = 20
+_RANDOM_OUTPUTS = 1000
+# Copying in fewer independent sets than this cannot make an effect significant.
+_FEWEST_TO_COPY = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,15 +49,24 @@ class Contrast:
     tokens: Tensor
     weights: Tensor
     seed: int
-    _heads: dict[int, Unembedding] = field(default_factory=dict, repr=False)
+    #: The model's head for the pool alone, and then for random outputs if the model has few.
+    head: Unembedding | None
+    #: Given tokens that were left out, since a model could raise them by copying the patched token.
+    dropped: Sequence[int]
+    #: Whether such tokens remain, since a label has no others.
+    can_be_copied: bool
 
     @property
     def is_learned(self) -> bool:
         return self.source in ("text", "model")
 
     @property
+    def n_outputs(self) -> int:
+        return len(self.pool if self.head is None else self.head.weight)
+
+    @property
     def can_permute(self) -> bool:
-        return len(self.pool) >= _FEWEST_TO_PERMUTE
+        return self.n_outputs >= _FEWEST_TO_PERMUTE
 
     def chosen(self, fold: int, key: int) -> list[int]:
         token_ids: list[int] = self.pool[self.tokens[0, fold, key]].tolist()
@@ -62,22 +74,14 @@ class Contrast:
 
     def signature(self) -> list[Any]:
         # Not the pool, whose last few tokens may differ between ranks by rounding.
-        return [self.source, self.key.tolist(), self.pool[self.tokens].tolist()]
+        return [self.source, self.key.tolist(), self.pool[self.tokens].tolist(), self.can_permute]
 
-    def logits(self, outputs: Outputs) -> Tensor:
-        """[n, pool], without the rest of the vocabulary."""
-        head = outputs.head
-        if head is None:
-            return self.among(outputs.logits())
-        if id(head) not in self._heads:
-            pool = self.pool.to(head.weight.device)
-            bias = None if head.bias is None else head.bias[pool]
-            self._heads[id(head)] = replace(head, weight=head.weight[pool], bias=bias)
-        return self._heads[id(head)].logits(outputs.rows)
-
-    def among(self, logits: Tensor) -> Tensor:
-        """[n, pool], from the whole vocabulary's."""
-        return logits.index_select(1, to_device(self.pool, logits.device))
+    def logits(self, outputs: Outputs, whole: Tensor | None = None) -> Tensor:
+        """[n, n_outputs], taken from the `whole` vocabulary's if those are at hand."""
+        if self.head is not None and (whole is None or self.n_outputs > len(self.pool)):
+            return self.head.logits(outputs.rows)
+        whole = outputs.logits() if whole is None else whole
+        return whole.index_select(1, to_device(self.pool, whole.device))
 
     def toward(self, logits: Tensor, fold: Tensor, to_key: Tensor, from_key: Tensor) -> Tensor:
         """[n, replicates]: one key's score minus another's, from [n, pool] logits on the CPU."""
@@ -93,7 +97,7 @@ class Contrast:
         n_keys = self.tokens.shape[2]
         ends = torch.cat([fold * n_keys + to_key, fold * n_keys + from_key])
         used, place = ends.unique(return_inverse=True)
-        totals = torch.zeros(len(used), len(self.pool), dtype=torch.float64)
+        totals = torch.zeros(len(used), self.n_outputs, dtype=torch.float64)
         totals.index_add_(0, place, torch.cat([change, -change]).double())
         own = 0, used // n_keys, used % n_keys
         others = self._permutations[:, self.tokens[own]]
@@ -102,7 +106,7 @@ class Contrast:
     @cached_property
     def _permutations(self) -> Tensor:
         generator = derive_generator(self.seed, "specificity")
-        size = len(self.pool)
+        size = self.n_outputs
         return torch.stack([torch.randperm(size, generator=generator) for _ in range(PERMUTATIONS)])
 
 
@@ -115,36 +119,87 @@ class Clues:
     #: Each context's answer.
     answers: Sequence[int] | None = None
     #: Each context's next tokens, which the model never sees.
-    continuations: Sequence[Sequence[int]] | None = None
+    continuations: Sequence[Sequence[int]] = ()
 
 
 def choose_contrast(clues: Clues, runs: Runs, design: Design, seed: int) -> Contrast:
     """The first that is there of the user's tokens, the answers, the text and the model's own."""
-    key, pool = design.sense, None
+    key, pool, patched, dropped = design.sense, None, _patched_and_read(runs), []
     if clues.given is not None:
-        source, width = "given", max(map(len, clues.given))
-        chosen = torch.tensor([[*ids, *[-1] * (width - len(ids))] for ids in clues.given])
+        source, chosen = "given", _padded(clues.given)
+        if _can_be_copied(chosen[key], patched, design):
+            echoes = set(patched.tolist())
+            others = [[token for token in own if token not in echoes] for own in clues.given]
+            if all(others) and len(set(map(frozenset, others))) > 1:
+                dropped = [token for own in clues.given for token in own if token in echoes]
+                chosen = _padded(others)
     elif clues.answers is not None:
         answers, key = torch.tensor(clues.answers).unique(return_inverse=True)
         source, chosen = "answers", answers[:, None]
-    elif (found := _from_text(clues.continuations, design)) is not None:
+    elif (found := _from_text(_without(clues.continuations, patched), design)) is not None:
         source, (chosen, pool) = "text", found
     else:
         source, chosen = "model", _from_model(runs, design)
+    copied = source in ("given", "answers") and _can_be_copied(chosen[key], patched, design)
     if pool is None or len(pool) < _SMALL_POOL:
         pool = torch.cat([_likely_tokens(runs), (chosen if pool is None else pool).flatten()])
     pool, real = pool[pool >= 0].unique(), (chosen >= 0).double()
     shape = *design.fitting.shape[:2], *chosen.shape[-2:]
-    weights = real / real.sum(-1, keepdim=True).clamp_min(1)
-    tokens = torch.searchsorted(pool, chosen.contiguous())
-    return Contrast(source, pool, key, tokens.expand(shape), weights.expand(shape), seed)
+    weights = (real / real.sum(-1, keepdim=True).clamp_min(1)).expand(shape)
+    tokens = torch.searchsorted(pool, chosen.contiguous()).expand(shape)
+    head = runs.outputs.head and _head_for(pool, runs.outputs.head, seed)
+    return Contrast(source, pool, key, tokens, weights, seed, head, dropped, copied)
+
+
+def _padded(lists: Sequence[Sequence[int]]) -> Tensor:
+    width = max(map(len, lists))
+    return torch.tensor([[*tokens, *[-1] * (width - len(tokens))] for tokens in lists])
+
+
+def _head_for(pool: Tensor, head: Unembedding, seed: int) -> Unembedding:
+    """A classifier has too few outputs to permute, so random ones of the same scale join them."""
+    rows = to_device(pool, head.weight.device)
+    weight, bias = head.weight[rows], None if head.bias is None else head.bias[rows]
+    if len(pool) < _FEWEST_TO_PERMUTE:
+        weight, generator = weight.float(), derive_generator(seed, "heads")
+        # Only differences between classes are read, so what all their rows share does not count.
+        scale = (weight.var(0) if len(pool) > 1 else weight.square()).mean().sqrt()
+        drawn = torch.randn(_RANDOM_OUTPUTS, weight.shape[1], generator=generator)
+        weight = torch.cat([weight, scale * to_device(drawn, weight.device)])
+        bias = None if bias is None else torch.cat([bias, bias.new_zeros(_RANDOM_OUTPUTS)])
+    return replace(head, weight=weight, bias=bias)
+
+
+def _patched_and_read(runs: Runs) -> Tensor:
+    """[contexts]: the patched token where the next one is predicted from it, and else -2."""
+    predicts_next = runs.engine.anatomy.predicts == "next"
+    places = zip(runs.prompts, runs.position.tolist(), strict=True)
+    return torch.tensor([p[at] if predicts_next and at == len(p) - 1 else -2 for p, at in places])
+
+
+def _can_be_copied(tokens: Tensor, patched: Tensor, design: Design) -> bool:
+    """Whether donors bring one of their own [contexts, k] readout tokens with their state.
+
+    With tied embeddings, even an untrained model raises the logit of the token that it is given.
+    """
+    donor, is_own = design.donor, (tokens == patched[:, None]).any(1)
+    brings = is_own[donor] & (patched[donor] != patched[design.recipient])
+    return len(design.unit[donor[brings]].unique()) >= _FEWEST_TO_COPY
+
+
+def _without(continuations: Sequence[Sequence[int]], patched: Tensor) -> Sequence[Sequence[int]]:
+    """Without the patched tokens, unless that is the same one everywhere."""
+    echoes = set(patched.tolist())
+    if len(echoes) == 1:
+        return continuations
+    return [[token for token in following if token not in echoes] for following in continuations]
 
 
 def _from_text(
-    continuations: Sequence[Sequence[int]] | None, design: Design
+    continuations: Sequence[Sequence[int]], design: Design
 ) -> tuple[Tensor, Tensor] | None:
     """The tokens that most often follow one sense and not the others, and all that follow any."""
-    if continuations is None or not any(continuations):
+    if not any(continuations):
         return None
     lengths = torch.tensor([len(following) for following in continuations])
     if ((members(design.sense, design.n_senses) @ (2.0 * (lengths > 0) - 1).double()) < 0).any():

@@ -197,7 +197,7 @@ class Experiment:
     def _read(self, outputs: Outputs, pairs: Tensor, which: Tensor) -> tuple[Tensor, Tensor]:
         """[n, readouts, replicates] for runs of `pairs[which]`, and the logits of the pool."""
         contrast, whole = self._contrast, outputs.logits() if "kl" in self._readouts else None
-        logits = (contrast.logits(outputs) if whole is None else contrast.among(whole)).cpu()
+        logits = contrast.logits(outputs, whole).cpu()
         values = [contrast.toward(logits, *self._ends(pairs[which]))]
         if whole is not None:
             rows, divergence = (

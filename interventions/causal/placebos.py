@@ -30,22 +30,24 @@ _NOUNS = (
 
 
 def placebo_tokens(
-    tokenizer: Any, wanted: bool | Sequence[str], words: Sequence[str]
+    tokenizer: Any, wanted: bool | Sequence[str] | None, words: Sequence[str]
 ) -> dict[str, list[int]]:
     """The user's nouns, or the 19 of ours with the fewest tokens that are not being tested."""
     if wanted is False:
         return {}
-    nouns = _NOUNS.split() if wanted is True else wanted
-    if isinstance(nouns, str) or not all(isinstance(noun, str) and noun.strip() for noun in nouns):
+    nouns = _NOUNS.split() if wanted is True or wanted is None else wanted
+    is_list = isinstance(nouns, Iterable) and not isinstance(nouns, str)
+    if not (is_list and all(isinstance(noun, str) and noun.strip() for noun in nouns)):
         raise InputError(f"placebos must be True, False or a list of words; got {wanted!r}")
+    are_ours = nouns is not wanted
     tested = {word.lower() for word in words}
     nouns = [noun.strip() for noun in nouns if noun.strip().lower() not in tested]
     tokens = {noun: encode_after(tokenizer, "a", f" {noun}") for noun in nouns}
     known = [noun for noun, ids in tokens.items() if ids and tokenizer.unk_token_id not in ids]
-    if not known or (wanted is not True and len(known) < len(tokens)):
+    if wanted is not None and (not known or (not are_ours and len(known) < len(tokens))):
         raise InputError("placebos must be words that the tokenizer knows, and not those tested")
     known.sort(key=lambda noun: len(tokens[noun]))
-    return {noun: tokens[noun] for noun in known[: _COUNT if wanted is True else None]}
+    return {noun: tokens[noun] for noun in known[: _COUNT if are_ours else None]}
 
 
 def stand_in_prompts(
@@ -64,9 +66,15 @@ class Placebos:
     """
 
     def __init__(
-        self, word: Runs, first: Tensor, design: Design, contrast: Contrast, subspace: str
+        self,
+        word: Runs,
+        first: Tensor,
+        states: Sequence[int],
+        design: Design,
+        contrast: Contrast,
+        subspace: str,
     ) -> None:
-        self._word, self._first, self._design = word, first, design
+        self._word, self._first, self._states, self._design = word, first, states, design
         self._contrast, self._subspace = contrast, subspace
         self._embedding = state_sites(word.engine.anatomy.n_layers)[0]
         self._latest: tuple[int, Runs] | None = None
@@ -74,7 +82,7 @@ class Placebos:
     def effects(self, nouns: Mapping[str, Sequence[int]], journal: Journal) -> dict[str, Tensor]:
         """Each noun's mean `sense` effect, [states]."""
         about = [part.signature() for part in (self._word, self._design, self._contrast)]
-        about.append([self._first.tolist(), self._subspace])
+        about.append([self._first.tolist(), self._states, self._subspace])
         units = list(nouns.values())
         found = journal.map(self._effect, units, experiment=about, label="Placebos")
         return dict(zip(nouns, found, strict=True))
@@ -83,13 +91,13 @@ class Placebos:
         design, runs = self._design, self._runs(tokens)
         embedded = torch.empty(len(runs.prompts), len(tokens), runs.states.shape[-1])
         states = torch.empty_like(runs.states)
-        before = torch.empty(len(embedded), len(self._contrast.pool))
+        before = torch.empty(len(embedded), self._contrast.n_outputs)
         for chunk in runs.chunks:
             embedded[chunk] = self._embed(runs, chunk, tokens)
             for context, state, logits in self._unpatched(runs, chunk, embedded):
                 states[:, context], before[context] = state, logits
         totals = torch.zeros(len(states), dtype=torch.float64)
-        chosen = [runs.numbers.index(number) for number in self._word.numbers]
+        chosen = [runs.numbers.index(number) for number in self._states]
         fit = partial(SUBSPACES[self._subspace], labels=design.fitting[0], n_senses=design.n_senses)
         bases = {index: fit(states[index]) for index in chosen}
         for chunk in runs.chunks:
@@ -115,7 +123,7 @@ class Placebos:
     def _runs(self, tokens: Sequence[int]) -> Runs:
         if self._latest is None or self._latest[0] != len(tokens):
             self._latest = None  # Frees the old baselines before the new ones are made.
-            position, numbers = self._first + len(tokens) - 1, sorted({0, *self._word.numbers})
+            position, numbers = self._first + len(tokens) - 1, sorted({0, *self._states})
             runs = Runs(self._word.engine, self._prompts(tokens), position, numbers)
             self._latest = len(tokens), runs
         return self._latest[1]

@@ -18,6 +18,13 @@ NO_PATH = "no path to the readout"
 TOO_LITTLE = "too little data"
 UNCHECKED = "specificity could not be tested, so an untrained model might pass too"
 NEEDS_READOUT = "give a contrast, an answer column, or the text that follows a marked word"
+COPYING = (
+    "the readout holds the patched tokens themselves, which even an untrained model may raise by "
+    "copying: add a suffix, or read other tokens"
+)
+NOT_FINITE = "some patched runs gave logits that are not finite"
+#: The sample at which the test finds most real effects.
+MORE_CONTEXTS = "give about forty contexts for each label"
 
 #: A recovery that is surely below this share of the gap counts as none.
 NEGLIGIBLE = 0.1
@@ -57,6 +64,10 @@ class Evidence:
     full_p: float
     #: The effects of the random and the shuffled direction.
     controls: tuple[float, float]
+    labels: int = 2
+    can_be_copied: bool = False
+    #: What would give these contexts more independent sets.
+    advice: str = MORE_CONTEXTS
 
     @property
     def full_is_positive(self) -> bool:
@@ -81,20 +92,25 @@ def verdict(found: Evidence) -> tuple[str, str]:
             return TOO_LITTLE, f"{did}, but the whole state's {full:z.2f} may be chance"
         if has_gap:
             did += f"; {UNCHECKED}" * math.isnan(found.specificity_p)
+            did += f"; this holds for at least one pair of the {found.labels} labels" * (
+                found.labels > 2
+            )
             return SMALL if found.recovery.high < NEGLIGIBLE else DRIVES, did
     elif has_gap and found.recovery.within(NEGLIGIBLE):
         return UNUSED, did
     elif moves:
-        return NOT_SPECIFIC, f"{did}, but other tokens move as much"
+        return NOT_SPECIFIC, f"{did}, but other outputs move as much"
     if has_gap:
-        doubt = "is the wrong way" if found.p < ALPHA and sense.value < 0 else "may be chance"
-        return TOO_LITTLE, f"{did}, which {doubt}"
+        if not found.p < ALPHA:
+            return TOO_LITTLE, f"{did}, which may be chance: {found.advice}"
+        doubt = "the wrong way" if sense.value < 0 else "no more than a control direction does"
+        return TOO_LITTLE, f"{did}, which is {doubt}"
     # Tokens that were counted in the text may just be a poor readout.
     if found.readout_source != "text" and not moves and sense.within(NEGLIGIBLE_LOGITS):
         return UNUSED, f"the readout has no clear gap, and {did}"
     return (
         TOO_LITTLE,
-        f"the readout has no clear gap, and {did}: give more contexts or other tokens",
+        f"the readout has no clear gap, and {did}: read other tokens, or {found.advice}",
     )
 
 
@@ -102,16 +118,21 @@ def _untestable(found: Evidence) -> tuple[str, str] | None:
     if found.sets < FEWEST_UNITS:
         return TOO_LITTLE, (
             f"the contexts form {found.sets} independent sets, and significance needs "
-            f"{FEWEST_UNITS}: give about twenty contexts for each label"
+            f"{FEWEST_UNITS}: {found.advice}"
         )
     if not found.separation_p < ALPHA:
-        return NOT_SEPARATED, "the labels are no further apart than shuffled ones"
+        return (
+            NOT_SEPARATED,
+            "not separated by cosine: the labels lie no further apart than shuffled ones",
+        )
     if not found.has_path:
         return NO_PATH, "no attention is left to carry a patch to the token that is read"
     if found.readout_source == "model":
         return NO_READOUT, f"tokens from the model's own logits prove nothing: {NEEDS_READOUT}"
+    if found.can_be_copied:
+        return NO_READOUT, COPYING
     if not all(map(math.isfinite, (found.sense.value, found.full.value, *found.controls))):
-        return TOO_LITTLE, "some patched runs gave logits that are not finite"
+        return TOO_LITTLE, NOT_FINITE
     if found.gap_is_clear and found.gap < 0:
         advice = ", so check that they are not swapped" * (found.readout_source != "text")
         return WRONG_SIGN, (

@@ -33,7 +33,12 @@ from lenstap.studies.causal.inputs import check_senses
     show_default=True,
     help="Differences of the means, a logistic probe, or a search by gradient descent.",
 )
-@click.option("--placebos", is_flag=True, help="Rank the word among 19 plain nouns in its place.")
+@click.option(
+    "--placebos/--no-placebos",
+    default=None,
+    help="Rank the word among 19 plain nouns in its place at every state, or at none. By default, "
+    "at one state that drives.",
+)
 @click.option(
     "--components",
     is_flag=True,

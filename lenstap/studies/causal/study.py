@@ -38,7 +38,7 @@ def causal(
     suffix: str = "",
     read: str = "word",
     subspace: str = "means",
-    placebos: bool | Sequence[str] = False,
+    placebos: bool | Sequence[str] | None = None,
     components: bool | int = False,
     states: Iterable[int] | None = None,
     detail: bool = True,
@@ -70,7 +70,9 @@ def causal(
         read: "word" drops the text after the word; "end" keeps it, and reads at its last token.
         subspace: "means" spans the differences of the labels' means, "probe" a logistic probe's
             weights, and "das" is learned by gradient descent.
-        placebos: Rank the word's effect among 19 plain nouns put in its place, or among these.
+        placebos: Rank the word's effect among 19 plain nouns put in its place. By default that is
+            done at one state, where a marked word drives. True does it at every state, and so does
+            a list of your own nouns. False turns it off.
         components: Find the heads and MLPs that write the subspace and those that read it, at the
             state with the largest effect, or at this one.
         states: Test only these.
@@ -100,13 +102,15 @@ def causal(
     reader = Reader(anatomy, tokenizer, reading)
     uses, notes = _read(contexts, reader, contrast is None, skip_bad_rows)
     words, left_out = prepare_words(contexts, uses, sampling)
+    nouns, why_not = _placebos(placebos, words, subspace, reader)
     method = Method(
         subspace=subspace,
         states=resolve_states(states, anatomy.n_states),
         detail=detail,
         components=components,
         contrast=reader.contrast(contrast, uses),
-        placebos=placebo_tokens(reader.speller.tokenizer, placebos, [word.name for word in words]),
+        placebos=nouns,
+        placebos_everywhere=bool(nouns) and placebos is not None,
         seed=seed,
     )
     outcomes, engine = _try_words(anatomy, words, method, how, reader)
@@ -117,7 +121,14 @@ def causal(
             parts[name].append(table)
     tables = {name: pd.concat(own, ignore_index=True) for name, own in parts.items()}
     own_caveats = (caveat for outcome in outcomes for caveat in outcome.caveats)
-    caveats = (*own_caveats, *_limits(contexts, method), *notes, *left_out, *engine.caveats)
+    caveats = (
+        *own_caveats,
+        *_limits(contexts, method, tables),
+        *why_not,
+        *notes,
+        *left_out,
+        *engine.caveats,
+    )
     settings = vars(reading) | vars(sampling) | vars(method)
     settings |= {"bos": reader.adds_bos, "placebos": list(method.placebos)}
     return CausalResult(
@@ -144,6 +155,35 @@ def _read(
     return uses, notes
 
 
+def _placebos(
+    wanted: bool | Sequence[str] | None, words: Sequence[Word], subspace: str, reader: Reader
+) -> tuple[dict[str, list[int]], list[str]]:
+    """Each placebo's tokens. Where the default ones cannot run, a caveat says why."""
+    uses = [use for word in words for use in word.uses]
+    if wanted is None and (subspace == "das" or not all(use.context.marked for use in uses)):
+        return {}, []
+    tested = [*(word.name for word in words), *(use.context.word.strip() for use in uses)]
+    nouns = placebo_tokens(reader.speller.tokenizer, wanted, tested)
+    if not nouns:
+        return {}, ["No placebos were run: the tokenizer knows none of the nouns."] * (
+            wanted is None
+        )
+    try:
+        reader.speller.checked(
+            max(_with_longest(uses, nouns), key=len), "a text with a placebo in it"
+        )
+    except InputError as error:
+        if wanted is not None:
+            raise
+        return {}, [f"No placebos were run: {error}."]
+    return nouns, []
+
+
+def _with_longest(uses: Sequence[Use], nouns: Mapping[str, Sequence[int]]) -> list[tuple[int, ...]]:
+    prompts, spans = (use.prompt for use in uses), ((use.first, use.last) for use in uses)
+    return stand_in_prompts(prompts, spans, max(nouns.values(), key=len))
+
+
 def _try_words(
     anatomy: Anatomy, words: list[Word], method: Method, how: Execution, reader: Reader
 ) -> tuple[list[Measured], Engine]:
@@ -152,9 +192,7 @@ def _try_words(
     uses = [use for word in words for use in word.uses]
     prompts = [use.prompt for use in uses]
     if method.placebos:
-        spans, longest = ((u.first, u.last) for u in uses), max(method.placebos.values(), key=len)
-        prompts += stand_in_prompts(prompts, spans, longest)
-        reader.speller.checked(max(prompts, key=len), "a text with a placebo in it")
+        prompts += _with_longest(uses, method.placebos)
     # The intervals and DAS need gradients, which inference mode would forbid.
     with torch.inference_mode(False), evaluating(anatomy):
         traced = method.components is not False
@@ -169,7 +207,9 @@ def _try_words(
         return [bench.test(word, f"Patching {n} of {len(words)}") for n, word in numbered], engine
 
 
-def _limits(contexts: Contexts, method: Method) -> Iterator[str]:
+def _limits(
+    contexts: Contexts, method: Method, tables: Mapping[str, pd.DataFrame]
+) -> Iterator[str]:
     noun, whose = ("sense", "word's") if contexts.marked else ("label", "text's")
     yield (
         f"Only the {whose} last token is patched. Other positions carry the {noun} too, so even "
@@ -182,7 +222,7 @@ def _limits(contexts: Contexts, method: Method) -> Iterator[str]:
             "ordinarily uses it. Its intervals refit where the search starts, not the search, so "
             "they may be too narrow."
         )
-    if method.placebos:
+    if "placebos" in tables:
         yield (
             "A placebo fits its sentence less well than the word does, which alone may weaken "
             "its effect."

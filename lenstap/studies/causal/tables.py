@@ -1,6 +1,6 @@
 """The tables of the causal test: those of one word, and the one across words."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,6 @@ from torch import Tensor
 
 from lenstap.instrument.model.sites import state_sites
 from lenstap.interventions.causal.contrast import Contrast
-from lenstap.interventions.causal.design import Design
 from lenstap.interventions.causal.estimates import Estimates
 from lenstap.interventions.causal.experiment import READOUTS, Measurements
 from lenstap.interventions.causal.verdicts import Evidence, Interval, verdict
@@ -27,9 +26,10 @@ _PERMUTATIONS = 9999
 
 
 def judged(
-    design: Design, found: Estimates, geometry: pd.DataFrame, source: str, n_layers: int
+    word: Word, found: Estimates, geometry: pd.DataFrame, contrast: Contrast, n_layers: int
 ) -> dict[str, pd.DataFrame]:
     """The verdicts and what they rest on. `geometry` has each state's separation and accuracy."""
+    design, source = word.design, contrast.source
     table = found.effects.assign(site=np.array(state_sites(n_layers))[found.effects.state])
     table["note"] = _notes(table, found.gaps, source, n_layers)
     effects = table[table.strength == 1].drop(columns="strength")
@@ -54,6 +54,9 @@ def judged(
             full=Interval(full.effect, full.low, full.high),
             full_p=full.p,
             controls=(random.effect, shuffled.effect),
+            labels=design.n_senses,
+            can_be_copied=contrast.can_be_copied,
+            advice=word.advice,
         )
         kl = rows.get((apart.state, "sense", "kl"))
         verdicts.append(_verdict_row(evidence, apart, sense, kl.recovery if kl else np.nan))
@@ -142,17 +145,23 @@ def described(
     }
 
 
-def with_placebos(verdicts: pd.DataFrame, effects: Mapping[str, Tensor]) -> dict[str, pd.DataFrame]:
+def with_placebos(
+    verdicts: pd.DataFrame, states: Sequence[int], effects: Mapping[str, Tensor]
+) -> dict[str, pd.DataFrame]:
     """Rank 1 means that the word's own effect is larger than every placebo's."""
     grid = np.stack([values.numpy() for values in effects.values()], axis=1)
     placebos = {
-        "state": verdicts.state.repeat(len(effects)).to_numpy(),
+        "state": np.repeat(states, len(effects)),
         "placebo": list(effects) * len(grid),
         "effect": grid.ravel(),
     }
-    rank = 1 + (~(grid < verdicts.effect.to_numpy()[:, None])).sum(1)
+    own = verdicts.set_index("state").effect[list(states)].to_numpy()
+    ranks = {
+        "placebo_rank": 1 + (~(grid < own[:, None])).sum(1),
+        "placebo_effect": np.median(grid, 1),
+    }
     return {
-        "verdicts": verdicts.assign(placebo_rank=rank, placebo_effect=np.median(grid, axis=1)),
+        "verdicts": verdicts.join(pd.DataFrame(ranks, index=states), on="state"),
         "placebos": pd.DataFrame(placebos),
     }
 

@@ -16,6 +16,7 @@ from lenstap.interventions.causal.fits import SUBSPACES, fit_subspaces
 from lenstap.interventions.causal.placebos import Placebos
 from lenstap.interventions.causal.runs import Runs
 from lenstap.interventions.causal.subspaces import held_out_accuracy
+from lenstap.interventions.causal.verdicts import DRIVES
 from lenstap.interventions.circuits.wiring import Wiring
 from lenstap.interventions.engine.engine import Engine
 from lenstap.interventions.engine.journal import Journal
@@ -34,6 +35,8 @@ class Method:
     contrast: Mapping[str, list[int]] | None
     #: Each placebo's tokens.
     placebos: Mapping[str, Sequence[int]]
+    #: False keeps the placebos for the driving state nearest the middle.
+    placebos_everywhere: bool
     #: A state to trace to heads and MLPs, or True for the one with the largest effect.
     components: bool | int
     seed: int
@@ -76,14 +79,14 @@ class Bench:
         runs.forget()
 
         evidence = estimate(design, measured, seed), self._geometry(word, runs)
-        found = tables.judged(design, *evidence, contrast.source, self.engine.anatomy.n_layers)
+        found = tables.judged(word, *evidence, contrast, self.engine.anatomy.n_layers)
         found |= tables.described(word, contrast, measured, self.spell)
-        caveats = list(_caveats(word, contrast, measured))
-        if method.placebos:
+        caveats = list(_caveats(word, contrast, measured, self.spell))
+        if states := self._placebo_states(found["verdicts"]):
             first = torch.tensor([use.first for use in word.uses])
-            placebos = Placebos(runs, first, design, contrast, method.subspace)
+            placebos = Placebos(runs, first, states, design, contrast, method.subspace)
             effects = placebos.effects(method.placebos, self.journal)
-            found |= tables.with_placebos(found["verdicts"], effects)
+            found |= tables.with_placebos(found["verdicts"], states, effects)
         if self.wiring is not None:
             state = traced_state(method.components, found["verdicts"])
             if state is None:
@@ -101,6 +104,15 @@ class Bench:
         named = {name: t.assign(word=word.name)[["word", *t.columns]] for name, t in found.items()}
         return Measured(named, directions, caveats)
 
+    def _placebo_states(self, verdicts: pd.DataFrame) -> list[int]:
+        """The middle is fixed beforehand: the word's best state would favour the word."""
+        if not self.method.placebos:
+            return []
+        if self.method.placebos_everywhere:
+            return list(self.method.states)
+        driving = verdicts.state[(verdicts.verdict == DRIVES) & ~verdicts.by_construction].tolist()
+        return sorted(driving, key=lambda s: (abs(s - self.engine.anatomy.n_layers / 2), s))[:1]
+
     def _geometry(self, word: Word, runs: Runs) -> pd.DataFrame:
         """Each state's separation, and how well it can be decoded."""
         method, sense = self.method, word.design.sense
@@ -114,7 +126,9 @@ class Bench:
         return apart.assign(state=method.states, accuracy=accuracy, accuracy_chance=chance)
 
 
-def _caveats(word: Word, contrast: Contrast, measured: Measurements) -> Iterator[str]:
+def _caveats(
+    word: Word, contrast: Contrast, measured: Measurements, spell: Callable[[int], str]
+) -> Iterator[str]:
     if word.design.n_units < FEWEST_UNITS:
         yield (
             f"The {len(word.uses)} contexts of {word.name!r} form {word.design.n_units} "
@@ -122,10 +136,15 @@ def _caveats(word: Word, contrast: Contrast, measured: Measurements) -> Iterator
             "is no verdict."
         )
     yield from word.caveats
+    if contrast.dropped:
+        yield (
+            f"{', '.join(repr(spell(token)) for token in contrast.dropped)} was left out of the "
+            "contrast: it is a patched token, which even an untrained model may raise by copying."
+        )
     if not contrast.can_permute:
         yield (
-            f"The model has only {len(contrast.pool)} outputs, too few to test specificity, so an "
-            "untrained model might pass too. Run one beside it."
+            f"The model has only {len(contrast.pool)} outputs, too few to test specificity, and "
+            "no plain head to replace by random ones. So an untrained model might pass too."
         )
     if not measured.refitted:
         yield (

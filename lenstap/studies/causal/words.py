@@ -5,14 +5,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
 from lenstap.core.errors import InputError, require_count
 from lenstap.interventions.causal.contrast import Clues
 from lenstap.interventions.causal.design import Design, Indices, make_design
+from lenstap.interventions.causal.verdicts import MORE_CONTEXTS
 from lenstap.readers.contexts import Contexts
 from lenstap.studies.causal.uses import Use
+from lenstap.studies.contexts import independent_groups
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +35,8 @@ class Word:
     senses: list[str]
     group: Indices
     design: Design
+    #: What would give more independent sets.
+    advice: str
     caveats: list[str]
 
     def clues(self, contrast: Mapping[str, list[int]] | None) -> Clues:
@@ -85,7 +87,7 @@ def _prepare(name: str, uses: Sequence[Use], sampling: Sampling) -> Word:
         found = ", ".join(f"{sense!r} has {counts[sense]}" for sense in sorted(counts)) or "none"
         raise InputError(
             f"it needs two {noun}s that each have two independent contexts"
-            f"{' with text before the word' * (noun == 'sense')}, and about twenty for a verdict "
+            f"{' with text before the word' * (noun == 'sense')}, and about forty for a verdict "
             f"({found})"
         )
     for sense in sorted(counts.keys() - senses):
@@ -94,14 +96,19 @@ def _prepare(name: str, uses: Sequence[Use], sampling: Sampling) -> Word:
     if kept[0].answer and len({use.answer[0] for use in kept}) == 1:
         raise InputError("all its answers begin with the same token, so the readout is zero")
     group = _groups(kept)
+    if joined := _groups(kept, near=False).max() - group.max():
+        caveats.append(
+            f"{joined} context(s) of {name!r} nearly repeat another of the same {noun}, and were "
+            "grouped with it. Contexts that have a group are taken as they are grouped."
+        )
     labels = np.array([senses.index(str(use.context.sense)) for use in kept])
     design = make_design(labels, group, sampling.folds, seed)
-    return Word(name, kept, senses, group, design, caveats)
+    return Word(name, kept, senses, group, design, _advice(kept, group, most), caveats)
 
 
 def _sample(uses: Sequence[Use], most: int, seed: int) -> list[Use]:
     """At most `most` of each sense, taking whole groups together as far as they fit."""
-    group = _groups(uses)
+    group = _groups(uses, near=False)
     turn = np.random.default_rng(seed).permutation(len(uses))[group]
     taken: Counter[str | None] = Counter()
     chosen = []
@@ -112,17 +119,23 @@ def _sample(uses: Sequence[Use], most: int, seed: int) -> list[Use]:
     return [uses[index] for index in sorted(chosen)]
 
 
-def _groups(uses: Sequence[Use]) -> Indices:
-    """The user's groups, joined wherever two contexts are the same to the model."""
-    if not uses:
-        return np.zeros(0, dtype=np.int64)
-    first: dict[object, int] = {}
-    links = [
-        (index, first.setdefault(key, index))
-        for index, use in enumerate(uses)
-        for key in ((use.seen, use.last), use.context.group)
-        if key is not None
-    ]
-    graph = coo_array((np.ones(len(links)), tuple(np.transpose(links))), shape=(len(uses),) * 2)
-    group: Indices = connected_components(graph, directed=False)[1].astype(np.int64)
-    return group
+def _groups(uses: Sequence[Use], *, near: bool = True) -> Indices:
+    contexts, seen = [use.context for use in uses], [(use.seen, use.last) for use in uses]
+    return independent_groups(contexts, seen, near=near)
+
+
+def _advice(uses: Sequence[Use], group: Indices, most: int | None) -> str:
+    """What would give more independent sets."""
+    contexts = Counter(use.context.sense for use in uses)
+    groups = Counter(
+        sense for sense, _ in set(zip((u.context.sense for u in uses), group, strict=True))
+    )
+    scarcest = min(groups, key=groups.__getitem__)
+    if contexts[scarcest] == most:
+        return "raise max_per_sense"
+    # Groups and repeats are to blame only where they leave a label half of its contexts, or fewer.
+    if 2 * groups[scarcest] > contexts[scarcest]:
+        return MORE_CONTEXTS if contexts[scarcest] < 40 else "give more contexts"
+    if any(use.context.group is not None for use in uses):
+        return "give more groups, since more contexts in the same groups add no set"
+    return "give more texts that do not repeat or nearly repeat one another"
