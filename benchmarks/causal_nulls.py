@@ -18,12 +18,13 @@ from transformers import (
 
 import lenstap as lt
 
-_THINGS = "film book meal hotel show trip game song play class room talk".split()
+_THINGS = "film book meal hotel show trip game song play class room talk"
+_OTHER_THINGS = "car phone party coffee lesson story view bed"
 _PRAISE = {
     "good": ["great", "good", "lovely", "superb"],
     "bad": ["terrible", "bad", "awful", "dull"],
 }
-_FILLERS = "old new small large first other same local early late".split()
+_FILLERS = "old new small large first other same local early late"
 _CLASSIFIER = "EleutherAI/pythia-70m"
 _BRIEF: dict[str, Any] = {"detail": False, "placebos": False}
 
@@ -45,7 +46,9 @@ def copying(seed: int) -> pd.DataFrame:
     """Texts end in a word that the readout holds too. The seeds take four readouts in turn."""
     kind = ("those words", "among others", "answers", "text")[seed % 4]
     rng, rows = np.random.default_rng(seed), []
-    for text in (f"{opening} {thing} was" for thing in _THINGS for opening in ("The", "Our")):
+    for text in (
+        f"{opening} {thing} was" for thing in _THINGS.split() for opening in ("The", "Our")
+    ):
         for label, (word, *others) in _PRAISE.items():
             row = {"text": f"{text} {word}", "label": label}
             if kind == "text":
@@ -63,7 +66,7 @@ def near_duplicates(seed: int, sentences: Sequence[lt.WordInContext]) -> pd.Data
     drawn = rng.choice(len(sentences), 20, replace=False)
     for sentence, label in zip((sentences[int(n)] for n in drawn), "ab" * 10, strict=True):
         start = sentence.span()[0]
-        for filler in rng.choice(_FILLERS, 3, replace=False):
+        for filler in rng.choice(_FILLERS.split(), 3, replace=False):
             words, at = sentence.text[:start].split(), rng.random()
             place = int(at * len(words))
             words[place : place + seed % 2] = [filler]  # Put in, or put in another's place.
@@ -79,10 +82,10 @@ def _classifier() -> Any:
     return AutoModelForSequenceClassification.from_pretrained(_CLASSIFIER, **options).eval()
 
 
-def _reviews(things: Sequence[str]) -> list[dict[str, str]]:
+def _reviews(things: str) -> list[dict[str, str]]:
     return [
         {"text": f"The {thing} was {own[(n + k) % 4]}.", "label": label, "group": f"{thing}{k}"}
-        for n, thing in enumerate(things)
+        for n, thing in enumerate(things.split())
         for k in (0, 1)
         for label, own in _PRAISE.items()
     ]
@@ -103,7 +106,7 @@ def random_head(seed: int) -> pd.DataFrame:
 def trained_head() -> pd.DataFrame:
     """The same with a head that was fitted on reviews of other things, which must pass."""
     model, tokenizer = copy.deepcopy(_classifier()), _tokenizer(_CLASSIFIER)
-    rows = pd.DataFrame(_reviews("car phone party coffee lesson story view bed".split()))
+    rows = pd.DataFrame(_reviews(_OTHER_THINGS))
     with torch.no_grad():
         inputs = (tokenizer(text, return_tensors="pt") for text in rows.text)
         final = np.stack([model.base_model(**one).last_hidden_state[0, -1] for one in inputs])

@@ -6,13 +6,12 @@ from functools import partial
 import numpy as np
 import pandas as pd
 import torch
-from scipy.special import stdtrit
 from torch import Tensor
 
+from lenstap.core.statistics import ALPHA, Array, jackknife_interval, permutation_p, sign_flip_p
 from lenstap.interventions.causal.design import Design
 from lenstap.interventions.causal.experiment import Measurements
 from lenstap.interventions.causal.nudges import SENSE
-from lenstap.interventions.statistics import ALPHA, Array, sign_flip_p
 
 # Each fold is both fitted on the others and part of their fits. Where labels mean nothing, every
 # pair of folds so enters the total twice, which at most doubles its variance.
@@ -33,14 +32,6 @@ class Estimates:
     replicates: pd.DataFrame
     #: [states]. NaN where there is nothing to permute.
     specificity_p: Array
-
-
-def jackknife_interval(estimate: Array, replicates: Array) -> tuple[Array, Array]:
-    """The 95% interval, from estimates [..., parts] that each leave out one part of the data."""
-    freedom = replicates.shape[-1] - 1
-    with np.errstate(invalid="ignore"):
-        margin = np.sqrt(replicates.var(-1) * freedom) * stdtrit(freedom, 1 - ALPHA / 2)
-    return estimate - margin, estimate + margin
 
 
 def estimate(design: Design, measured: Measurements, seed: int) -> Estimates:
@@ -120,8 +111,4 @@ def _specificity_p(observed: Tensor, permuted: Tensor | None) -> Array:
     """One-sided, and corrected across states by the largest studentised value."""
     if permuted is None:
         return np.full(len(observed), np.nan)
-    values = torch.cat([observed[:, None], permuted], dim=1)
-    scores = (values - values.mean(1, keepdim=True)) / values.std(1, keepdim=True)
-    scores = scores.where(scores.isfinite(), -torch.inf)
-    p = (scores.amax(0) >= scores[:, :1] - 1e-6).double().mean(1)
-    return p.where(values.isfinite().all(1), 1.0).numpy()
+    return np.nan_to_num(permutation_p(torch.cat([observed[:, None], permuted], 1).numpy()), nan=1)

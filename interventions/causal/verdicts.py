@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
+from lenstap.core.statistics import ALPHA
 from lenstap.interventions.causal.estimates import FEWEST_UNITS
-from lenstap.interventions.statistics import ALPHA
 
 DRIVES = "drives the logits"
 SMALL = "small effect"

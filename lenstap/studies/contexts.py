@@ -59,12 +59,12 @@ def _near_duplicates(contexts: Sequence[WordInContext]) -> Iterator[tuple[int, i
 
 
 def _alike(texts: Sequence[str]) -> Indices:
-    """Clusters of near-duplicates. What most of the texts share counts for nothing."""
+    """Clusters of near-duplicates. What half of the texts share counts for nothing."""
     reader = HashingVectorizer(token_pattern=_WORD, ngram_range=(2, 2), binary=True, norm=None)
     holds = csr_array(reader.transform(texts))
     held, column, counts = np.unique(holds.indices, return_inverse=True, return_counts=True)
     holds = csr_array((holds.data, column, holds.indptr), shape=(len(texts), len(held)))
-    holds = holds[:, counts <= len(texts) / 2]
+    holds = holds[:, counts < len(texts) / 2]
     sizes, links = holds.sum(1), []
     for start in range(0, len(texts), _ROWS_AT_ONCE):
         shared = (holds[start : start + _ROWS_AT_ONCE] @ holds.T).tocoo()

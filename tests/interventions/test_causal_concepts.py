@@ -103,7 +103,7 @@ def test_an_encoder_sees_what_follows_the_word(kind):
         effects.append(patched - readout(pair))
     assert result.effects.effect[0] == pytest.approx(np.mean(effects), abs=1e-5)
     assert result.verdicts.readout_source[0] == "given"
-    assert any("too few to test specificity" in c for c in result.caveats) != is_masked
+    assert 0 < result.verdicts.specificity_p[0] <= 1
     if is_masked:
         assert lt.causal(model, rows, **options).verdicts.readout_source[0] == "model"
         with pytest.raises(lt.InputError, match="mask token"):

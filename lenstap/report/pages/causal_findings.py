@@ -6,8 +6,8 @@ from typing import Any
 
 import pandas as pd
 
+from lenstap.core.statistics import ALPHA
 from lenstap.interventions.causal import verdicts as said
-from lenstap.interventions.statistics import ALPHA
 from lenstap.report.text import component_name
 
 Tables = Mapping[str, pd.DataFrame]
