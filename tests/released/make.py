@@ -1,12 +1,13 @@
-"""Makes d51bf34.zip. It is kept to show what the archive holds, and must run on that commit:
+"""Makes a release's archive. It shows what each holds, and must run on that release's commit:
 
-cp -r tests/released CHECKOUT/tests && cd CHECKOUT && python -m tests.released.make
+cp -r tests/released CHECKOUT/tests && cd CHECKOUT && python -m tests.released.make COMMIT
 """
 
 import json
 import os
 import pickle
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
@@ -15,17 +16,30 @@ from transformers import AutoTokenizer
 
 import lenstap as lt
 from tests.models import save_tiny
-from tests.released import interface, program
+from tests.released import interface, program, second_program
 
 
-def make(folder):
+def run_programs(release, model, tokenizer, folder):
+    """Every table by name, and the results that some of them are from."""
+    tables = program.watching(model, tokenizer, folder) | program.on_tensors(folder)
+    if release == "d51bf34":
+        tables |= program.patching(model, tokenizer)
+        results = program.studies(model, tokenizer, folder)
+    else:
+        results = second_program.studies(model, tokenizer, folder)
+        tables |= second_program.by_hand(model) | second_program.storing_sites(model, folder)
+        tables |= second_program.steering(model, results["causal"].direction(1))
+    for name, result in results.items():
+        tables |= {f"{name}.{key}": table for key, table in result.tables.items()}
+    return tables, results
+
+
+def make(folder, release):
     save_tiny(folder / "model", hidden_size=16, num_hidden_layers=2, num_attention_heads=2)
     model, tokenizer = lt.load_model("model"), AutoTokenizer.from_pretrained("model")
-    tables = program.watching(model, tokenizer, folder) | program.on_tensors(folder)
-    tables |= program.patching(model, tokenizer)
-    for name, result in program.studies(model, tokenizer, folder).items():
+    tables, results = run_programs(release, model, tokenizer, folder)
+    for name, result in results.items():
         lt.save(result, folder / "results" / name)
-        tables |= {f"{name}.{key}": table for key, table in result.tables.items()}
     (folder / "tables").mkdir()
     for name, table in tables.items():
         table.to_parquet(folder / "tables" / f"{name}.parquet")
@@ -43,8 +57,8 @@ def make(folder):
 
 
 if __name__ == "__main__":
-    archive = Path(__file__).resolve().with_name("d51bf34")
+    archive = Path(__file__).resolve().with_name(sys.argv[1])
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
-        make(Path())
+        make(Path(), archive.name)
         shutil.make_archive(str(archive), "zip", scratch)

@@ -1,4 +1,4 @@
-"""Programs, probes and results folders of the first release, against what that release gave."""
+"""Programs, probes and results folders of each release, against what that release gave."""
 
 import json
 import pickle
@@ -15,8 +15,9 @@ from transformers import AutoTokenizer
 
 import lenstap as lt
 from lenstap.cli.main import main
-from tests.released import interface, program
+from tests.released import interface, make, program, second_program
 
+RELEASES = FIRST, SECOND = "d51bf34", "bae2016"
 # These depend on the machine, on torch's version, or on a method that has been corrected since.
 ONLY_THE_COLUMNS = ("memory.", "estimate.", "check.", "causal.", "capture.stored")
 # Senses now count equally. That moves `within` where they differ in size, as they do in each part
@@ -30,12 +31,18 @@ REWEIGHTED = dict.fromkeys(["separation", "gaps", "significance"], BY_SIZE) | {
 }
 # A budget changes no result, and the program's sweep holds that None means the released direction.
 NOW_NONE = ("memory_mb", "direction")
+#: Defaults that were changed on purpose. A call that gave the old one still means the same.
+NEW_DEFAULTS = {("lenstap:causal", "placebos")}
 
 
-@pytest.fixture(scope="module")
-def released(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("released")
-    shutil.unpack_archive(Path(__file__).with_name("d51bf34.zip"), folder)
+def only(release):
+    return pytest.mark.parametrize("released", [release], indirect=True)
+
+
+@pytest.fixture(scope="module", params=RELEASES)
+def released(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("released") / request.param
+    shutil.unpack_archive(Path(__file__).with_name(f"{request.param}.zip"), folder)
     return folder
 
 
@@ -63,10 +70,7 @@ def assert_as_released(name, table, released):
 
 def test_a_released_program_gives_the_released_tables(released, loaded, tmp_path):
     shutil.copytree(released / "model", tmp_path / "model")
-    tables = program.watching(*loaded, tmp_path) | program.on_tensors(tmp_path)
-    tables |= program.patching(*loaded)
-    for name, result in program.studies(*loaded, tmp_path).items():
-        tables |= {f"{name}.{key}": table for key, table in result.tables.items()}
+    tables, _ = make.run_programs(released.name, *loaded, tmp_path)
     differences = []
     for file in sorted((released / "tables").iterdir()):
         try:
@@ -107,21 +111,26 @@ def test_a_released_capture_is_known_as_finished(released, loaded, tmp_path):
     assert_as_released("capture.identity", result.identity, released)
 
 
-KINDS = [
-    "capture",
-    "causal",
-    "check",
-    "comparison",
-    "corpus",
-    "decisions",
-    "drift",
-    "memory",
-    "sweep",
-    "tracker",
-]
+@only(SECOND)
+def test_released_sites_and_directions_are_read_as_they_were(released, loaded):
+    direction = lt.load_direction(released / "results" / "causal", 1)
+    tables = second_program.reading_sites(released) | second_program.steering(loaded[0], direction)
+    for name, table in tables.items():
+        assert_as_released(name, table, released)
 
 
-@pytest.mark.parametrize("kind", [*KINDS, "estimate", "windows"])
+FOLDERS = {
+    FIRST: "capture causal check comparison corpus decisions drift memory sweep tracker estimate "
+    "windows",
+    SECOND: "ablation causal circuit compare decisions edges trace",
+}
+
+
+@pytest.mark.parametrize(
+    ("released", "kind"),
+    [(release, kind) for release, kinds in FOLDERS.items() for kind in kinds.split()],
+    indirect=["released"],
+)
 def test_a_released_results_folder_is_drawn_again(kind, released, monkeypatch):
     # Every figure is still built. Turning it into pixels is slow, and is tested with each page.
     monkeypatch.setattr(Figure, "savefig", lambda figure, file, **_: file.write(b"picture"))
@@ -145,6 +154,7 @@ def test_released_calls_still_bind_and_mean_the_same(released):
             if not kind.startswith("VAR_"):
                 default_now = defaults.pop(parameter, None)
                 is_same = default in ("required", default_now) or parameter in NOW_NONE
+                is_same |= (name, parameter) in NEW_DEFAULTS
                 if not (default_now and is_same):
                     changed.append((name, parameter, default, default_now))
         assert "required" not in defaults.values(), name
