@@ -1,7 +1,6 @@
 import pytest
 import torch
 
-from lenstap.instrument.store.staging import _side_stream
 from tests.models import save_tiny, tiny_tokenizer
 from tests.stand_in import installed
 
@@ -12,11 +11,8 @@ torch.set_num_threads(1)
 @pytest.fixture
 def stand_in():
     """The stand-in for CUDA, even where there is a GPU: for tests that count or steer it."""
-    # A real device's stream must not meet the stand-in's events, nor the other way round.
-    _side_stream.cache_clear()
     with installed() as machine:
         yield machine
-    _side_stream.cache_clear()
 
 
 @pytest.fixture(autouse=True)

@@ -27,18 +27,20 @@ from lenstap.instrument.store.tensors import to_tensor
 from lenstap.instrument.store.token_table import Tags, require_columns, tag_types
 
 _STRETCHES_IN_A_FILL = 256
+# A share has enough stretches for so many workers. Ranks cannot know each other's true number.
+_USUAL_WORKERS, _MOST_WORKERS = 8, 4096
 # Whole blocks are read, so a fill needs a little more room than its rows take.
 _SPARE_ROOM = 1.1
 # Row numbers, their order and their records, beside the states themselves.
 _BOOKKEEPING_BYTES = 160
-_PLACE = ("epoch", "taken", "workers")
+_BOOKMARKED = ("epoch", "taken", "workers", "stretch")
 _TYPES: dict[tuple[type, ...], type] = {(bool,): bool, (int,): np.int64, (float,): np.float64}
 
 Item = tuple[Tensor | dict[Key, Tensor], dict[str, Any]]
 
 
 @dataclass(frozen=True)
-class Order:
+class BatchOrder:
     """What decides the batches of an epoch, beside the number of workers."""
 
     batch_size: int
@@ -57,6 +59,18 @@ class Order:
             np.shape(self.share) == (2,) and self.share[0] in range(self.share[1])
         ):
             raise InputError(f"share must be like (0, 4), the first of four; got {self.share!r}")
+
+
+class _Pass(NamedTuple):
+    """Where the loop over the batches stands."""
+
+    #: The workers that are reading, or 0 before they begin. It is read first and written last.
+    lanes: int
+    epoch: int
+    #: The batch that the pass starts at, and the workers that its bookmark asks for.
+    start: int
+    asked: int
+    stretch: int
 
 
 class _Fill(NamedTuple):
@@ -79,7 +93,7 @@ class Batches(IterableDataset[Item]):
         sites: Key | Mapping[Key, Key],
         rows: Array | None,
         columns: Sequence[str],
-        order: Order,
+        order: BatchOrder,
     ) -> None:
         self._catalog, self._sites, self._order = catalog, sites, order
         self._rows = None if rows is None else np.sort(rows)
@@ -94,15 +108,18 @@ class Batches(IterableDataset[Item]):
         self._share, self._n_shares = order.share or (ranks.rank(), ranks.world_size())
         row_bytes = sum(spec.row_bytes for spec in self._specs.values()) + _BOOKKEEPING_BYTES
         self._fill_rows = int(min(order.buffer_bytes / 2 / _SPARE_ROOM / row_bytes, self._n_rows))
-        # The epoch, the batch that it starts at, the workers that a bookmark asks for, and those
-        # that last read. Shared, so that workers and their parent see each other's changes.
-        self._place = torch.zeros(4, dtype=torch.int64, device="cpu").share_memory_()
+        # Shared, so that workers and their parent see each other's changes.
+        self._place = torch.zeros(
+            len(_Pass._fields), dtype=torch.long, device="cpu"
+        ).share_memory_()
+        self._has_begun = torch.zeros(_MOST_WORKERS, dtype=torch.bool, device="cpu").share_memory_()
+        self._go_to(0, 0, 0, self._stretch)
 
     def set_epoch(self, epoch: int) -> "Batches":
         """Shuffle for this epoch. The one that `resume` chose keeps its place."""
         require_count("epoch", epoch, least=0)
-        if epoch != self._place.numpy()[0]:
-            self._place.numpy()[:] = epoch, 0, 0, 0
+        if epoch != self._pass.epoch:
+            self._go_to(epoch, 0, 0, self._stretch)
         return self
 
     def bookmark(self, taken: int) -> dict[str, Any]:
@@ -111,16 +128,16 @@ class Batches(IterableDataset[Item]):
         A loop that was itself resumed counts from 0 again. One rank's bookmark serves them all.
         """
         require_count("taken", taken, least=0)
-        epoch, start, asked, lanes = self._place.tolist()
-        if taken > (given := len(self) - start if lanes else 0):
+        now = self._pass
+        if taken > (given := len(self) - now.start if now.lanes else 0):
             raise InputError(f"taken is {taken}, but this loop has at most {given} batches so far")
-        place = {"epoch": epoch, "taken": start + taken, "workers": lanes if taken else asked}
-        return place | self._terms
+        place = (now.epoch, now.start + taken, now.lanes if taken else now.asked, now.stretch)
+        return dict(zip(_BOOKMARKED, place, strict=True)) | self._terms
 
     def resume(self, bookmark: Mapping[str, Any]) -> "Batches":
-        """Go on after a bookmark. Whatever would repeat or skip rows is refused."""
+        """Start the next pass at a bookmark. Whatever would repeat or skip rows is refused."""
         terms = self._terms
-        if not isinstance(bookmark, Mapping) or bookmark.keys() != {*_PLACE, *terms}:
+        if not isinstance(bookmark, Mapping) or {*bookmark, "stretch"} != {*_BOOKMARKED, *terms}:
             raise InputError(f"resume needs what batches.bookmark gave; got {bookmark!r}")
         changes = [
             f"{name} was {bookmark[name]!r} and is now {value!r}"
@@ -129,7 +146,10 @@ class Batches(IterableDataset[Item]):
         ]
         if changes and bookmark["taken"]:
             raise _other_order("; ".join(changes))
-        self._place.numpy()[:] = *(bookmark[name] for name in _PLACE), 0
+        # A bookmark without a stretch is from a release that cut every run in this way.
+        stretch = bookmark.get("stretch", max(1, self._fill_rows // _STRETCHES_IN_A_FILL))
+        epoch, taken, workers = bookmark["epoch"], bookmark["taken"], bookmark["workers"]
+        self._go_to(epoch, taken, workers, stretch if taken else self._stretch)
         return self
 
     def __len__(self) -> int:
@@ -140,15 +160,33 @@ class Batches(IterableDataset[Item]):
         return min(-(-largest // size), len(self._own_places()))
 
     def __iter__(self) -> Iterator[Item]:
-        epoch, start, asked, _ = self._place.tolist()
-        info = get_worker_info()
-        lanes = 1 if info is None else info.num_workers
-        if 0 < start < len(self) and lanes != asked:
-            raise _other_order(f"the number of workers was {asked} and is now {lanes}")
-        self._place.numpy()[3] = lanes
+        now, info, has_begun = self._pass, get_worker_info(), self._has_begun.numpy()
+        worker, lanes = (0, 1) if info is None else (info.id, info.num_workers)
+        # Only the first pass starts at a bookmark. Workers begin one by one, so each keeps count.
+        if has_begun[worker] or now.lanes not in (0, lanes):
+            now = now._replace(start=0, asked=0)
+        if 0 < now.start < len(self) and lanes != now.asked:
+            raise _other_order(f"the number of workers was {now.asked} and is now {lanes}")
+        self._place.numpy()[1:] = now[1:]
+        self._place.numpy()[0], has_begun[worker] = lanes, True
         # A DataLoader asks its first worker first, so that one must have the next batch.
-        lane = 0 if info is None else (info.id + start) % lanes
-        return self._lane(epoch, start, range(lane, len(self), lanes))
+        return self._lane(now, range((worker + now.start) % lanes, len(self), lanes))
+
+    @property
+    def _pass(self) -> _Pass:
+        return _Pass(*self._place.tolist())
+
+    def _go_to(self, epoch: int, start: int, asked: int, stretch: int) -> None:
+        self._place.numpy()[:] = _Pass(0, epoch, start, asked, stretch)
+        self._has_begun.numpy()[:] = False
+
+    @property
+    def _stretch(self) -> int:
+        """How many neighbouring rows are shuffled as one, so that every reader gets many such."""
+        if self._fill_rows == self._n_rows:
+            return 1
+        rows = min(self._fill_rows, self._n_rows // self._n_shares // _USUAL_WORKERS)
+        return max(1, rows // _STRETCHES_IN_A_FILL)
 
     @cached_property
     def _terms(self) -> dict[str, Any]:
@@ -166,16 +204,18 @@ class Batches(IterableDataset[Item]):
             "rows in the buffer": self._fill_rows,
         }
 
-    def _lane(self, epoch: int, start: int, numbers: range) -> Iterator[Item]:
-        order, count = self._order, len(numbers)
+    def _lane(self, now: _Pass, numbers: range) -> Iterator[Item]:
+        order, count, epoch, start = self._order, len(numbers), now.epoch, now.start
         # Of like size, so that the last fill is mixed as well as any.
         most = count if self._fill_rows == self._n_rows else self._fill_rows // order.batch_size
         n_fills = -(-count // max(1, most))
         parts = (numbers[i * count // n_fills : (i + 1) * count // n_fills] for i in range(n_fills))
         rows = min(self._n_rows, -(-count // max(1, n_fills)) * order.batch_size)
         halves = cycle([self._buffers(int(rows * _SPARE_ROOM)) for _ in range(2)])
-        stretch = max(1, self._fill_rows // _STRETCHES_IN_A_FILL) if order.shuffle else None
-        sequence = _Sequence(self._n_rows, stretch, np.random.default_rng([order.seed, 0, epoch]))
+        stretch = now.stretch if order.shuffle else None
+        sequence = _ShuffledRows(
+            self._n_rows, stretch, np.random.default_rng([order.seed, 0, epoch])
+        )
         with ThreadPoolExecutor(1, "lenstap-reader") as reader:
             fills = (
                 reader.submit(self._fill, next(halves), sequence, part, epoch)
@@ -205,7 +245,7 @@ class Batches(IterableDataset[Item]):
         return begins
 
     def _fill(
-        self, buffers: dict[Key, Array], sequence: "_Sequence", numbers: range, epoch: int
+        self, buffers: dict[Key, Array], sequence: "_ShuffledRows", numbers: range, epoch: int
     ) -> _Fill:
         lows, highs = self._bounds(np.asarray(numbers)), self._bounds(np.asarray(numbers) + 1)
         rows = sequence.at(ranges(lows, highs))
@@ -258,7 +298,7 @@ def _other_order(why: str) -> InputError:
     )
 
 
-class _Sequence:
+class _ShuffledRows:
     """The numbers below `count` in shuffled stretches, without holding each of them."""
 
     def __init__(self, count: int, stretch: int | None, generator: np.random.Generator) -> None:

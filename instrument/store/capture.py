@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from lenstap.core import ranks
+from lenstap.core.devices import Downloader
 from lenstap.core.errors import InputError, require_choice, warn
 from lenstap.core.units import DTYPES
 from lenstap.instrument.model.unembedding import Unembedding
@@ -25,7 +26,7 @@ from lenstap.instrument.store.format import (
     require_positive,
 )
 from lenstap.instrument.store.shelf import Shelf
-from lenstap.instrument.store.staging import Step, Terms
+from lenstap.instrument.store.staging import StagedStep, StagingTerms
 from lenstap.instrument.store.unembedding import keep_head
 from lenstap.instrument.store.writer import Tail, Writer
 
@@ -81,7 +82,7 @@ class Capture(Observer):
         self._append, self._resume = append, resume
         self._embeddings, self._unembedding = embeddings, unembedding
         self._recipe = _plain_recipe(recipe or {})
-        self._session: _Session | None = None
+        self._session: _OpenCapture | None = None
 
     def start(self, source: Source) -> None:
         if self._session is not None:
@@ -102,7 +103,7 @@ class Capture(Observer):
         try:
             if head is not None:
                 keep_head(self.path / HEAD_FILE, claim.description, head)
-            self._session = _Session(
+            self._session = _OpenCapture(
                 claim, self._tail, self._max_bytes, resume=self._resume, embeddings=self._embeddings
             )
         except BaseException:
@@ -125,7 +126,7 @@ class Capture(Observer):
             session.warn_once(f"{self.path} keeps the unembedding as it was before any training")
         number = session.number_for(batch.step)
         if number is not None:
-            session.step = Step(batch, number, session.terms)
+            session.step = StagedStep(batch, number, session.terms)
 
     def update(self, state: int, hidden: Tensor, batch: Batch) -> None:
         self._add(state, hidden)
@@ -138,6 +139,7 @@ class Capture(Observer):
             step, session.step = session.step, None
             if step is not None and complete:
                 session.writer.put(step)
+            session.terms.downloader.catch_up()
 
     def close(self) -> None:
         session, self._session = self._own_session(), None
@@ -152,21 +154,23 @@ class Capture(Observer):
         if (session := self._own_session()) and session.step is not None:
             session.step.add(key, hidden)
 
-    def _own_session(self) -> "_Session | None":
+    def _own_session(self) -> "_OpenCapture | None":
         """None in a forked child, such as a DataLoader worker, which has no writer thread."""
         session = self._session
         return session if session is not None and session.pid == os.getpid() else None
 
 
-class _Session:
+class _OpenCapture:
     """A capture between `start` and `close`."""
 
     def __init__(
         self, claim: Claim, tail: Tail, max_bytes: float, *, resume: bool, embeddings: bool
     ) -> None:
         self._lease, self._folder, self.pid = claim.lease, claim.lease.folder(), os.getpid()
-        self.terms = Terms(claim.description, claim.rank, embeddings, tail.nbytes / 4)
-        self.step: Step | None = None
+        self.terms = StagingTerms(
+            claim.description, claim.rank, embeddings, tail.nbytes / 4, Downloader()
+        )
+        self.step: StagedStep | None = None
         stored = [step for shard in claim.shards for step in shard.steps["step"].tolist()]
         self._skipped = set(stored if resume else ())
         self._last, self._shift = -1 if resume else max(stored, default=-1), 0

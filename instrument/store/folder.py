@@ -20,7 +20,7 @@ from lenstap.instrument.store.format import (
     Span,
 )
 from lenstap.instrument.store.index import write_index
-from lenstap.instrument.store.lease import Lease, other_holders, require_idle
+from lenstap.instrument.store.lease import Lease, leases_in, other_holders, require_idle
 from lenstap.instrument.store.open_shard import require_same_run
 from lenstap.instrument.store.shards import (
     Shard,
@@ -37,14 +37,21 @@ from lenstap.instrument.store.shards import (
 
 
 def rebuild_index(folder: Path, description: Description) -> None:
-    """From the shards that are present. From then on, the others no longer count as missing."""
+    """From the shards that are present. From then on, the others no longer count as missing.
+
+    Refused beside a writer, which merges shards away and keeps its own ledger.
+    """
     require_same_run(folder, description)
+    require_idle(leases_in(folder))
+    dead = other_holders(folder)
     shards, damage = [], {}
     for span in spans_of(list_folder(folder)):
         try:
             shards.append(Shard.read(folder / span.name, description))
         except DamagedRunError as error:
             damage[span.name] = str(error)
+    if set(other_holders(folder)) - set(dead):  # A writer began while the shards were read.
+        require_idle(leases_in(folder))
     write_index(Catalog(folder, description, shards, damage).require_whole())
     stale = set(ledgers_among(list_folder(folder)))
     for rank, own in groupby(shards, lambda shard: shard.span.rank):
@@ -57,7 +64,7 @@ def rebuild_index(folder: Path, description: Description) -> None:
 def discard_shards(folder: Path) -> None:
     """Empty a run. A description stays, so that the folder is still known as a run's."""
     with writing(folder):
-        require_idle(locks := list(folder.glob(".rank-*.lock")))
+        require_idle(locks := leases_in(folder))
         for path in locks:
             path.write_bytes(b"")
         lease = Lease(folder, 0)

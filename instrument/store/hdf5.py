@@ -43,8 +43,8 @@ def set_text(file: Any, name: str, text: str) -> None:
 def skeleton(specs: tuple[Spec, ...], n_checksums: int, description: str) -> tuple[bytes, ...]:
     """An HDF5 file without its arrays: the bytes before each, before `checksums`, and after it."""
     checksums = Spec("checksums", CHECKSUM, (n_checksums,))
-    recorder, holes = _Recorder(), []
-    with h5py.File(recorder, "w", libver=LIBVER) as file:
+    image, holes = _SparseFile(), []
+    with h5py.File(image, "w", libver=LIBVER) as file:
         set_text(file, "description", description)
         set_text(file, "arrays", specs_to_json(specs))
         for spec in (*specs, checksums):
@@ -57,12 +57,12 @@ def skeleton(specs: tuple[Spec, ...], n_checksums: int, description: str) -> tup
         start = offset if size else end
         if start < end:
             raise RuntimeError(f"HDF5 {h5py.version.hdf5_version} placed the arrays out of order")
-        gaps.append(recorder.contents(end, start))
+        gaps.append(image.contents(end, start))
         end = start + size
-    return (*gaps, recorder.contents(end, max(end, recorder.size)))
+    return (*gaps, image.contents(end, max(end, image.size)))
 
 
-class _Recorder(io.RawIOBase):
+class _SparseFile(io.RawIOBase):
     """A sparse file in memory."""
 
     def __init__(self) -> None:

@@ -1,7 +1,8 @@
 """One rank's sole right to write to a run, where locks may be missing or hold within one node.
 
-The holder locks `.rank-R.lock` if it can, says in that file who it is, and says so again every few
-seconds. Whoever finds a holder that cannot be shown to be dead watches the file for a while.
+The holder says in `.rank-R.lock` who it is, and says so again every few seconds. Whoever finds a
+holder that cannot be shown to be dead watches that file for a while. Where there are locks, it also
+locks the empty `.rank-R.flock`: on an SMB share, nobody else could read a file that is locked.
 """
 
 import json
@@ -26,7 +27,7 @@ _RECORD_BYTES = 512
 _held: dict[str, "Lease"] = {}
 
 
-class Holder(NamedTuple):
+class LeaseHolder(NamedTuple):
     token: str
     host: str
     #: Containers on one host have process ids of their own.
@@ -44,9 +45,13 @@ class Holder(NamedTuple):
         return (time.time_ns() - self.renewed_ns) / 1e9 > EXPIRY_SECONDS
 
 
-def other_holders(folder: Path, own: "Lease | None" = None) -> list[Holder]:
+def leases_in(folder: Path) -> list[Path]:
+    return list(folder.glob(".rank-*.lock"))
+
+
+def other_holders(folder: Path, own: "Lease | None" = None) -> list[LeaseHolder]:
     """Those that may be alive, as far as can be told without waiting."""
-    found = ((path, _read(path)) for path in folder.glob(".rank-*.lock"))
+    found = ((path, _read(path)) for path in leases_in(folder))
     return [
         holder
         for path, holder in found
@@ -80,17 +85,18 @@ def require_idle(paths: Iterable[Path]) -> None:
 class Lease:
     def __init__(self, folder: Path, rank: int) -> None:
         self._path, self.token = folder / f".rank-{rank}.lock", secrets.token_hex(8)
-        self._holder = Holder(self.token, socket.gethostname(), _namespace(), os.getpid(), 0)
+        self._holder = LeaseHolder(self.token, socket.gethostname(), _namespace(), os.getpid(), 0)
         self._guard, self._released = threading.RLock(), threading.Event()
         #: Set once its capture is closing, which Ctrl-C leaves to go on in the background.
         self.is_ending = False
         self._await_ending()
-        self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
+        self._descriptor = os.open(_lock_beside(self._path), os.O_RDWR | os.O_CREAT, 0o666)
         try:
             if _is_locked(self._descriptor):
                 raise _taken(self._path, _read(self._path))
             require_idle([self._path])
             _held[self.token] = self
+            self._path.touch()
             self._write()
         except BaseException:
             self._close()
@@ -103,7 +109,9 @@ class Lease:
             if not self._is_at(self._path):
                 moved = self._path
                 with suppress(OSError):  # Linux knows where an open file has gone.
-                    moved = Path(f"/proc/self/fd/{self._descriptor}").readlink()
+                    moved = (
+                        Path(f"/proc/self/fd/{self._descriptor}").readlink().with_name(moved.name)
+                    )
                 if not self._is_at(moved):
                     raise LenstapError(
                         f"{self._path.parent} was removed, moved or taken over by another capture, "
@@ -167,6 +175,10 @@ if sys.platform != "win32":
     os.register_at_fork(after_in_child=_forget_after_fork)
 
 
+def _lock_beside(path: Path) -> Path:
+    return path.with_suffix(".flock")
+
+
 def _is_locked(descriptor: int) -> bool:
     """Takes the lock if it is free. A file system without locks says nothing."""
     if sys.platform == "win32":
@@ -180,20 +192,21 @@ def _is_locked(descriptor: int) -> bool:
     return False
 
 
-def _read(path: Path) -> Holder | None:
+def _read(path: Path) -> LeaseHolder | None:
     try:
-        return Holder(**json.loads(path.read_bytes()))
+        return LeaseHolder(**json.loads(path.read_bytes()))
     except (FileNotFoundError, NotADirectoryError, ValueError, TypeError):
         return None
 
 
-def _may_live(path: Path, holder: Holder) -> bool:
+def _may_live(path: Path, holder: LeaseHolder) -> bool:
     if (holder.host, holder.namespace) != (socket.gethostname(), _namespace()):
         return (time.time_ns() - holder.renewed_ns) / 1e9 < EXPIRY_SECONDS + _CLOCK_ERROR_SECONDS
     if holder.pid == os.getpid():  # A copy of the folder has a copy of the record.
         lease = _held.get(holder.token)
         with suppress(OSError):
-            return lease is not None and os.path.samestat(os.fstat(lease._descriptor), path.stat())
+            lock = _lock_beside(path).stat()
+            return lease is not None and os.path.samestat(os.fstat(lease._descriptor), lock)
         return False
     if sys.platform != "win32":
         try:
@@ -210,6 +223,6 @@ def _namespace() -> str:
         return ""
 
 
-def _taken(path: Path, holder: Holder | None) -> InputError:
+def _taken(path: Path, holder: LeaseHolder | None) -> InputError:
     who = "" if holder is None else f" (process {holder.pid} on {holder.host})"
     return InputError(f"another capture is writing to {path.parent}{who}")

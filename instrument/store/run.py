@@ -27,6 +27,7 @@ from lenstap.instrument.store.format import (
     array_name,
 )
 from lenstap.instrument.store.index import open_files_warning
+from lenstap.instrument.store.lease import other_holders
 from lenstap.instrument.store.open_shard import replaced, require_same_run
 from lenstap.instrument.store.shards import (
     Shard,
@@ -173,9 +174,9 @@ class Run:
             buffer_bytes: The most that each worker holds, and shuffles at a time.
             share: (i, n) takes the i-th of n shares. The default is this rank's.
         """
-        from lenstap.instrument.store.batches import Batches, Order
+        from lenstap.instrument.store.batches import Batches, BatchOrder
 
-        order = Order(batch_size, shuffle, seed, drop_last, buffer_bytes, share)
+        order = BatchOrder(batch_size, shuffle, seed, drop_last, buffer_bytes, share)
         asked: dict[Key, Key] = {}
         for site in listed(sites):
             keys = self._keys(site)
@@ -255,7 +256,7 @@ class Run:
         return target
 
     def reindex(self) -> None:
-        """Rebuild index.h5 and the ledgers from the shards that are in the folder."""
+        """Rebuild index.h5 and the ledgers from the folder's shards. Refused beside a writer."""
         if self._is_packed:
             raise InputError(f"{self.path} is a single file, which needs no index")
         rebuild_index(self.path, self._description)
@@ -281,6 +282,8 @@ class Run:
     def h5py_warning(self) -> str | None:
         """Why plain h5py may not see the whole run, if there is a reason."""
         if not self.index_is_current:
+            if any(not holder.is_overdue for holder in other_holders(self.path)):
+                return "A capture is writing this run. Plain h5py sees all of it once that closes."
             return "index.h5 does not show the whole run to plain h5py; --reindex rebuilds it."
         return open_files_warning(self._found)
 

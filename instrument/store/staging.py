@@ -2,72 +2,22 @@
 
 import json
 import time
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from lenstap.core.devices import Download, Downloader, Readback, to_device
 from lenstap.core.errors import LenstapError
 from lenstap.instrument.observer import Batch
 from lenstap.instrument.store.format import STEP, Array, Description, Key, array_name
 from lenstap.instrument.store.tensors import to_array
 
-
-@cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
-
-
-class Download:
-    """A tensor that nobody else holds, on its way to the host.
-
-    Make it on the thread that computed the tensor. Any thread may start it and wait for it.
-    """
-
-    def __init__(self, tensor: Tensor) -> None:
-        self._tensor = tensor
-        self._computed: torch.cuda.Event | None = None
-        self._copied: torch.cuda.Event | None = None
-        self.started = False
-        if tensor.is_cuda:
-            self._computed = torch.cuda.current_stream(tensor.device).record_event()
-
-    def start(self, rows: int | None = None) -> "Download":
-        """Send the first rows, or all of them."""
-        self._tensor, self.started = self._tensor[:rows], True
-        if self._computed is None:
-            return self
-        source, stream = self._tensor, _side_stream(self._tensor.device)
-        # Without the device, leaving the stream would open a context on GPU 0 from every rank.
-        with torch.cuda.device(source.device), torch.cuda.stream(stream), torch.inference_mode():
-            stream.wait_event(self._computed)
-            # torch keeps freed pinned memory, so steps take turns with the same buffers.
-            host = torch.empty(source.shape, dtype=source.dtype, device="cpu", pin_memory=True)
-            self._tensor = host.copy_(source, non_blocking=True)
-            self._copied = stream.record_event(torch.cuda.Event(blocking=True))
-            # Or the allocator would hand the memory back to the model while it is being read.
-            source.record_stream(stream)
-        return self
-
-    @property
-    def nbytes(self) -> int:
-        return self._tensor.nbytes
-
-    def arrived(self) -> bool:
-        return self._copied is None or bool(self._copied.query())
-
-    def wait(self) -> Tensor:
-        if self._copied is not None and not self.arrived():
-            self._copied.synchronize()
-        return self._tensor.cpu()
-
-
 _COLUMNS = ("row", "position", "token_id", "sequence", "length")
 
 
-class Terms(NamedTuple):
+class StagingTerms(NamedTuple):
     """What all the steps of a capture share."""
 
     description: Description
@@ -75,16 +25,17 @@ class Terms(NamedTuple):
     embeddings: bool
     #: The most that a step copies on the device before it knows how many tokens it keeps.
     uncounted_bytes: float
+    downloader: Downloader
 
 
-class Step:
-    """The hooks fill it, and the writer calls `land` and waits for the copies.
+class StagedStep:
+    """One step's copies. The hooks add them, and the writer calls `land` and waits for the copies.
 
     Where `batch.keep` is set, the count of kept tokens goes ahead to the host. Until it arrives,
     every slot is copied, with the kept ones in front. From then on, only they are.
     """
 
-    def __init__(self, batch: Batch, number: int, terms: Terms) -> None:
+    def __init__(self, batch: Batch, number: int, terms: StagingTerms) -> None:
         self.number, self.finished_at, self._terms = number, 0.0, terms
         self._training, self._n_rows = batch.training, batch.n_rows
         self._tags = json.dumps(dict(batch.tags)).encode() + b"\n"
@@ -95,10 +46,10 @@ class Step:
         self._unstarted: list[Download] = []
         self._order: Tensor | None = None
         #: On its way, or None if every row of a copy is wanted.
-        self._count: Download | None = None
+        self._count: Readback | None = None
         if batch.keep is not None:
             self._order = torch.argsort((~batch.keep).to(torch.uint8), stable=True)
-            self._count = Download(batch.keep.sum()[None]).start()
+            self._count = Readback(batch.keep.sum())
         columns = [getattr(batch, name) for name in _COLUMNS]
         table = torch.stack([column.long() for column in columns if column is not None], 1)
         self._downloads["tokens"] = self._send(self._snapshot(table))
@@ -119,7 +70,7 @@ class Step:
             self._overflows[key] = self._send((stored.isinf() & wide.isfinite()).flatten(1).any(1))
         self._downloads[array_name(key)] = self._send(stored)
 
-    def finish(self) -> "Step":
+    def finish(self) -> "StagedStep":
         self.finished_at, self._order = time.monotonic(), None
         return self
 
@@ -161,15 +112,15 @@ class Step:
         if self._order is None:
             return values.detach().clone(memory_format=torch.contiguous_format)
         # A model spread over devices hands its states over on each of them.
-        order = self._order.to(values.device, non_blocking=values.is_cuda)
-        return values.detach().index_select(0, order)
+        return values.detach().index_select(0, to_device(self._order, values.device)).contiguous()
 
     def _send(self, values: Tensor) -> Download:
         self.nbytes += values.nbytes
+        download = Download(values, self._terms.downloader)
         if self._count is None:
-            return Download(values).start()
-        self._unstarted.append(Download(values))
-        return self._unstarted[-1]
+            return download.start()
+        self._unstarted.append(download)
+        return download
 
     def _start_downloads(self) -> int:
         """Wait for the count, and send the kept rows. Returns the change in the step's size."""

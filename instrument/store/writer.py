@@ -10,7 +10,7 @@ import numpy as np
 from lenstap.instrument.store.array_file import Contents
 from lenstap.instrument.store.format import Array, Spec
 from lenstap.instrument.store.shelf import Shelf
-from lenstap.instrument.store.staging import Step
+from lenstap.instrument.store.staging import StagedStep
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Writer:
         self.failed = False
         self._shard = _Unsealed()
         self._changed = threading.Condition()
-        self._queue: list[Step] = []
+        self._queue: list[StagedStep] = []
         self._unsealed_bytes = 0
         self._unsealed_since: deque[float] = deque()
         self._waiting_bytes = 0
@@ -61,7 +61,7 @@ class Writer:
         self._thread = threading.Thread(target=self._work, name="lenstap-writer", daemon=True)
         self._thread.start()
 
-    def put(self, step: Step) -> None:
+    def put(self, step: StagedStep) -> None:
         """Returns at once, unless the disk is a whole tail behind."""
         with self._changed:
             self._waiting_bytes = step.nbytes
@@ -137,7 +137,7 @@ class Writer:
             self._seal()
         return not closing
 
-    def _add(self, step: Step) -> None:
+    def _add(self, step: StagedStep) -> None:
         try:
             arrays = step.land()
         except Exception:

@@ -141,7 +141,7 @@ class Calls(TorchFunctionMode):
     def on_pin_memory(self, _, tensor):
         if device_of(tensor) != HOST:
             raise RuntimeError("only dense CPU tensors can be pinned")
-        return _pinned(tensor.clone())
+        return tensor if self.on_is_pinned(_, tensor) else _pinned(tensor.clone())
 
     def on_is_pinned(self, _, tensor):
         return hasattr(storage_of(tensor), "is_page_locked")

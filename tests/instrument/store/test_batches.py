@@ -101,6 +101,44 @@ def test_workers_give_each_row_once_and_an_epoch_resumes_where_it_stopped(worker
     assert indices(loader) == first
 
 
+@pytest.mark.parametrize(("workers", "persistent"), [(0, False), (2, False), (2, True)])
+def test_only_the_first_pass_after_a_resume_starts_at_the_bookmark(workers, persistent, run):
+    batches = run.batches(0, slice(200), **SMALL)
+    loader = DataLoader(batches, None, num_workers=workers, persistent_workers=persistent)
+    whole = indices(loader)
+    for mark in [batches.bookmark(taken) for taken in (3, len(whole))]:
+        batches.resume(mark)
+        assert [indices(loader), indices(loader)] == [whole[mark["taken"] :], whole]
+        assert batches.bookmark(1)["taken"] == 1
+    indices(batches.resume(mark))
+    assert indices(loader) == whole
+
+
+def test_a_bookmark_without_a_stretch_goes_on_in_the_order_that_it_was_made_in(run, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(batches_module.Batches, "_stretch", len(run) // 256)
+        batches = run.batches(0, batch_size=32, share=(1, 2))
+    whole, mark = indices(batches), batches.bookmark(5)
+    del mark["stretch"]
+    later = run.batches(0, batch_size=32, share=(1, 2))
+    assert indices(later) != whole and indices(later.resume(mark)) == whole[5:]
+
+
+@pytest.mark.parametrize("buffer_bytes", [256e6, 20e6])
+def test_many_readers_shuffle_as_well_as_one(buffer_bytes, tmp_path):
+    capture, zero = lt.Capture(tmp_path), torch.zeros(2**16, dtype=torch.long)
+    batch = lt.Batch(0, False, 1, zero, zero, zero, zero)
+    capture.start(lt.Source("planted", 1, 1, (0,)))
+    capture.begin_step(batch)
+    capture.update(0, zero[:, None].float(), batch)
+    capture.end_step(batch, True)
+    capture.close()
+    run, options = lt.load(tmp_path), {"batch_size": 256, "buffer_bytes": buffer_bytes}
+    shares = [indices(run.batches(0, share=(i, 32), **options)) for i in range(32)]
+    in_first_half = (np.array(shares) < 2**15).mean(-1)
+    assert in_first_half.std() == pytest.approx(0.5 / 256**0.5, rel=0.15)  # The binomial's.
+
+
 def test_a_bookmark_is_refused_where_rows_would_be_repeated_or_skipped(run, tmp_path):
     batches = run.batches(0, slice(1, None), **SMALL)
     with pytest.raises(lt.InputError, match="at most 0"):

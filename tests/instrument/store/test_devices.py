@@ -5,9 +5,11 @@ from contextlib import contextmanager
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 
 import lenstap as lt
-from lenstap.instrument.store.staging import Download
+from lenstap.core import devices
+from lenstap.core.devices import Download, Readback, to_device
 from lenstap.instrument.watch import selection
 from tests.instrument.store.runs import SOURCE, planted, planted_batch
 from tests.instrument.store.test_capture import MASK, Transcript
@@ -48,16 +50,16 @@ def assert_replays(path, live):
 
 @pytest.mark.parametrize("lags", [False, True])
 def test_only_kept_tokens_cross_and_the_loop_never_waits_for_a_device(lags, tmp_path, monkeypatch):
-    waited_on, sent, wait, start = set(), [], Download.wait, Download.start
+    waited_on, sent, wait, start = set(), [], Readback.wait, Download.start
     monkeypatch.setattr(selection, "can_compact", lambda _: False)
-    monkeypatch.setattr(Download, "arrived", lambda _: not lags)
-    monkeypatch.setattr(Download, "wait", lambda d: waited_on.add(threading.get_ident()) or wait(d))
+    monkeypatch.setattr(Readback, "arrived", lambda _: not lags)
+    monkeypatch.setattr(Readback, "wait", lambda d: waited_on.add(threading.get_ident()) or wait(d))
     monkeypatch.setattr(Download, "start", lambda d, rows=None: sent.append(start(d, rows)) or d)
     model, live = tiny_model(), Transcript()
     with lt.watch(model, lt.Capture(tmp_path), live, positions=[1, 4]):
         model(random_tokens(), attention_mask=MASK)
-    # The count, then tokens, embeddings and five states.
-    assert [len(wait(download)) for download in sent] == [1] + [5] * 7
+    # Tokens, embeddings and five states.
+    assert [len(download.wait()) for download in sent] == [5] * 7
     assert not (lags and threading.get_ident() in waited_on)
     assert_replays(tmp_path, live)
 
@@ -126,10 +128,52 @@ def test_cuda_counts_and_holds_only_the_tokens_that_it_keeps(lags, stand_in, tmp
 
 
 @pytest.mark.cuda
-def test_cuda_downloads_land_in_pinned_memory():
-    values = torch.arange(12.0, device="cuda").view(4, 3)
-    arrived = Download(values.clone()).start(2).wait()
-    assert arrived.is_pinned() and torch.equal(arrived, values[:2].cpu())
+@pytest.mark.parametrize("masked", [False, True])
+def test_cuda_steps_of_any_size_cross_through_one_pinned_buffer(masked, tmp_path, monkeypatch):
+    monkeypatch.setattr(devices, "PINNED_BYTES", 1000)  # It ends in the middle of a row.
+    pinned, empty = [], torch.empty
+
+    def noting(*shape, **options):
+        made = empty(*shape, **options)
+        pinned.extend([made.nbytes] if options.get("pin_memory") else [])
+        return made
+
+    model, live, tokens = tiny_model().cuda(), Transcript(), random_tokens().cuda()
+    mask = MASK.cuda() if masked else None
+    monkeypatch.setattr(torch, "empty", noting)
+    with lt.watch(model, lt.Capture(tmp_path), live), torch.no_grad():
+        for _ in range(3):
+            model(tokens, attention_mask=mask)
+    assert pinned == [1000] and lt.load(tmp_path).states(0).nbytes > 3 * 1000
+    assert_replays(tmp_path, live)
+
+
+@pytest.mark.cuda
+def test_cuda_step_that_keeps_no_token_is_not_stored(tmp_path):
+    model = tiny_model().cuda()
+    with lt.watch(model, lt.Capture(tmp_path), token_ids=[3]), torch.no_grad():
+        for token in (2, 3):
+            model(torch.full((1, 4), token).cuda())
+    assert lt.load(tmp_path).steps.step.tolist() == [1]
+
+
+@pytest.mark.cuda
+def test_cuda_upload_never_reads_the_users_pinned_buffer_later():
+    class Late(TorchFunctionMode):
+        """Notes what a copy that does not block will go on to read."""
+
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            read_later.extend(args[:1] if (kwargs or {}).get("non_blocking") else ())
+            return function(*args, **kwargs or {})
+
+    buffer, read_later = torch.ones(4).pin_memory(), []
+    torch.cuda._sleep(50_000_000)
+    with Late():
+        moved = to_device(buffer, torch.device("cuda"))
+    buffer.zero_()
+    assert [values.tolist() for values in (moved, *read_later)] == [[1.0] * 4] * 2
+    to_device(buffer.requires_grad_(), torch.device("cuda")).sum().backward()
+    assert buffer.grad.tolist() == [1.0] * 4
 
 
 @pytest.mark.cuda

@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import io
 import json
 import os
 import resource
@@ -10,6 +11,7 @@ import signal
 import socket
 import threading
 import time
+from pathlib import Path
 
 import h5py
 import pytest
@@ -101,6 +103,50 @@ def test_a_live_writer_on_another_node_keeps_its_run(no_locks, tmp_path, monkeyp
     assert exit_code(on_node("node-17", intrude)) == 0
     show(first, 1)
     first.close()
+    assert_planted(lt.load(tmp_path), range(2))
+
+
+def test_ranks_share_a_run_where_a_locked_file_cannot_be_opened_again(tmp_path, monkeypatch):
+    locked, flock, plain_open = set(), fcntl.flock, io.open
+
+    def lock(descriptor, operation):
+        flock(descriptor, operation)
+        locked.add(os.fstat(descriptor).st_ino)
+
+    def open_unless_locked(file, *arguments, **options):
+        if isinstance(file, Path) and file.exists() and file.stat().st_ino in locked:
+            refusing(errno.EACCES)()
+        return plain_open(file, *arguments, **options)
+
+    monkeypatch.setattr(fcntl, "flock", lock)
+    monkeypatch.setattr(io, "open", open_unless_locked)
+    monkeypatch.setattr(ranks, "world_size", lambda: 2)
+    seal(first := begun(tmp_path), tmp_path, 0)
+    with pytest.raises(lt.InputError, match=f"process {os.getpid()}"):
+        begun(tmp_path, append=True)
+    monkeypatch.setattr(ranks, "rank", lambda: 1)
+    store(tmp_path, [1])
+    first.close()
+    assert_planted(lt.load(tmp_path), range(2))
+    assert len(locked) == 2 and lt.load(tmp_path).index_is_current
+
+
+@pytest.mark.parametrize("begins_meanwhile", [False, True])
+def test_reindexing_beside_a_writer_is_refused(begins_meanwhile, tmp_path, monkeypatch):
+    run, writers, listing = store(tmp_path, [0]), [], folder.list_folder
+
+    def begin(*_):
+        monkeypatch.setattr(folder, "list_folder", listing)
+        writers.append(begun(tmp_path, resume=True))
+        seal(writers[0], tmp_path, 1)
+        return listing(tmp_path)
+
+    monkeypatch.setattr(folder, "list_folder", begin) if begins_meanwhile else begin()
+    with pytest.raises(lt.InputError, match=f"is writing.*process {os.getpid()}"):
+        run.reindex()
+    assert "A capture is writing" in lt.load(tmp_path).h5py_warning
+    writers[0].close()
+    run.reindex()
     assert_planted(lt.load(tmp_path), range(2))
 
 
