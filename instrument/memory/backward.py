@@ -11,8 +11,8 @@ from torch.utils.hooks import RemovableHandle
 from lenstap.core import private
 from lenstap.instrument.memory import holdings
 from lenstap.instrument.memory.graph import NewNodes
-from lenstap.instrument.memory.layers import BACKWARD, OTHER, RECOMPUTE, Layers, Place
-from lenstap.instrument.memory.recorder import Recorder
+from lenstap.instrument.memory.layers import BACKWARD, OTHER, RECOMPUTE, LayerPhase, Layers
+from lenstap.instrument.memory.recorder import StepRecorder
 
 # One backward pass may cover the graphs of several forward calls, as in contrastive training.
 _GRAPHS_FOLLOWED = 8
@@ -22,7 +22,7 @@ class Backward:
     """Hooks go on the graph's own nodes. Module backward hooks would add nodes to it."""
 
     def __init__(
-        self, layers: Layers, recorder: Recorder, safely: Callable[..., Callable[..., Any]]
+        self, layers: Layers, recorder: StepRecorder, safely: Callable[..., Callable[..., Any]]
     ) -> None:
         self._layers, self._recorder, self._safely = layers, recorder, safely
         #: Whether a graph waits for its backward pass, and whether that has begun and not ended.
@@ -31,7 +31,7 @@ class Backward:
         self._graph_hooks: deque[list[RemovableHandle]] = deque()
         self._pass_hooks: list[RemovableHandle] = []
         self._nodes = NewNodes(recorder)
-        self._interrupted: Place | None = None
+        self._interrupted: LayerPhase | None = None
         self._recomputing: list[str] = []
 
     def new_graph(self) -> None:
@@ -69,7 +69,7 @@ class Backward:
                 node.register_prehook(self._safely(self._resume)) for node in later
             ]
         self._recomputing.append(layer)
-        self._recorder.move(Place(layer, RECOMPUTE))
+        self._recorder.move(LayerPhase(layer, RECOMPUTE))
 
     def leave_again(self, output: object) -> None:
         if not self._recomputing:
@@ -79,7 +79,7 @@ class Backward:
             self._resume()
         elif output is not None:
             self.follow(layer, self._nodes.behind(output))
-            self._recorder.move(Place(self._layers.parents.get(layer, layer), RECOMPUTE))
+            self._recorder.move(LayerPhase(self._layers.parents.get(layer, layer), RECOMPUTE))
 
     def _resume(self, *_: object) -> None:
         if self._recorder.place is not None and self._recorder.place.phase == RECOMPUTE:
@@ -94,7 +94,7 @@ class Backward:
             # A hook that the forward pass did not have would change what is compiled.
             if not self._is_compiled:
                 self._hook_parts()
-        self._recorder.move(Place(layer, BACKWARD))
+        self._recorder.move(LayerPhase(layer, BACKWARD))
 
     def _hook_parts(self) -> None:
         """transformers recomputes a block without its hooks, so only its parts can tell."""
@@ -106,7 +106,7 @@ class Backward:
 
     def _end(self) -> None:
         self.close()
-        self._recorder.move(Place(OTHER, OTHER))
+        self._recorder.move(LayerPhase(OTHER, OTHER))
         self._recorder.hold(holdings.gradients(self._layers))
 
 

@@ -3,7 +3,7 @@
 import copy
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
@@ -11,13 +11,15 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedConfig, masking_utils
 from transformers.initialization import no_init_weights
 
 from lenstap.core import private
-from lenstap.core.errors import InputError, LenstapError, first_line, require_choice
+from lenstap.core.errors import InputError, LenstapError, first_line, require_choice, require_count
 from lenstap.core.units import DTYPES, parse_size
+from lenstap.instrument.memory.one_rank import keep_one_rank
 from lenstap.instrument.memory.profile import Memory, MemoryResult
 from lenstap.instrument.memory.workload import Workload, import_peft
 from lenstap.instrument.model.anatomy import Anatomy
@@ -29,10 +31,15 @@ from lenstap.instrument.observer import Source
 _CAVEATS = {
     "cpu": "This is an estimate of tensor storage on a CPU, for one process and no padding.",
     "cuda": (
-        "This is an estimate of allocated memory on one GPU, with a fused attention kernel and no "
-        "padding. The CUDA context and fragmentation come on top."
+        "This is an estimate of allocated memory on one GPU, with no padding. The CUDA context "
+        "and fragmentation come on top."
     ),
 }
+_MATH_ATTENTION = (
+    "Attention takes the math kernel, which holds every score: CUDA has no fused one for grouped "
+    "queries in float32, or for float64. Half precision or autocast avoids that."
+)
+_ONE_RANK = "It is for one of {} tensor-parallel ranks. Their communication buffers come on top."
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -63,6 +70,7 @@ def estimate_memory(
     lora: int | None = None,
     lora_targets: str | Sequence[str] = (),
     freeze: str | Sequence[str] = (),
+    tensor_parallel: int = 1,
     sublayers: bool = False,
     device: str = "cuda",
     card: str | int | None = None,
@@ -80,6 +88,7 @@ def estimate_memory(
         lora: The rank of LoRA adapters, which then train in place of the model.
         lora_targets: The ends of the adapted modules' names, or "all-linear". By default peft's.
         freeze: Shell patterns for layers of the table ("blocks.[0-7]") or for parameters' names.
+        tensor_parallel: Estimate one of so many ranks, split by the model's own `tp_plan`.
         device: Whose kernels to assume, "cuda" or "cpu".
         card: A size such as "24GiB", for which to find the largest batch.
         headroom: The share of the card left for the CUDA context and fragmentation.
@@ -87,6 +96,7 @@ def estimate_memory(
     dtype, target = _name(dtype), str(device).partition(":")[0]
     require_choice("dtype", dtype, DTYPES)
     require_choice("device", target, tuple(_CAVEATS))
+    require_count("tensor_parallel", tensor_parallel)
     card_bytes = None if card is None else parse_size("card", card)
     if not isinstance(headroom, int | float) or not 0 <= headroom < 1:
         raise InputError(f"headroom must be at least 0 and below 1; got {headroom!r}")
@@ -105,6 +115,8 @@ def estimate_memory(
     adapter = _adapter(model, revision)
     with _without_data(config):
         empty = _empty_model(config, dtype, trust_remote_code)
+        if tensor_parallel > 1:
+            keep_one_rank(empty, tensor_parallel)
         rehearsal = _Rehearsal(_with_adapters(empty, adapter, work), work, target, sublayers)
         traced = rehearsal.profile(batch)
         largest = None
@@ -113,12 +125,18 @@ def estimate_memory(
     labels = {"device": target, "source": "estimate"}
     settings = asdict(work) | labels | {"sublayers": sublayers, "headroom": headroom}
     settings |= {"card_bytes": card_bytes, "largest_batch": largest}
+    caveats = [_CAVEATS[target]]
+    if tensor_parallel > 1:
+        settings["tensor_parallel"] = tensor_parallel
+        caveats.append(_ONE_RANK.format(tensor_parallel))
+    if rehearsal.kernels.used_math_attention:
+        caveats.append(_MATH_ATTENTION)
     return MemoryEstimate(
         memory=traced.memory.assign(**labels, seconds=np.nan),
         totals=traced.totals.assign(**labels),
         timeline=traced.timeline.assign(**labels, start=np.nan, seconds=np.nan),
         manifest=make_manifest(rehearsal.anatomy, config.to_json_string(), **settings),
-        caveats=(_CAVEATS[target],),
+        caveats=tuple(caveats),
     )
 
 
@@ -146,12 +164,11 @@ class _Rehearsal:
 
     def __init__(self, model: Any, work: Workload, target: str, sublayers: bool) -> None:
         self.anatomy, self._work, self._sublayers = Anatomy.of(model), work, sublayers
-        self._kernels: Callable[[], AbstractContextManager[Any]]
-        self._kernels = _CudaKernels if target == "cuda" else nullcontext
+        self.kernels = _Kernels(target)
         self._optimizer = work.prepare(
             self.anatomy,
             foreach=target == "cuda",
-            context_fn=lambda: (nullcontext(), self._kernels()),
+            context_fn=lambda: (nullcontext(), self.kernels),
         )
         if self._optimizer is not None:  # Its state exists only after a first step.
             for parameter in model.parameters():
@@ -168,7 +185,7 @@ class _Rehearsal:
             memory.start(Source(anatomy.name, anatomy.n_layers, anatomy.d_model, (), anatomy))
             try:
                 memory.before_forward(0, watched=True)
-                with self._kernels():
+                with self.kernels:
                     self._work.step(anatomy, self._optimizer, tokens)
             finally:
                 memory.close()
@@ -179,20 +196,50 @@ class _Rehearsal:
         return np.asarray(self.profile(batch).timeline["highest_bytes"], dtype=np.int64)
 
 
-class _CudaKernels(TorchFunctionMode):
-    """Swaps in the CPU operators that keep what their CUDA counterparts keep."""
+class _Kernels(TorchFunctionMode):
+    """Swaps in operators that run without data, and keep what the device's own would keep."""
+
+    def __init__(self, target: str) -> None:
+        super().__init__()
+        self._is_cuda = target == "cuda"
+        self.used_math_attention = False
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        # On a CPU, dropout sends attention down the path that stores every attention weight.
-        if func is F.scaled_dot_product_attention and len(args) < 5:
-            kwargs = kwargs | {"dropout_p": 0.0}
-        # And its mask is a float for each element there, against a byte on CUDA.
-        if func is F.dropout and kwargs["training"] and 0 < kwargs["p"] < 1:
+        if getattr(func, "__name__", "") == "_grouped_mm":
+            return _GroupedProduct.apply(*args[:2])
+        if self._is_cuda and func is F.scaled_dot_product_attention:
+            return self._attend(*args, **kwargs)
+        # Dropout's mask is a float for each element on a CPU, against a byte on CUDA.
+        if self._is_cuda and func is F.dropout and kwargs["training"] and 0 < kwargs["p"] < 1:
             return torch.native_dropout(args[0], kwargs["p"], True)[0]
         return func(*args, **kwargs)
+
+    def _attend(self, query: Tensor, *args: Any, **kwargs: Any) -> Any:
+        # On CUDA no fused kernel takes float64, and those for grouped queries need half precision.
+        is_float32 = query.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+        if query.dtype == torch.float64 or (is_float32 and kwargs.get("enable_gqa")):
+            self.used_math_attention = True
+            return private.math_attention(query, *args, **kwargs)[0]
+        # On a CPU, dropout alone would send attention down that path.
+        without_dropout = {"dropout_p": 0.0} if len(args) < 4 else {}
+        return F.scaled_dot_product_attention(query, *args, **kwargs | without_dropout)
+
+
+class _GroupedProduct(torch.autograd.Function):
+    """Each token by its expert's matrix. Without data, torch's own takes only bfloat16."""
+
+    @staticmethod
+    def forward(context: Any, tokens: Tensor, experts: Tensor) -> Tensor:
+        context.save_for_backward(tokens, experts)
+        return tokens.new_empty(len(tokens), experts.shape[-1])
+
+    @staticmethod
+    def backward(context: Any, _: Tensor) -> tuple[Tensor | None, ...]:
+        wanted = zip(context.saved_tensors, context.needs_input_grad, strict=True)
+        return tuple(torch.empty_like(saved) if needed else None for saved, needed in wanted)
 
 
 @contextmanager

@@ -30,10 +30,10 @@ from lenstap.instrument.memory.layers import (
     OPTIMIZER,
     OWN,
     RECOMPUTE,
+    LayerPhase,
     Layers,
-    Place,
 )
-from lenstap.instrument.memory.recorder import Recorder
+from lenstap.instrument.memory.recorder import StepRecorder
 from lenstap.instrument.model.anatomy import Anatomy
 
 _CACHE_NAMES = ("past_key_values", "cache_params")
@@ -52,7 +52,7 @@ class Follower:
         self, anatomy: Anatomy, optimizers: Iterable[Optimizer], *, sublayers: bool, source: str
     ) -> None:
         self.layers = Layers(anatomy, sublayers=sublayers)
-        self.recorder = Recorder(self.layers, source, self._give_up)
+        self.recorder = StepRecorder(self.layers, source, self._give_up)
         self.caveats: list[str] = []
         self._failure: Failure | None = None
         self._optimizers = weakref.WeakSet(optimizers)
@@ -61,9 +61,9 @@ class Follower:
         self._backward = Backward(self.layers, self.recorder, self._safely)
         self._nodes, self._saved = NewNodes(self.recorder), SavedTensors()
         #: For each layer that is running, the place that it interrupted.
-        self._callers: list[Place | None] = []
+        self._callers: list[LayerPhase | None] = []
         self._step = self._own_depth = 0
-        self._own_caller: Place | None = None
+        self._own_caller: LayerPhase | None = None
         self._call: tuple[object, Any] = (None, None)
         self._in_model = self._in_trunk = self._has_given_up = False
 
@@ -107,7 +107,9 @@ class Follower:
         if active and self._own_depth == 1:
             self._own_caller = self.recorder.place
         if self._own_depth == int(active) and self._own_caller is not None:
-            self._safely(self.recorder.move)(Place(OWN, FORWARD) if active else self._own_caller)
+            self._safely(self.recorder.move)(
+                LayerPhase(OWN, FORWARD) if active else self._own_caller
+            )
 
     def _safely(self, method: Callable[..., None], *leading: object) -> Callable[..., None]:
         """A fault of the profiler must not end the user's run."""
@@ -184,7 +186,7 @@ class Follower:
                 self._claim(hidden)
                 self._saved.note_input(layer, hidden)
                 self._callers.append(self.recorder.place)
-                self.recorder.move(Place(layer, FORWARD))
+                self.recorder.move(LayerPhase(layer, FORWARD))
         self._switch()
 
     def _leave(self, layer: str, _: Arguments, output: object) -> None:
@@ -202,7 +204,7 @@ class Follower:
                 self.recorder.move(caller)
                 return
             if layer == HEAD:
-                self.recorder.move(Place(LOSS, FORWARD))
+                self.recorder.move(LayerPhase(LOSS, FORWARD))
             if not self._in_trunk:
                 self._rest()
 
@@ -227,7 +229,7 @@ class Follower:
         if not self._broke_off(output) and self.recorder.record is not None and not in_backward():
             self._claim(output)
             if self.recorder.place is not None:  # Without a head, the caller's own comes next.
-                self.recorder.move(Place(LOSS, FORWARD))
+                self.recorder.move(LayerPhase(LOSS, FORWARD))
             self._rest()
 
     def _rest(self) -> None:
@@ -259,7 +261,7 @@ class Follower:
             self._optimizers.add(optimizer)
             self.recorder.adopt(self._optimizer_state())
         self.recorder.hold(holdings.gradients(self.layers))
-        self.recorder.move(Place(OPTIMIZER, OPTIMIZER))
+        self.recorder.move(LayerPhase(OPTIMIZER, OPTIMIZER))
         self._switch()
 
     def _leave_optimizer(self, optimizer: Optimizer, *_: object) -> None:

@@ -16,7 +16,7 @@ FORWARD, RECOMPUTE, BACKWARD = "forward", "recompute", "backward"
 PHASES = (FORWARD, RECOMPUTE, BACKWARD, OPTIMIZER, OTHER)
 
 
-class Place(NamedTuple):
+class LayerPhase(NamedTuple):
     layer: str
     phase: str
 

@@ -14,7 +14,7 @@ from lenstap.instrument.memory.holdings import dense_tensors, storage_key
 from lenstap.instrument.memory.layers import OWN
 
 
-class Reading(NamedTuple):
+class MeterReading(NamedTuple):
     """One device at one moment. Peaks are since the previous reading."""
 
     #: Without lenstap's own buffers.
@@ -28,7 +28,7 @@ class Reading(NamedTuple):
     stamp: Any
 
 
-Readings = dict[torch.device, Reading]
+Readings = dict[torch.device, MeterReading]
 
 
 class Meter(Protocol):
@@ -71,7 +71,7 @@ class AllocatorMeter:
         self._owner = owner
         return readings
 
-    def _read(self, device: torch.device) -> Reading:
+    def _read(self, device: torch.device) -> MeterReading:
         stats = torch.cuda.memory_stats_as_nested_dict(device)
         torch.cuda.reset_peak_memory_stats(device)
         stamp = torch.cuda.Event(enable_timing=True)
@@ -84,7 +84,7 @@ class AllocatorMeter:
             own, own_peak = max(now - level, 0), peak - level
         self._allocated[device], self._own[device] = now, own
         reserved = stats["reserved_bytes"]["all"]["peak"]
-        return Reading(now - own, peak - own_peak, own, own_peak, peak, reserved, stamp)
+        return MeterReading(now - own, peak - own_peak, own, own_peak, peak, reserved, stamp)
 
     def has_passed(self, stamp: Any) -> bool:
         return bool(stamp.query())
@@ -172,7 +172,9 @@ class StorageMeter:
         self._book_frees()
         self._owner, now, readings = owner, time.perf_counter(), {}
         for device, a in self._accounts.items():
-            readings[device] = Reading(a.level, a.peak, a.own, a.own_peak, a.total_peak, None, now)
+            readings[device] = MeterReading(
+                a.level, a.peak, a.own, a.own_peak, a.total_peak, None, now
+            )
             a.peak, a.own_peak, a.total_peak = a.level, a.own, a.level + a.own
         return readings
 

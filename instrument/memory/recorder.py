@@ -11,7 +11,7 @@ from lenstap.core.errors import InputError, LenstapError, warn
 from lenstap.core.units import format_size
 from lenstap.instrument.memory.dispatch import Allocations
 from lenstap.instrument.memory.holdings import Holding, count, dense_tensors
-from lenstap.instrument.memory.layers import EMBEDDING, FORWARD, LOSS, OWN, Layers, Place
+from lenstap.instrument.memory.layers import EMBEDDING, FORWARD, LOSS, OWN, LayerPhase, Layers
 from lenstap.instrument.memory.meter import AllocatorMeter, Meter, StorageMeter
 from lenstap.instrument.memory.summary import StepRecord, Summary, Trend
 
@@ -24,13 +24,13 @@ def meter_for(devices: Iterable[torch.device], source: str) -> Meter:
     return AllocatorMeter(cards) if cards and source != "storage" else StorageMeter(devices)
 
 
-class Recorder:
+class StepRecorder:
     def __init__(self, layers: Layers, source: str, on_error: Callable[[Exception], None]) -> None:
         self._layers, self._source, self._on_error = layers, source, on_error
         self._measure_at(layers.devices())
         self.record: StepRecord | None = None
         #: None while the step is paused.
-        self.place: Place | None = None
+        self.place: LayerPhase | None = None
         self._unfinished: deque[StepRecord] = deque()
         self._shapes: deque[object] = deque(maxlen=2)
         self._allocator_trend = Trend()
@@ -69,7 +69,7 @@ class Recorder:
         if self.meter is not self._storages:
             self._storages.restart()
         self.record = StepRecord(number, held=count(holdings))
-        self.move(Place(EMBEDDING, FORWARD))
+        self.move(LayerPhase(EMBEDDING, FORWARD))
         self._look_for_growth(self.record, survivors)
         self._shapes.append(shape)
 
@@ -81,7 +81,7 @@ class Recorder:
         if self.record is not None:
             self.record.held |= count(holdings)
 
-    def move(self, place: Place | None) -> None:
+    def move(self, place: LayerPhase | None) -> None:
         if self.record is not None and place != self.place:
             owner = None if place is None else place.layer
             self.record.marks.append((self.meter.read(owner), place))

@@ -18,9 +18,9 @@ from lenstap.instrument.memory.layers import (
     OWN,
     PHASES,
     RECOMPUTE,
-    Place,
+    LayerPhase,
 )
-from lenstap.instrument.memory.meter import Meter, Reading, Readings
+from lenstap.instrument.memory.meter import Meter, MeterReading, Readings
 
 _LEAST_RISES = 3
 # A list of logged losses grows too, by a few bytes a step.
@@ -65,16 +65,16 @@ _LEVELS = ("entry_bytes", "highest_bytes", "exit_bytes", "reserved_bytes")
 class StepRecord:
     number: int
     #: Each set of readings, and the place that runs from then on. None is a pause.
-    marks: list[tuple[Readings, Place | None]] = field(default_factory=list)
+    marks: list[tuple[Readings, LayerPhase | None]] = field(default_factory=list)
     #: Bytes by layer and kind of holding.
     held: Counter[tuple[str, str]] = field(default_factory=Counter)
     failed: bool = False
 
 
 class _Span(NamedTuple):
-    place: Place
-    start: Reading
-    end: Reading
+    place: LayerPhase
+    start: MeterReading
+    end: MeterReading
     seconds: float
 
 
@@ -94,8 +94,8 @@ class Summary:
     parents: dict[str, str]
     steps: int = 0
     trends: dict[str, Trend] = field(default_factory=dict)
-    _rows: dict[Place, Counter[str]] = field(default_factory=dict)
-    _seconds: dict[Place, float] = field(default_factory=dict)
+    _rows: dict[LayerPhase, Counter[str]] = field(default_factory=dict)
+    _seconds: dict[LayerPhase, float] = field(default_factory=dict)
     _held: Counter[tuple[str, str]] = field(default_factory=Counter)
     _totals: dict[torch.device, dict[str, Any]] = field(default_factory=dict)
     _timeline: list[tuple[Any, ...]] = field(default_factory=list)
@@ -125,8 +125,8 @@ class Summary:
             self._timeline, self._timeline_rank = timeline, (record.failed, highest)
 
     def _add_rows(self, spans: list[_Span], device: torch.device) -> None:
-        rows: dict[Place, Counter[str]] = {}
-        visits: dict[Place, _Visit] = {}
+        rows: dict[LayerPhase, Counter[str]] = {}
+        visits: dict[LayerPhase, _Visit] = {}
         for place, start, end, seconds in spans:
             if self.devices[place.layer] == device or place.layer == OWN:
                 row = rows.setdefault(place, Counter())
@@ -151,12 +151,14 @@ class Summary:
             for column, value in row.items():
                 most[column] = max(most[column], value)
 
-    def _enclosing(self, place: Place, visiting: Mapping[Place, _Visit]) -> list[Place]:
+    def _enclosing(
+        self, place: LayerPhase, visiting: Mapping[LayerPhase, _Visit]
+    ) -> list[LayerPhase]:
         """A block's peak covers its parts, and its backward covers its recomputation."""
         layers = [place.layer, *filter(None, [self.parents.get(place.layer)])]
-        places = [Place(layer, place.phase) for layer in layers]
+        places = [LayerPhase(layer, place.phase) for layer in layers]
         if place.phase == RECOMPUTE:
-            places += [at for layer in layers if (at := Place(layer, BACKWARD)) in visiting]
+            places += [at for layer in layers if (at := LayerPhase(layer, BACKWARD)) in visiting]
         return places
 
     def _add_totals(self, spans: list[_Span], device: torch.device, step: int) -> None:
@@ -171,9 +173,9 @@ class Summary:
         rows = {place: Counter(row) for place, row in self._rows.items()}
         # Each byte stands in one row, so that the columns add up.
         for (layer, kind), nbytes in self._held.items():
-            place = Place(layer, BACKWARD)
+            place = LayerPhase(layer, BACKWARD)
             if kind not in (GRADIENTS, OPTIMIZER_STATE) or place not in rows:
-                place = Place(layer, FORWARD)
+                place = LayerPhase(layer, FORWARD)
             rows.setdefault(place, Counter())[kind] = nbytes
         order = {layer: index for index, layer in enumerate(self.devices)}
         lines, flagged = [], set()

@@ -39,6 +39,7 @@ PLACES = {
     "is_wrapper_subclass": "torch.utils._python_dispatch:is_traceable_wrapper_subclass",
     "has_storage": "torch._C:_has_storage",
     "FakeTensorMode": "torch._subclasses.fake_tensor:FakeTensorMode",
+    "math_attention": "torch:_scaled_dot_product_attention_math",
     # The compiler
     "compiler_config": "torch._dynamo:config",
     "autograd_compiler_config": "torch._functorch.config",

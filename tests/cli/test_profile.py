@@ -34,6 +34,15 @@ def test_profile_writes_tables_figures_and_a_trace(model_folder, tmp_path):
     assert highest == pd.read_csv(tmp_path / "totals.csv").peak_bytes[0]
 
 
+def test_an_estimate_for_one_tensor_parallel_rank(tmp_path):
+    (config := tiny_model("llama", num_hidden_layers=1).config).save_pretrained(tmp_path)
+    out, flags = tmp_path / "out", ("--tensor-parallel", "2")
+    assert "goes with --estimate" in profile(tmp_path, out, *flags).stderr
+    assert profile(tmp_path, out, "--estimate", *flags).exit_code == 0
+    share, whole = (lt.estimate_memory(config, tensor_parallel=n).peak_bytes for n in (2, 1))
+    assert pd.read_csv(out / "totals.csv").peak_bytes[0] == share < whole
+
+
 def test_estimate_needs_only_the_config(model_folder, tmp_path):
     config = tmp_path / "config.json"
     config.write_text((Path(model_folder) / "config.json").read_text())

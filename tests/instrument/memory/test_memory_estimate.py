@@ -2,7 +2,8 @@ import numpy as np
 import peft
 import pytest
 import torch
-from transformers import BertConfig, LlamaConfig
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers import AutoModelForCausalLM, BertConfig, LlamaConfig, Phi3Config, Qwen3MoeConfig
 
 import lenstap as lt
 from lenstap.core.units import format_size, parse_size
@@ -64,6 +65,60 @@ def test_on_a_gpu_attention_is_linear_in_length_even_with_dropout(checkpointing)
 
     assert doubling("cuda") == pytest.approx(2, rel=0.02)
     assert doubling("cpu") > 2.3
+
+
+SMALL = {"vocab_size": 101, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1}
+SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2, "pad_token_id": 0}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 48}
+
+
+def assert_as_measured(estimate, config, settings):
+    model, work = AutoModelForCausalLM.from_config(config), Workload(**settings)
+    measured = profile_steps(model, work, steps=2, sublayers=False, seed=0, progress=False)
+    assert estimate.peak_bytes == pytest.approx(measured.totals.peak_bytes[0], rel=0.02)
+    for column in ("saved_bytes", "gradient_bytes"):
+        expected = measured.memory[column].sum()
+        assert estimate.memory[column].sum() == pytest.approx(expected, rel=0.02)
+
+
+def test_grouped_queries_in_float32_hold_every_score_on_a_gpu():
+    config, settings = LlamaConfig(**SMALL), DEFAULTS | {"length": 256}
+    estimate, scores = lt.estimate_memory(config, **settings), 4 * 4 * 256 * 256 * 4
+    with sdpa_kernel(SDPBackend.MATH):
+        assert_as_measured(estimate, config, settings)
+    assert estimate.memory.saved_bytes.max() > scores and "math kernel" in estimate.caveats[-1]
+    for fused in (
+        lt.estimate_memory(config, **settings, dtype="bfloat16"),
+        lt.estimate_memory(config, **settings | {"autocast": "bfloat16"}),
+        lt.estimate_memory(LlamaConfig(**SMALL | {"num_key_value_heads": 4}), **settings),
+    ):
+        assert fused.memory.saved_bytes.max() < scores and len(fused.caveats) == 1
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_experts_are_estimated_in_float32(checkpointing):
+    config = Qwen3MoeConfig(**SMALL, **EXPERTS)
+    settings = DEFAULTS | {"checkpointing": checkpointing}
+    assert_as_measured(lt.estimate_memory(config, device="cpu", **settings), config, settings)
+
+
+@pytest.mark.parametrize(
+    ("config", "split", "whole", "cached_heads"),
+    [
+        # The table and the head (51 of 101 rows each), attention, the MLP; and then the norms.
+        (LlamaConfig(**SMALL, tie_word_embeddings=True), 51 + 48 + 96, 3 * 32, 1),
+        (Phi3Config(**SMALL), 2 * 51 + 48 + 96, 3 * 32, 2),  # It gathers its heads.
+        (Qwen3MoeConfig(**SMALL, **EXPERTS), 2 * 51 + 48 + 4 * 72, 3 * 32 + 2 * 8 + 4 * 32, 1),
+    ],
+)
+def test_one_of_two_ranks_holds_its_share(config, split, whole, cached_heads):
+    if not {"embedding_rowwise"} <= set(AutoModelForCausalLM.from_config(config).tp_plan.values()):
+        split += 50  # Some releases of transformers leave an untied table whole.
+    table = lt.estimate_memory(config, tensor_parallel=2, length=8).memory
+    assert table.parameter_bytes.sum() == table.gradient_bytes.sum() == 4 * (32 * split + whole)
+    table = lt.estimate_memory(config, tensor_parallel=2, length=8, mode="inference").memory
+    assert table.kv_cache_bytes.sum() == 4 * 2 * 8 * 8 * cached_heads
+    assert table.query("layer == 'head'").retained_bytes.sum() == 4 * 8 * 101
 
 
 def test_the_largest_batch_fits_and_one_more_does_not():
@@ -168,6 +223,9 @@ def test_it_works_without_gradients_around_it_and_leaves_the_config_alone():
         ({"freeze": "blocks.7"}, "matches no layer"),
         ({"freeze": [3]}, "a list of names"),
         ({"freeze": "*"}, "every weight is frozen"),
+        ({"tensor_parallel": 0}, "tensor_parallel must be"),
+        ({"tensor_parallel": 2}, "no tensor-parallel plan for gpt2"),
+        ({"tensor_parallel": 4, "model": LlamaConfig(**SMALL)}, "does not divide the 2 key"),
         ({"model": 7}, "expected a hub name"),
         ({"model": LlamaConfig(quantization_config={"bits": 4})}, "quantised"),
     ],
