@@ -23,7 +23,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 # Offline. GPU_PYTHON=python3 takes a Python that is set up already; docs/gpu.md has the rest.
-GPU_PARTS := $(addprefix gpu-check-,main tests real capture memory patching circuits corpus)
+GPU_PARTS := $(addprefix gpu-check-,main chats tests real capture memory patching circuits corpus large)
 GPU_RUN = timeout 470 $(or $(GPU_PYTHON),$(BIN)/python)
 # What an image with PyTorch, transformers, pytest and the usual scientific packages lacks.
 GPU_LACKS ?= transformer-lens datasets dill multiprocess concept-erasure
@@ -34,7 +34,9 @@ BENCHMARK = $(GPU_RUN) $(if $(REHEARSAL),-m tests.stand_in) -m benchmarks.$1 \
 .PHONY: gpu-check gpu-rehearsal gpu-ready gpu-wheels $(GPU_PARTS)
 .NOTPARALLEL:
 
-gpu-check: $(GPU_PARTS)
+# A part that fails does not stop the others.
+gpu-check:
+	$(MAKE) --keep-going $(GPU_PARTS)
 
 # The same parts, tiny and on the stand-in.
 gpu-rehearsal:
@@ -52,6 +54,8 @@ gpu-ready: $(if $(GPU_PYTHON),,.venv/.dev) $(if $(wildcard wheels/*.whl),wheels/
 # Each benchmark has its flags for a GPU, and then those for the rehearsal.
 gpu-check-main:
 	$(call BENCHMARK,main_job,,--tiny)
+gpu-check-chats:
+	$(call BENCHMARK,main_job --chats --only tables,--states 4,--tiny)
 gpu-check-tests:
 	$(GPU_RUN) -m pytest -m 'cuda and not cuda(real=True) and not pretrained'
 gpu-check-real:
@@ -67,6 +71,8 @@ gpu-check-circuits:
 	$(call BENCHMARK,circuits edges --device cuda,,--layers 2)
 gpu-check-corpus:
 	$(call BENCHMARK,corpus --device cuda,--max-tokens 200000,--max-tokens 500)
+gpu-check-large:
+	$(call BENCHMARK,large_model,,--tiny)
 
 gpu-wheels:
 	rm -rf wheels
