@@ -95,5 +95,5 @@ def test_an_overflow_at_the_readout_gives_no_verdict(tmp_path):
 def test_words_without_a_verdict_are_not_reported_as_a_null_result(tmp_path):
     contexts = [c for word in ("light", "bank") for c in planted_contexts(3, word=word)]
     report = lt.save(causal(planted_model(read=True), contexts), tmp_path).read_text()
-    assert "too little data to judge any of the 2 words" in report
+    assert "no verdict on any of the 2 words" in report
     assert "For 0 of 2" not in report

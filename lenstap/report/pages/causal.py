@@ -38,7 +38,7 @@ def page(tables: Mapping[str, pd.DataFrame], manifest: Mapping[str, Any]) -> Pag
         )
         if len(words) <= _WORDS_IN_DETAIL:
             findings += say.of_word(own, manifest)
-            if manifest["detail"]:
+            if manifest["detail"] and effects.effect.notna().any():
                 charts.append(
                     figures.interventions(f"causal_interventions{tag}", effects, n_layers)
                 )
@@ -66,12 +66,12 @@ def _tables(tables: Mapping[str, pd.DataFrame], several: bool) -> list[Table]:
         shown.insert(0, Table("States by verdict", states[order].fillna("").reset_index()))
     if "components" in tables:
         shown.append(_components(tables["components"], word))
-    tokens = tables["contrast_tokens"]
+    tokens, gaps = tables["contrast_tokens"], tables["gaps"].drop(columns="advice", errors="ignore")
     first = tokens[tokens.fold.isna() | (tokens.fold == 0)].groupby(["word", "sense"], sort=False)
     listed = first.token.agg(lambda found: " ".join(map(repr, found[:40]))).reset_index()
     return [
         *shown,
-        Table("Gaps between donor and recipient", tables["gaps"], "In logits, and in nats for KL."),
+        Table("Gaps between donor and recipient", gaps, "In logits, and in nats for KL."),
         Table("Contrast tokens", listed, "Where they are fitted, these are the first fold's."),
     ]
 

@@ -58,6 +58,10 @@ def key_figure(
     share.plot(verdicts.state, verdicts.share_of_full, ".-", color=COLORS[1])
     share.axhline(1, color=GREY, linestyle=":")
     share.set(title="How much of the whole state's effect?", ylabel="sense as a share of full")
+    _say_if_empty(apart, verdicts.separation, "no two contexts of a label are independent")
+    _say_if_empty(decoded, verdicts.accuracy, "no probe is fitted without detail")
+    _say_if_empty(moved, verdicts.effect, "the patched logits are not finite")
+    _say_if_empty(share, verdicts.share_of_full, "the whole state has no clear effect")
     fixed = verdicts.state[verdicts.by_construction]
     for ax in axes.flat:
         ax.axhline(0, color=GREY, linewidth=0.8)
@@ -124,13 +128,20 @@ def dose_curves(name: str, dose: pd.DataFrame) -> Chart:
 def across_words(verdicts: pd.DataFrame) -> list[Chart]:
     words = list(verdicts.word.unique())[:_MOST_WORDS]
     figure, axes = new_figure(2, height=1.6 + 0.5 * max(len(words), 5))
-    for ax, column in zip(axes[:, 0], ("separation", "recovery"), strict=True):
+    columns = {"separation": "no word has enough contexts", "recovery": "no word has a clear gap"}
+    for ax, (column, why) in zip(axes[:, 0], columns.items(), strict=True):
         grid = verdicts.pivot(index="word", columns="state", values=column).loc[words]
         heat_map(ax, grid, rows=words, columns=list(grid), value_label=column)
         ax.set(xlabel="state", ylabel="word")
+        _say_if_empty(ax, verdicts[column], why)
     axes[0, 0].set_title("Cosine separation")
     axes[1, 0].set_title("Share of the contrast's gap that the sense patch recovers")
     return [Chart("causal_words", figure, f"Separation and causal effect for {len(words)} words.")]
+
+
+def _say_if_empty(ax: Axes, values: pd.Series, why: str) -> None:
+    if values.isna().all():
+        ax.text(0.5, 0.7, f"Nothing to show: {why}", ha="center", transform=ax.transAxes)
 
 
 def _band(

@@ -1,10 +1,12 @@
 """What the causal test found, in sentences that say only what a test supports."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
 import pandas as pd
+from scipy.stats import binom
 
 from lenstap.core.statistics import ALPHA
 from lenstap.interventions.causal import verdicts as said
@@ -15,10 +17,11 @@ Tables = Mapping[str, pd.DataFrame]
 _CLAUSES = {
     said.SMALL: "the effect is real, but under a tenth of the gap",
     said.STEERABLE: "the subspace can steer the logits, but the whole state does not move them",
-    said.NOT_SPECIFIC: "the patch moves other tokens as much as the contrast's",
+    said.NOT_SPECIFIC: "the patch moves other outputs as much as the contrast's",
     said.UNUSED: "the {noun}s are separated, but this readout does not use them",
-    said.NOT_SEPARATED: "the {noun}s are not separated",
+    said.NOT_SEPARATED: "the {noun}s are not separated by cosine",
     said.TOO_LITTLE: "there is too little data to say",
+    said.NOT_FINITE: said.NOT_FINITE,
 }
 _SOURCES = {
     "given": "the tokens that were given for each {noun}",
@@ -26,6 +29,9 @@ _SOURCES = {
     "text": "the tokens that follow each {noun} in the text, which the model never sees",
     "model": "tokens that were chosen from the model's own logits",
 }
+_NO_PLACEBOS = "Without placebos, the senses' contexts cannot be told from the word's own sense."
+# A headline whose best p is above this says that it could be chance.
+_NARROW = 0.01
 
 
 def subject(own: Tables, manifest: Mapping[str, Any]) -> str:
@@ -39,91 +45,140 @@ def subject(own: Tables, manifest: Mapping[str, Any]) -> str:
 
 def overall(tables: Tables, manifest: Mapping[str, Any]) -> Iterator[str]:
     verdicts, things = tables["verdicts"], "words" if manifest["marked"] else "concepts"
-    n_words, free = verdicts.word.nunique(), verdicts[~verdicts.by_construction]
-    too_few = (verdicts.verdict == said.TOO_LITTLE).groupby(verdicts.word).all()
-    circular = (verdicts.readout_source == "model").groupby(verdicts.word).all() & ~too_few
-    if too_few.all():
-        reason = _reason(verdicts)
-        yield f"There is too little data to judge any of the {n_words} {things}: {reason}."
-        return
-    if n_tested := n_words - too_few.sum() - circular.sum():
+    by_word = {str(word): own for word, own in verdicts.groupby("word", sort=False)}
+    untested = {word: why for word, own in by_word.items() if (why := _why_untested(own))}
+    tested = [own[~own.by_construction] for word, own in by_word.items() if word not in untested]
+    if tested:
+        noun, count = _noun(manifest), sum(said.DRIVES in set(own.verdict) for own in tested)
         yield (
-            f"For {free[free.verdict == said.DRIVES].word.nunique()} of {n_tested} {things}, the "
-            f"separation between {_noun(manifest)}s drives the logits at some state{_doubt(free)}."
+            f"For {count} of {len(tested)} {things}, the separation between {noun}s drives the "
+            f"logits at some state{_doubt(pd.concat(tested))}{_by_luck(count, len(tested), ALPHA)}."
         )
+        if count and manifest["marked"]:
+            yield _senses_or_contexts(tested, tables.get("placebos"))
         yield (
-            f"That means that giving a context only the {_noun(manifest)} subspace of a context "
-            f"with another {_noun(manifest)} (its donor) closes part of the gap, which is how far "
-            "the two differ in the logits of tokens that were chosen without the model."
+            f"To drive them means that giving a context only the {noun} subspace of a context with "
+            f"another {noun} (its donor) closes part of the gap, which is how far the two differ "
+            "in the logits of tokens that were chosen without the model."
         )
-    if circular.any():
-        yield (
-            f"There is no verdict on {circular.sum()} of the {n_words} {things}, which have no "
-            f"independent readout: {said.NEEDS_READOUT}."
-        )
-    if too_few.any():
-        rows = verdicts[verdicts.word == too_few.idxmax()]
-        yield (
-            f"There is too little data on {too_few.sum()} of the {n_words} {things}; for "
-            f"{too_few.idxmax()!r}, {_reason(rows)}."
-        )
-    real = [own for _, own in free.groupby("word") if _is_real(own)]
-    if "placebos" in tables and real:
-        first = sum(_placebo_rank(own, tables["placebos"])[0] == 1 for own in real)
-        yield (
-            f"For {first} of the {len(real)} {things} with an effect, it is larger than that of "
-            "every placebo, a plain noun put in the word's place."
-        )
+    if untested:
+        word, why = next(iter(untested.items()))
+        which = len(untested) if tested else "any"
+        yield f"There is no verdict on {which} of the {len(by_word)} {things}; for {word!r}, {why}."
+
+
+def _senses_or_contexts(tested: list[pd.DataFrame], placebos: pd.DataFrame | None) -> str:
+    driving = (own for own in tested if said.DRIVES in set(own.verdict))
+    ranks = [rank for own in driving if (rank := _PlaceboRank.of(own, placebos))]
+    if not ranks:
+        return _NO_PLACEBOS
+    first, chance = sum(rank.rank == 1 for rank in ranks), 1 / ranks[0].among
+    verdict = _by_luck(first, len(ranks), chance) or ", so it is the word's sense" * bool(first)
+    rest = f" In {len(ranks) - first}, the senses' contexts may be enough." * (first < len(ranks))
+    return (
+        f"In {first} of those {len(ranks)} the word does more than each of {ranks[0].among - 1} "
+        f"placebos (plain nouns in its place){verdict}.{rest}"
+    )
+
+
+def _by_luck(count: int, trials: int, chance: float) -> str:
+    """The end of a sentence about a count that passes of this chance could well reach."""
+    if not count or binom.sf(count - 1, trials, chance) <= ALPHA + 1e-9:
+        return ""
+    return f", which could be chance: 1 in {1 / chance:.0f} may pass with nothing to find"
+
+
+def _why_untested(verdicts: pd.DataFrame) -> str | None:
+    """Why a word has no verdict. That is no evidence against it."""
+    free = verdicts[~verdicts.by_construction]
+    if (verdicts.verdict == said.TOO_LITTLE).all():
+        return _reason(free if len(free) else verdicts)
+    if len(withheld := verdicts[verdicts.verdict == said.NO_READOUT]):
+        return _reason(withheld)
+    if verdicts.readout_source.iloc[0] == "model":
+        return f"there is no independent readout: {said.NEEDS_READOUT}"
+    return None if len(free) else "every tested state is fixed by construction"
 
 
 def of_word(own: Tables, manifest: Mapping[str, Any]) -> Iterator[str]:
     verdicts, noun, name = own["verdicts"], _noun(manifest), subject(own, manifest)
-    free = verdicts[~verdicts.by_construction]
+    free, why = verdicts[~verdicts.by_construction], _why_untested(verdicts)
+    rank = _PlaceboRank.of(free, own.get("placebos"))
+    if why:
+        yield f"There is no verdict on {name}: {why}."
+    elif said.DRIVES in set(free.verdict):
+        some = ", for at least one pair of them" * (own["contrast_tokens"].sense.nunique() > 2)
+        yield (
+            f"Yes: at {_states(free.state[free.verdict == said.DRIVES])} the separation drives the "
+            f"logits for {name}{some}{_doubt(free)}{_narrowly(free)}."
+            f"{_whose(rank) * manifest['marked']}"
+        )
+    else:
+        yield _no(free, name, noun)
     if (verdicts.verdict == said.TOO_LITTLE).all():
-        yield f"There is no verdict on {name}: {_reason(verdicts)}."
         return
-    yield _answer(free, name, noun)
     where = f"after {manifest['suffix']!r}" if manifest["suffix"] else "at the last token read"
     source = _SOURCES[verdicts.readout_source.iloc[0]].format(noun=noun)
     yield f"The readout, or contrast, is the logit difference between {source}, taken {where}."
-    if verdicts.readout_source.iloc[0] != "model" and len(free):
+    if not why:
         yield from _sizes(free, next(own["gaps"].itertuples()), noun)
     clauses = [
         f"at {_states(rows.state)} {clause.format(noun=noun)}"
         for verdict, clause in _CLAUSES.items()
-        if 0 < len(rows := free[free.verdict == verdict]) < len(free)
+        if 0 < len(rows := free[_outcomes(free) == verdict]) < len(free)
     ]
     if clauses:
         yield f"A{'; '.join(clauses)[1:]}."
-    if verdicts.accuracy.notna().any():
+    if len(accuracy := verdicts.accuracy.dropna()):
+        least, most = f"{accuracy.min():.0%}", f"{accuracy.max():.0%}"
         yield (
-            f"A probe decodes the {noun} of held-out contexts with an accuracy of "
-            f"{verdicts.accuracy.min():.0%} to {verdicts.accuracy.max():.0%} by state, against "
-            f"{verdicts.accuracy_chance.iloc[0]:.0%} for a constant guess; that alone shows no use."
+            f"A probe for the {noun} is right about "
+            f"{most if least == most else f'{least} to {most}'} of held-out contexts"
+            f"{', by state' * (least != most)}, against {verdicts.accuracy_chance.iloc[0]:.0%} for "
+            "a constant guess; that alone shows no use."
         )
-    if not _is_real(free):
-        return
-    if "placebos" in own:
-        yield _placebos(free, own["placebos"])
+    if not free.verdict.isin([said.DRIVES, said.SMALL]).any():
+        return  # There is no effect for placebos and components to explain.
+    if rank:
+        verb = "is" if len(rank.states) == 1 else "averages"
+        yield (
+            f"At {_states(rank.states)} the word's effect {verb} "
+            f"{rank.effect:z.2f} logits, against {rank.typical:z.2f} for a typical placebo (a "
+            f"plain noun in its place), and ranks {rank.rank} of {rank.among}."
+        )
     if len(own.get("components", ())):
         yield from _components(own["components"])
 
 
-def _answer(free: pd.DataFrame, name: str, noun: str) -> str:
-    found = set(free.verdict)
-    if not found:
-        return f"There is no verdict on {name}: every tested state is fixed by construction."
-    if said.DRIVES in found:
-        states = _states(free.state[free.verdict == said.DRIVES])
-        return f"Yes: at {states} the separation drives the logits for {name}{_doubt(free)}."
-    if free.readout_source.iloc[0] == "model":
-        return f"There is no independent readout, so no verdict, on {name}: {said.NEEDS_READOUT}."
-    if found == {said.NOT_SEPARATED}:
-        return f"No state that was tested is shown to separate {name} by cosine."
+def _no(free: pd.DataFrame, name: str, noun: str) -> str:
+    found = set(_outcomes(free))
     if said.WRONG_SIGN in found:
         return f"No: for {name}, {_reason(free[free.verdict == said.WRONG_SIGN])}."
-    only = f": {_CLAUSES[found.pop()].format(noun=noun)}" if len(found) == 1 else ""
-    return f"No state is shown to drive the logits for {name}{only}."
+    if len(found) > 1 or not found <= set(_CLAUSES):
+        return f"No state is shown to drive the logits for {name}."
+    clause = _CLAUSES[found.pop()].format(noun=noun)
+    return f"No state is shown to drive the logits for {name}: at {_states(free.state)} {clause}."
+
+
+def _outcomes(rows: pd.DataFrame) -> pd.Series:
+    """The verdicts, but an overflow is not called a lack of data."""
+    return rows.verdict.where(rows.reason != said.NOT_FINITE, said.NOT_FINITE)
+
+
+def _whose(rank: "_PlaceboRank | None") -> str:
+    if rank is None:
+        return f" {_NO_PLACEBOS}"
+    if rank.rank > 1:
+        return " The senses' contexts may be enough: a placebo in the word's place does as much."
+    if 1 / rank.among > ALPHA:
+        return " The word does more than every placebo, but among so few that could be chance."
+    return " It is the word's sense, and not only the contexts: no placebo does as much."
+
+
+def _narrowly(free: pd.DataFrame) -> str:
+    tests = free[free.verdict == said.DRIVES][["separation_p", "p", "specificity_p"]]
+    p = tests.max(axis=1).min()
+    return f", though narrowly (p = {p:.2f}), so it could be chance" * bool(p > _NARROW)
 
 
 def named_row(verdicts: pd.DataFrame) -> Any:
@@ -134,11 +189,13 @@ def named_row(verdicts: pd.DataFrame) -> Any:
 
 
 def _sizes(free: pd.DataFrame, gap: Any, noun: str) -> Iterator[str]:
-    yield (
-        f"The gap, or how far that readout differs between a context and one of another {noun} "
-        f"(its donor), is {gap.gap:z.2f} logits ({gap.low:z.2f} to {gap.high:z.2f})"
-        f"{'' if gap.clear else ', which may be chance: give more contexts or other tokens'}."
-    )
+    if pd.notna(gap.gap):
+        advice = getattr(gap, "advice", said.MORE_CONTEXTS)  # Earlier results hold none.
+        yield (
+            f"The gap, or how far that readout differs between a context and one of another {noun} "
+            f"(its donor), is {gap.gap:z.2f} logits ({gap.low:z.2f} to {gap.high:z.2f})"
+            f"{'' if gap.clear else f', which could be chance: read other tokens, or {advice}'}."
+        )
     if (row := named_row(free)) is not None:
         best = free.loc[row]
         shares = {"the gap": best.recovery, "the whole state's effect": best.share_of_full}
@@ -146,28 +203,31 @@ def _sizes(free: pd.DataFrame, gap: Any, noun: str) -> Iterator[str]:
         yield (
             f"At state {best.state}, giving a context only its donor's part of the {noun} subspace "
             f"moves the readout by {best.effect:z.2f} logits ({best.low:z.2f} to {best.high:z.2f})"
-            f"{', which is ' * bool(parts)}{' and '.join(parts)}."
+            f"{', which is ' * bool(parts)}{' and '.join(parts)}"
+            f"{'' if best.p < ALPHA else '; that could be chance'}."
         )
 
 
-def _placebo_rank(free: pd.DataFrame, placebos: pd.DataFrame) -> tuple[int, pd.Series]:
-    """Over all states that are not fixed by construction, so that none is picked."""
-    rows = placebos[(placebos.word == free.word.iloc[0]) & placebos.state.isin(free.state)]
-    effects = rows.groupby("placebo").effect.mean()
-    return 1 + int((~(effects < free.effect.mean())).sum()), effects
+@dataclass(frozen=True)
+class _PlaceboRank:
+    """A word's effect among its placebos', as means over the states at which those were run."""
 
+    states: pd.Series
+    effect: float
+    typical: float
+    rank: int
+    among: int
 
-def _placebos(free: pd.DataFrame, placebos: pd.DataFrame) -> str:
-    rank, effects = _placebo_rank(free, placebos)
-    answer = "The context alone may explain the effect"
-    if rank == 1:
-        is_enough = 1 / (len(effects) + 1) <= ALPHA
-        answer = "The word itself matters" if is_enough else "The word leads, perhaps by chance"
-    return (
-        f"{answer}: over the states "
-        f"it averages {free.effect.mean():z.2f} logits, against {effects.median():z.2f} with a "
-        f"typical placebo (a plain noun in its place), and ranks {rank} of {len(effects) + 1}."
-    )
+    @classmethod
+    def of(cls, free: pd.DataFrame, placebos: pd.DataFrame | None) -> "_PlaceboRank | None":
+        if placebos is None:
+            return None
+        rows = placebos.merge(free[["word", "state"]])
+        own, effects = free[free.state.isin(rows.state)], rows.groupby("placebo").effect.mean()
+        if effects.isna().all() or own.effect.isna().any():
+            return None
+        rank = 1 + int((~(effects < own.effect.mean())).sum())
+        return cls(own.state, own.effect.mean(), effects.median(), rank, len(effects) + 1)
 
 
 def _components(table: pd.DataFrame) -> Iterator[str]:
@@ -185,13 +245,10 @@ def _components(table: pd.DataFrame) -> Iterator[str]:
         )
 
 
-def _is_real(free: pd.DataFrame) -> bool:
-    """Whether there is an effect for placebos and components to explain."""
-    return bool(free.verdict.isin([said.DRIVES, said.SMALL]).any())
-
-
 def _doubt(free: pd.DataFrame) -> str:
-    return f", but {said.UNCHECKED}" * bool(free.specificity_p.isna().any())
+    return f", but {said.UNCHECKED}" * bool(
+        free[free.verdict == said.DRIVES].specificity_p.isna().any()
+    )
 
 
 def _noun(manifest: Mapping[str, Any]) -> str:

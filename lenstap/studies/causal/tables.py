@@ -65,7 +65,7 @@ def judged(
         "verdicts": pd.DataFrame(verdicts),
         "effects": effects,
         "dose": dose.sort_values(["state", "readout", "strength"]),
-        "gaps": found.gaps.assign(**sizes),
+        "gaps": found.gaps.assign(**sizes, advice=word.advice),
         "replicates": found.replicates,
     }
 
