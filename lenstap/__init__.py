@@ -81,7 +81,7 @@ _HOMES = {
     "load_direction": "report.directions",
     "load_model": "instrument.model.loading",
     "patch": "interventions.patch",
-    "read_contexts": "readers.contexts",
+    "read_contexts": "studies.builtin",
     "read_corpus": "readers.corpus",
     "read_prompt_pairs": "readers.prompt_pairs",
     "save": "report.saving",
@@ -145,13 +145,13 @@ if TYPE_CHECKING:
     from lenstap.probes.splitting import Windowed as Windowed
     from lenstap.probes.splitting import WithoutSinks as WithoutSinks
     from lenstap.probes.tokens import Tokens as Tokens
-    from lenstap.readers.contexts import read_contexts as read_contexts
     from lenstap.readers.corpus import Corpus as Corpus
     from lenstap.readers.corpus import read_corpus as read_corpus
     from lenstap.readers.prompt_pairs import read_prompt_pairs as read_prompt_pairs
     from lenstap.report.directions import load_direction as load_direction
     from lenstap.report.notebook import show as show
     from lenstap.report.saving import save as save
+    from lenstap.studies.builtin import read_contexts as read_contexts
     from lenstap.studies.capture import CaptureResult as CaptureResult
     from lenstap.studies.capture import capture_corpus as capture_corpus
     from lenstap.studies.causal.result import CausalResult as CausalResult

@@ -22,8 +22,11 @@ _SPELLED_OUT = 4096
 def _numbers(_: click.Context, option: click.Parameter, text: str | None) -> list[Any] | None:
     if text is None:
         return None
-    numbers, wide = set[int](), []
+    numbers, wide, spans = set[int](), [], set[str]()
     for part in text.split(","):
+        if option.name == "positions" and part.strip().isidentifier():
+            spans.add(part.strip())
+            continue
         match = re.fullmatch(r"(-?\d{1,7})|(\d{1,7})-(\d{1,7})", part.strip())
         if match is None or (match[2] and int(match[2]) > int(match[3])):
             raise click.BadParameter(f"expected numbers or ranges, such as 0,4-6; got {text!r}")
@@ -34,7 +37,7 @@ def _numbers(_: click.Context, option: click.Parameter, text: str | None) -> lis
             raise click.BadParameter(f"no model has states {part}")
         else:
             numbers.update(range(first, last + 1))
-    return [*sorted(numbers), *wide]
+    return [*sorted(numbers), *wide, *sorted(spans)]
 
 
 def _names(_: click.Context, __: click.Parameter, text: str | None) -> list[str] | None:
@@ -62,7 +65,7 @@ def _list(flag: str, help: str) -> options.Decorator:
     help="Sites to keep in place of the states, or beside --states: mlp_out,blocks.3.neurons.",
 )
 @_list("--token-ids", "Tokens to keep.")
-@_list("--positions", "Positions to keep. Negative ones count from a row's end.")
+@_list("--positions", "Positions to keep: 0-3, -1 for a row's last, or a span such as assistant.")
 @click.option(
     "--keep",
     type=click.Choice(("tokens", "last", "mean")),

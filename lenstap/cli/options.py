@@ -11,6 +11,7 @@ def command(file: Path, model: ModelChoice, out: Output) -> None:
     out.finish(study(network, contexts, tokenizer=tokenizer, progress=out.progress))
 """
 
+import os
 import re
 import sys
 from collections.abc import Callable
@@ -32,10 +33,19 @@ Command = Callable[..., Any]
 Decorator = Callable[[Command], Command]
 
 DEFAULT_MODEL = "EleutherAI/pythia-160m"
-#: A file or folder to read. The reader says what is wrong with it, in one message.
-INPUT = click.Path(path_type=Path, readable=False)
 # Beyond any count or size that is meant.
 _LARGEST = 10**15
+
+
+class _UserPath(click.Path):
+    """With ~ expanded, which a shell does not do in --out=~/results."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return super().convert(os.path.expanduser(value), param, ctx)  # noqa: PTH111
+
+
+#: A file or folder. Whatever opens it says what is wrong with it, in one message.
+INPUT = _UserPath(path_type=Path, readable=False)
 
 bos = click.option(
     "--bos/--no-bos",
@@ -78,7 +88,7 @@ memory_mb = click.option(
     "--memory-mb",
     type=click.IntRange(1),
     metavar="N",
-    help="Memory to stay within, beside the model.  [default: 1024, or by a GPU's free memory]",
+    help="Memory to stay within, beside the model.  [default: the study's own]",
 )
 states = click.option(
     "--state", "states", type=int, metavar="N", multiple=True, help="Only this state. Repeatable."
@@ -142,13 +152,24 @@ def _pairs(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dic
     return pairs or None
 
 
-columns = click.option(
-    "--columns",
-    metavar="OURS=THEIRS,...",
-    multiple=True,
-    callback=_pairs,
-    help="The file's own names for columns, as in text=statement.",
-)
+def columns(command: Command) -> Command:
+    """Gives the command `columns`, which holds --rows too."""
+
+    @click.option(
+        "--columns",
+        metavar="OURS=THEIRS,...",
+        multiple=True,
+        callback=_pairs,
+        help="The file's own names for columns, as in text=statement or right=target.str.",
+    )
+    @click.option("--rows", metavar="KEY", help="The list to read, in a file that holds several.")
+    @wraps(command)
+    def run(*, columns: dict[str, str] | None, rows: str | None, **given: Any) -> Any:
+        return command(columns={**(columns or {}), "rows": rows} if rows else columns, **given)
+
+    return run
+
+
 where = click.option(
     "--where",
     metavar="COLUMN=VALUE,...",
@@ -199,13 +220,14 @@ def model(
     name = click.option(
         "--model",
         metavar="NAME",
+        type=os.path.expanduser,
         default=(default,) if multiple else default,
         multiple=multiple,
         show_default=True,
         help="Hub name or folder." + (" Repeat it to compare models." if multiple else ""),
     )
     flags = (
-        click.argument("model") if argument else name,
+        click.argument("model", type=os.path.expanduser) if argument else name,
         click.option(
             "--device",
             help="cpu, cuda, cuda:1, or auto to spread it out.  [default: a GPU if there is one]",
@@ -239,7 +261,7 @@ def output(command: Command) -> Command:
     flags = (
         click.option(
             "--out",
-            type=click.Path(path_type=Path, readable=False),
+            type=INPUT,
             metavar="DIR",
             help="Folder for the results.  [default: out/COMMAND]",
         ),

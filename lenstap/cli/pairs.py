@@ -10,7 +10,7 @@ import click
 from lenstap.cli import options
 from lenstap.cli.options import Command, ModelChoice
 from lenstap.cli.output import Output
-from lenstap.core.errors import InputError, warn
+from lenstap.core.errors import InputError
 from lenstap.readers.prompt_pairs import PromptPair, read_prompt_pairs
 from lenstap.readers.rows import gather
 
@@ -61,7 +61,6 @@ def run_on_pairs(
         raise InputError(f"{file} has no corrupt prompts; name their column with --columns")
     if metric in ("logit_diff", "prob_diff") and len(pairs[0].answers) < 2:
         raise InputError(f"{file} has no wrong answers, which {metric} needs")
-    _warn_about_spaces(pairs)
     out.check(ignore=options.HOW)
     network, tokenizer = model.load(ranks=True)
 
@@ -89,18 +88,18 @@ def _fit_check(
     network: Any, tokenizer: Any, bos: bool | None, usable: Check | None
 ) -> Callable[[PromptPair], PromptPair]:
     from lenstap.instrument.model.anatomy import Anatomy
-    from lenstap.instrument.text.speller import Speller
+    from lenstap.instrument.text.prompts import Prompts
     from lenstap.interventions.engine.answers import read_side
 
     anatomy = Anatomy.of(network)
-    speller = Speller(network, anatomy, tokenizer, bos)
+    prompts = Prompts(network, anatomy, tokenizer, bos)
 
     def fits_model(pair: PromptPair) -> PromptPair:
         try:
-            clean = speller.read(pair.clean, "clean")
-            corrupt = clean if pair.corrupt is None else speller.read(pair.corrupt, "corrupt")
+            clean = prompts.read(pair.clean, "clean")
+            corrupt = clean if pair.corrupt is None else prompts.read(pair.corrupt, "corrupt")
             for side in pair.answers:
-                read_side(anatomy, speller, clean, side, name="an answer")
+                read_side(anatomy, prompts, clean, side, name="an answer")
             if usable is not None:
                 usable(clean.token_ids, corrupt.token_ids)
         except InputError as error:
@@ -144,24 +143,3 @@ span_tokens = choice("--span-tokens", ("last", "all"), "Which of a span's tokens
 align = click.option(
     "--align", type=click.Choice(("start", "end")), help="Where positions count from."
 )
-
-
-def _warn_about_spaces(pairs: list[PromptPair]) -> None:
-    """A tokenizer minds the spaces that a spreadsheet hides. Each fault is named once."""
-    faults: dict[str, str] = {}
-    for pair in pairs:
-        clean, corrupt = map(_last_character, (pair.clean, pair.corrupt))
-        words = [answer for answer in pair.answers if isinstance(answer, str)]
-        if clean.isalnum() and any(answer[0].isalnum() for answer in words):
-            fault = "an answer has no leading space, so it continues the prompt's last word"
-            faults.setdefault(fault, pair.origin)
-        if " " in (clean, corrupt):
-            fault = "a prompt ends with a space, so the metric is read after that space"
-            faults.setdefault(fault, pair.origin)
-    for fault, origin in faults.items():
-        warn(f"{origin}: {fault}")
-
-
-def _last_character(prompt: object) -> str:
-    text = "".join(prompt.values()) if isinstance(prompt, dict) else prompt
-    return text[-1:] if isinstance(text, str) else ""

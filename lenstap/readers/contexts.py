@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -13,39 +14,26 @@ from lenstap.instrument.text.chat import CHAT_COLUMNS, Chat
 from lenstap.instrument.text.words import WordInContext
 from lenstap.readers import datasets
 from lenstap.readers.context_set import Contexts, Pair, named
-from lenstap.readers.rows import Row
-from lenstap.readers.table import Columns, Table, as_any_table
+from lenstap.readers.rows import Row, column_name
+from lenstap.readers.table import Columns, Table, as_any_table, require_columns
 
-__all__ = ["FORMATS", "Contexts", "Pair", "as_contexts", "read_contexts"]
+__all__ = ["FORMATS", "Contexts", "Pair", "as_contexts"]
 
 FORMATS = ("contexts", "rawc", "wic", "coarsewsd")
 _TEXT_COLUMNS = ("text", *CHAT_COLUMNS)
 _OPTIONAL = ("sense", "label", "answer", "id", "occurrence", "start", "group", "lemma", "split")
 #: As in the experiments.yaml of "Token Identity Drift in Transformer Language Models".
 _PAPER_COLUMNS = ("prompt", "token")
+#: A row with these holds two texts, which take these names as their labels.
+_SIDES = ("positive", "negative")
 _PLAIN: list[Sequence[str]] = [("text", "word"), _PAPER_COLUMNS]
 _UNMARKED: list[Sequence[str]] = [(name,) for name in _TEXT_COLUMNS]
 _LAYOUTS: dict[str | None, list[Sequence[str]]] = {
-    None: [*_PLAIN, datasets.RAWC_COLUMNS, *_UNMARKED],
-    "contexts": [*_PLAIN, *_UNMARKED],
+    None: [*_PLAIN, datasets.RAWC_COLUMNS, *_UNMARKED, _SIDES],
+    "contexts": [*_PLAIN, *_UNMARKED, _SIDES],
     "rawc": [datasets.RAWC_COLUMNS],
 }
 _ODD_SPACE = re.compile("^ |[\u00a0\u200b\u202f\ufeff]")
-
-
-def read_contexts(
-    path: str | os.PathLike[str],
-    *,
-    format: str | None = None,
-    columns: Columns | None = None,
-    skip_bad_rows: bool = False,
-) -> Contexts:
-    """A sequence of `WordInContext`, each checked against its text.
-
-    `format` is "contexts", "rawc", "wic" or "coarsewsd", and is detected if left out. `columns`
-    gives the file's own names, as in {"text": "statement"}.
-    """
-    return as_contexts(Path(path), format=format, columns=columns, skip_bad_rows=skip_bad_rows)
 
 
 def as_contexts(
@@ -79,6 +67,10 @@ def as_contexts(
     rawc = set(datasets.RAWC_COLUMNS) <= set(table.columns) and "text" not in table.columns
     if format == "rawc" or rawc:
         return _noted(datasets.rawc_contexts(table, skip_bad_rows))
+    named_sides = set(_SIDES) & set(map(column_name, columns or {}))
+    if named_sides or not any(set(own) <= set(table.columns) for own in (*_PLAIN, *_UNMARKED)):
+        require_columns(table.name, table.columns, [_SIDES])
+        return _noted(_from_sides(table, skip_bad_rows))
     return _noted(_from_table(table, skip_bad_rows, label_first="label" in (columns or {})))
 
 
@@ -114,6 +106,37 @@ def _from_table(table: Table, skip_bad_rows: bool, *, label_first: bool) -> Cont
         skipped=skipped,
         notes=() if marked else (unmarked,),
     )
+
+
+def _from_sides(table: Table, skip_bad_rows: bool) -> Contexts:
+    """Two labelled texts for each row, in one group. A bad side costs the whole row."""
+    joined: dict[str, None] = {}
+
+    def side(row: Row, label: str) -> Row:
+        parts = row.nested(label)
+        if isinstance(parts, Mapping) and all(isinstance(part, str) for part in parts.values()):
+            joined[" + ".join(map(str, parts))] = None
+            text: str | Chat = "".join(parts.values())
+        else:
+            text = row.text_or_chat(label) or row.text(label)
+        if "text" in table.columns:
+            if not isinstance(opening := row.text_or_chat("text"), str) or isinstance(text, Chat):
+                raise row.error(f"a chat cannot be joined; put the whole chat into {label}")
+            text = opening + (row.answer(label) if isinstance(parts, str) else text)
+        own = row.optional_text("id")
+        group = row.optional_text("group") or row.origin.rpartition(", ")[2]
+        cells = {"text": text, "label": label, "id": own and f"{own}-{label}", "group": group}
+        found = replace(row, values={**row.values, **cells})
+        _context(found, "text", "label", marked="word" in table.columns).span()
+        return found
+
+    both, skipped = table.parse(
+        lambda row: [side(row, s) for s in _SIDES], skip_bad_rows=skip_bad_rows
+    )
+    texts = Table(table.name, ("text", *table.columns), tuple(chain(*both)))
+    found = _from_table(texts, skip_bad_rows, label_first=True)
+    notes = [f"A side's text is its fields joined as they stand: {fields}." for fields in joined]
+    return replace(found, skipped=(*skipped, *found.skipped), notes=(*found.notes, *notes[:3]))
 
 
 def _noted(found: Contexts) -> Contexts:

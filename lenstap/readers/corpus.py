@@ -15,26 +15,31 @@ from lenstap.core.errors import InputError, warn
 from lenstap.instrument.text.chat import CHAT_COLUMNS, Chat
 from lenstap.readers import records
 from lenstap.readers.delimited import find_header
-from lenstap.readers.rows import BadRows, Row, column_name
+from lenstap.readers.rows import BadRows, Row, column_name, holds_ids
 from lenstap.readers.table import (
     JSON_LINES,
     PARQUET,
     Columns,
     as_any_table,
     checked_columns,
+    outermost,
     require_columns,
     with_columns,
 )
 from lenstap.readers.tags import Tag, TagTypes
 from lenstap.readers.text import MAX_LINE_CHARACTERS, read_lines, require_file, suffix_of
 
+#: A text, a conversation or token ids.
+Passage = str | Chat | tuple[int, ...]
+
+_ID_COLUMNS = ("input_ids", "tokens")
 _TABLES = (".csv", ".tsv", ".json", ".yaml", ".yml")
 # Later passes are compared with the first in stretches of about this many bytes.
 _STRETCH = 2**18
 
 
 class _Entry(NamedTuple):
-    text: str | Chat
+    text: Passage
     #: The row's other cells, if tags were asked for.
     cells: Mapping[str, object] = {}
 
@@ -43,7 +48,8 @@ class _Entry(NamedTuple):
         return isinstance(self.text, str) and (not self.text or self.text.isspace())
 
     def content(self) -> bytes:
-        text = self.text if isinstance(self.text, str) else "\x01" + json.dumps(self.text.turns)
+        if not isinstance(text := self.text, str):
+            text = "\x01" + json.dumps(text.turns if isinstance(text, Chat) else text)
         return text.encode(errors="surrogatepass") + b"\0"
 
 
@@ -53,7 +59,7 @@ Stream = Callable[[], Iterable[_Entry | InputError]]
 
 @dataclass(frozen=True, eq=False)
 class Corpus:
-    """Iterates over the texts and chats that are not blank. A file that changes is refused."""
+    """Iterates over the texts, chats or token ids, but for blanks. A changed file is refused."""
 
     name: str
     #: SHA-256 of the texts, whatever format and encoding they were saved in.
@@ -67,17 +73,19 @@ class Corpus:
     def __len__(self) -> int:
         return self._count
 
-    def __iter__(self) -> Iterator[str | Chat]:
+    def __iter__(self) -> Iterator[Passage]:
         return (entry.text for entry in self._entries() if not entry.is_blank)
 
-    def with_blanks(self) -> Iterator[str | Chat]:
+    def with_blanks(self) -> Iterator[Passage]:
         """Every text, blank ones too: joined by line ends, they are the text file."""
         return (entry.text for entry in self._entries())
 
     @property
     def full_digest(self) -> str:
         """As `digest`, and of the blank lines and the tags too."""
-        return hashlib.sha256(b"".join(self._stretches)).hexdigest()
+        # A run that holds these columns as text must not go on with numbers.
+        converted = "".join(self._tag_types.converted).encode()
+        return hashlib.sha256(b"".join(self._stretches) + converted).hexdigest()
 
     @property
     def tag_names(self) -> tuple[str, ...]:
@@ -112,8 +120,7 @@ def read_corpus(
     """
     path = Path(path).expanduser()
     require_file(path)
-    column = checked_columns(columns, ["text"]).get("text", column_name(column))
-    return _checked(str(path), _stream_of(path, column, tags), skip_bad_rows)
+    return _checked(str(path), _stream_of(path, *_chosen(column, columns), tags), skip_bad_rows)
 
 
 def as_corpus(
@@ -124,49 +131,62 @@ def as_corpus(
     tags: bool = False,
     skip_bad_rows: bool = False,
 ) -> Corpus:
-    """From a path, or from texts, chats or rows in memory."""
+    """From a path, or from texts, chats, token ids or rows in memory."""
     if isinstance(source, Corpus):
         return source
     if isinstance(source, str | os.PathLike):
         return read_corpus(source, column, columns=columns, tags=tags, skip_bad_rows=skip_bad_rows)
-    if isinstance(source, Mapping) or not isinstance(source, Iterable):
+    column, key = _chosen(column, columns)
+    is_encoded = isinstance(source, Mapping) and "input_ids" in source
+    if key is not None or (hasattr(source, "notna") and hasattr(source, "columns")):
+        rows = _table_rows(source, column, key)
+    elif is_encoded:  # A tokenizer's output.
+        batch = (dict(zip(source, row, strict=True)) for row in zip(*source.values(), strict=True))
+        rows = tuple(records.record_rows("the corpus", batch))
+    elif isinstance(source, Mapping) or not isinstance(source, Iterable):
         raise InputError(f"expected a path or a list of texts, got {type(source).__name__}")
-    column = checked_columns(columns, ["text"]).get("text", column_name(column))
-    if hasattr(source, "notna") and hasattr(source, "columns"):  # A DataFrame.
-        rows = as_any_table(source, _layouts(column)).rows
     else:
-        rows = tuple(_row(item, column, f"row {number}") for number, item in enumerate(source, 1))
+        items = enumerate(source, 1)
+        rows = tuple(records.record_row(item, f"row {number}", column) for number, item in items)
     return _checked("the corpus", partial(_entries_of, rows, column, tags), skip_bad_rows)
 
 
-def _row(item: object, column: str, origin: str) -> Row:
-    if isinstance(item, Mapping):
-        return records.record_row(item, origin)
-    if isinstance(item, str | list | tuple | Chat):
-        return Row({column: item}, origin)
-    return Row({}, origin, f"is a {type(item).__name__}, not a text")
+def _chosen(column: str, columns: Columns | None) -> tuple[str, str | None]:
+    """The column with the texts, and the key of the list with the rows."""
+    chosen = checked_columns(columns, ["text"])
+    return chosen.get("text", column_name(column)), chosen.get("rows")
 
 
 def _layouts(column: str) -> list[list[str]]:
-    return [[name] for name in (column, *(CHAT_COLUMNS if column == "text" else ()))]
+    others = (*CHAT_COLUMNS, *_ID_COLUMNS) if column == "text" else ()
+    return [[name] for name in (column, *others)]
 
 
-def _stream_of(path: Path, column: str, tags: bool) -> Stream:
+def _table_rows(source: Any, column: str, key: str | None) -> tuple[Row, ...]:
+    return as_any_table(source, _layouts(column), columns={"rows": key} if key else None).rows
+
+
+def _stream_of(path: Path, column: str, key: str | None, tags: bool) -> Stream:
     name, suffix, layouts = str(path), suffix_of(path), _layouts(column)
     lines = partial(read_lines, path, longest=MAX_LINE_CHARACTERS)
-    if suffix in PARQUET:
+    if suffix in PARQUET and key is None:
         stored = {column_name(found): found for found in records.parquet_columns(path)}
-        require_columns(name, list(stored), layouts)
-        wanted = None if tags else [stored[n] for [n] in layouts if n in stored][:1]
+        require_columns(name, list(stored), layouts := outermost(layouts, stored))
+        first = next(n for [n] in layouts if n in stored)
+        wanted = None if tags or holds_ids(first) else [stored[first]]
         return lambda: _entries_of(records.parquet_rows(path, wanted), column, tags)
-    kind = "table" if suffix in _TABLES else _kind_of(path, lines(), column)
+    kind = "table" if suffix in _TABLES or key else _kind_of(path, lines(), column)
     if kind == "table":
-        return partial(_entries_of, as_any_table(path, layouts).rows, column, tags)
-    if kind == "json lines":
-        return lambda: _entries_of(
-            with_columns(name, records.json_lines_rows(name, lines()), layouts), column, tags
-        )
-    return lambda: map(_Entry, lines())
+        return partial(_entries_of, _table_rows(path, column, key), column, tags)
+    if kind == "text":
+        return lambda: map(_Entry, lines())
+
+    def json_lines() -> Iterator[_Entry | InputError]:
+        rows = records.json_lines_rows(name, lines(), column)
+        rows = (row.with_paths([column]) for row in rows) if "." in column else rows
+        return _entries_of(with_columns(name, rows, layouts), column, tags)
+
+    return json_lines
 
 
 def _kind_of(path: Path, lines: Iterator[str], column: str) -> str:
@@ -192,15 +212,31 @@ def _kind_of(path: Path, lines: Iterator[str], column: str) -> str:
 def _entries_of(rows: Iterable[Row], column: str, tags: bool) -> Iterator[_Entry | InputError]:
     names = [name for [name] in _layouts(column)]
     for row in rows:
+        row = row.with_paths([column]) if "." in column else row
         name = next((name for name in names if name in row.values), column)
         try:
-            text = row.text_or_chat(name)
+            text = _passage(row, name, is_asked_for=name == column)
             if name not in row.values:
                 raise row.error(f"has no field {name!r}, only {', '.join(row.values) or 'none'}")
         except InputError as error:
             yield error
         else:
             yield _Entry(text, {k: v for k, v in row.values.items() if tags and k and k != name})
+
+
+def _passage(row: Row, column: str, *, is_asked_for: bool) -> Passage:
+    if (ids := row.token_ids(column)) is None:
+        if column in _ID_COLUMNS and not is_asked_for:
+            raise row.error(f"{column} is not a list of token ids")
+        return row.text_or_chat(column)
+    if any(row.token_ids("token_type_ids") or ()):
+        raise row.error("has token_type_ids, which a corpus cannot carry")
+    mask = row.nested("attention_mask")
+    if not isinstance(mask, list):
+        return ids
+    if len(mask) != len(ids):
+        raise row.error(f"attention_mask is not as long as {column}")
+    return tuple(n for n, real in zip(ids, mask, strict=True) if real not in (0, "0")) or ""
 
 
 def _in_stretches(entries: Iterable[_Entry]) -> Iterator[tuple[list[_Entry], bytes]]:

@@ -8,12 +8,13 @@ from itertools import islice
 from typing import Any
 
 from lenstap.core.errors import InputError
-from lenstap.readers.rows import Row, Trimmed, column_name
+from lenstap.readers.rows import Bracketed, DecimalComma, Row, Trimmed, column_name
 from lenstap.readers.text import MAX_LINE_CHARACTERS
 
 _DELIMITERS = ",;\t|"
 #: How far down the header may stand, below titles and notes.
 _HEADER_WITHIN = 30
+_DECIMAL_COMMA = re.compile(r"-?(0|[1-9][0-9]*),[0-9]+([eE][+-]?[0-9]+)?")
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,15 @@ def delimited_rows(name: str, lines: Sequence[str], header: Header) -> Iterator[
             )
             yield Row({}, origin, cause)
         else:
-            yield Row(dict(zip(header.columns, cells, strict=False)), origin)
+            marked = (_marked(cell, header.delimiter) for cell in cells)
+            yield Row(dict(zip(header.columns, marked, strict=False)), origin)
+
+
+def _marked(cell: str, delimiter: str) -> str:
+    """The same text, in a class that says what else it may mean."""
+    if cell[:1] + cell[-1:] in ("[]", "{}"):
+        return Bracketed(cell)
+    return DecimalComma(cell) if delimiter == ";" and _DECIMAL_COMMA.fullmatch(cell) else cell
 
 
 def lines_of(text: str) -> Iterator[str]:

@@ -1,31 +1,61 @@
 """One row of any table, and reporting all bad rows together."""
 
+import ast
+import json
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
-from typing import TypeVar
+from functools import cached_property, lru_cache
+from numbers import Integral
+from typing import Any, TypeVar
 
 from lenstap.core.errors import InputError, warn
-from lenstap.instrument.text.chat import Chat, as_chat
+from lenstap.instrument.text.chat import CHAT_COLUMNS, Chat, as_chat
 
 Item = TypeVar("Item")
 Value = TypeVar("Value")
 
 MAX_ROWS = 1_000_000
 _LISTED = 50
-_NO_NUMBER = frozenset({"null", "none", "na", "n/a", "#n/a", "nan", "~", "-"})
+NO_NUMBER = frozenset({"null", "none", "na", "n/a", "#n/a", "nan", "~", "-"})
 _NUMBER = re.compile(r"[+-]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][+-]?[0-9]+)?")
-_MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}([.,])[0-9]{3}")
+MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}([.,])[0-9]{3}")
+_ID_COLUMN = re.compile(r"(.*[_.])?(idx|ids|tokens)|.*_id")
+_LIST_OF_TEXTS = re.compile(r"""\[\s*\{?\s*['"].*['"]\s*\}?\s*\]""", re.DOTALL)
 
 
 class BareNull(str):
     """YAML's unquoted null: a word where text is required, and nothing where it is optional."""
 
 
+class BareNumber(str):
+    """YAML's unquoted digits: a token id in a list of them, and otherwise a text such as 007."""
+
+
 class Trimmed(str):
     """An unquoted cell of a file typed with ", ", where a leading space of its own cannot show."""
+
+
+class DecimalComma(str):
+    """A cell such as 0,5 in a file with semicolons, as a European spreadsheet writes a number."""
+
+
+class Bracketed(str):
+    """A CSV cell in brackets or braces. It may be a list or an object, or just a text."""
+
+    @cached_property
+    def value(self) -> object:
+        """What JSON or pandas meant by it, and otherwise the text."""
+        with suppress(ValueError, RecursionError):
+            return json.loads(self)
+        with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            value = ast.literal_eval(self.strip())
+            # Python would join NumPy's ['a' 'b'] into ['ab'].
+            if "".join(repr(value).split()) == "".join(self.split()):
+                return value
+        return self
 
 
 def require_few_rows(name: str, count: int) -> None:
@@ -37,6 +67,11 @@ def is_nested(value: object) -> bool:
     """Whether a cell holds more than one value, as a list or an array does."""
     dimensions: int = getattr(value, "ndim", 0)
     return dimensions > 0 or isinstance(value, Mapping | list | tuple | set | bytes)
+
+
+def holds_ids(column: str) -> bool:
+    """Whether a column's name says that it holds token ids."""
+    return bool(_ID_COLUMN.fullmatch(column))
 
 
 def column_name(header: object) -> str:
@@ -69,7 +104,10 @@ class Row:
         if isinstance(value, float) and value.is_integer():
             return str(int(value))  # A column of whole numbers with a gap is stored as floats.
         if is_nested(value):
-            raise self.error(f"{column} holds a {type(value).__name__}, where text was expected")
+            cause = f"{column} holds a {type(value).__name__}, where text was expected"
+            if isinstance(value, Mapping) and value:
+                cause += f"; --columns takes a path into it, such as {column}.{next(iter(value))}"
+            raise self.error(cause)
         text = str(value)
         if not text.isascii() and re.search("[\ud800-\udfff]", text):
             raise self.error(f"{column} holds half of a surrogate pair, which is not a character")
@@ -85,13 +123,53 @@ class Row:
             )
         return text
 
+    def nested(self, column: str) -> Any:
+        """The cell as JSON would hold it: an array, or a list in a CSV cell, comes as a list."""
+        if self.problem:
+            raise self.error(self.problem)
+        return _unpacked(self.values.get(column))
+
+    def require_readable_list(self, column: str) -> None:
+        """Refuse a cell that was surely meant as a list, and cannot be read as one."""
+        if isinstance(cell := self.nested(column), Bracketed) and _LIST_OF_TEXTS.fullmatch(cell):
+            raise self.error(f"{column} looks like a list, but is not valid JSON: {cell[:60]}")
+
+    def token_ids(self, column: str) -> tuple[int, ...] | None:
+        """A list of whole numbers. In CSV that is a text, unless the column's name says ids."""
+        if isinstance(self.values.get(column), str) and not holds_ids(column):
+            return None
+        ids = self.nested(column)
+        if not isinstance(ids, list) or not ids:
+            return None
+        kinds = set(map(type, ids))
+        if bool in kinds or not all(
+            kind is BareNumber or issubclass(kind, Integral) for kind in kinds
+        ):
+            return None
+        if min(found := tuple(map(int, ids))) < 0:
+            raise self.error(f"{column} holds {min(found)}, which is not a token id")
+        return found
+
     def text_or_chat(self, column: str) -> str | Chat:
         """The cell with its spaces, or the conversation that it holds."""
+        if column in CHAT_COLUMNS:
+            self.require_readable_list(column)
+        value = self.nested(column)
         try:
-            chat = None if self.problem else as_chat(self.values.get(column))
+            chat = as_chat(value)
+        except RecursionError:
+            raise self.error(f"{column} is nested too deeply") from None
         except InputError as error:
-            raise self.error(str(error)) from None
+            if column in CHAT_COLUMNS or not isinstance(self.values.get(column), str):
+                raise self.error(str(error)) from None
+            chat = None  # A text that only resembles a chat.
         return chat or self.verbatim(column)
+
+    def with_paths(self, paths: Iterable[str]) -> "Row":
+        """With a cell for each dotted path, such as "target.str" or "choices.0", that it has."""
+        cells = {path: _at_path(self.values, path) for path in paths if path not in self.values}
+        found = {path: cell for path, cell in cells.items() if cell is not None}
+        return Row({**self.values, **found}, self.origin, self.problem) if found else self
 
     def text(self, column: str) -> str:
         if text := self.verbatim(column).strip():
@@ -113,9 +191,9 @@ class Row:
 
     def _number(self, column: str, thousands: str) -> float | None:
         text = self.verbatim(column).strip().replace("−", "-")
-        if not text or text.casefold() in _NO_NUMBER:
+        if not text or text.casefold() in NO_NUMBER:
             return None
-        if (match := _MAYBE_THOUSANDS.fullmatch(text)) and match[1] in thousands:
+        if (match := MAYBE_THOUSANDS.fullmatch(text)) and match[1] in thousands:
             raise self.error(
                 f"{column} is {text!r}, where {match[1]!r} may mark decimals or thousands; "
                 "write it with a decimal point and no thousands separator"
@@ -123,6 +201,26 @@ class Row:
         if not _NUMBER.fullmatch(text) or math.isinf(number := float(text.replace(",", "."))):
             raise self.error(f"{column} is {text!r}, not a number")
         return number
+
+
+def _unpacked(cell: Any) -> Any:
+    if isinstance(cell, Bracketed):
+        return cell.value
+    if getattr(cell, "ndim", 0):
+        return cell.tolist()
+    return list(cell) if isinstance(cell, tuple) else cell
+
+
+def _at_path(value: Any, path: str) -> object:
+    for step in path.split("."):
+        if isinstance(value := _unpacked(value), Mapping):
+            value = next((v for key, v in value.items() if column_name(key) == step), None)
+        elif isinstance(value, list) and re.fullmatch(r"_?[0-9]{1,9}", step):
+            index = int(step.replace("_", "-"))  # In a column's name, - is written as _.
+            value = value[index] if -len(value) <= index < len(value) else None
+        else:
+            return None
+    return value
 
 
 class BadRows:

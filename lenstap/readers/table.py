@@ -1,7 +1,7 @@
 """A table from a file as people really save it, or from objects in memory."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
@@ -17,7 +17,7 @@ PARQUET = (".parquet", ".pq")
 # A required field that none of this many rows has is missing, whatever comes later.
 _FIRST_ROWS = 1000
 
-#: Our name for a column, and the file's.
+#: Our name for a column, and the file's. "rows" names the list to read, in a file with several.
 Columns = Mapping[str, str]
 #: Sets of required columns, of which a table must have one. The first is the usual.
 Layouts = Sequence[Sequence[str]]
@@ -37,13 +37,6 @@ class Table:
         return gather(self.rows, function, name=self.name, skip_bad_rows=skip_bad_rows)
 
 
-def read_table(
-    path: str | os.PathLike[str], required: Sequence[str], optional: Sequence[str] = ()
-) -> Table:
-    """CSV, TSV, JSON, JSON Lines, YAML or Parquet. Other columns than those named are kept."""
-    return as_any_table(Path(path), [required], optional)
-
-
 def as_table(
     source: Any,
     required: Sequence[str],
@@ -58,14 +51,37 @@ def as_any_table(
     source: Any, layouts: Layouts, optional: Sequence[str] = (), columns: Columns | None = None
 ) -> Table:
     """A table that has one of several layouts, once `columns` have been given our names."""
-    theirs = checked_columns(columns, [*chain(*layouts), *optional])
+    known = [*chain(*layouts), *optional]
+    theirs = checked_columns(columns, known)
+    key = theirs.pop("rows", None)
     layouts = [[theirs.get(name, name) for name in layout] for layout in layouts]
     layouts = [list(dict.fromkeys([*layout, *theirs.values()])) for layout in layouts]
     if isinstance(source, str | os.PathLike):
-        table = _from_file(Path(source).expanduser(), layouts, optional)
+        name = str(path := Path(source).expanduser())
+        found, header = _from_file(path, layouts, optional, key)
     else:
-        table = _from_memory(source, layouts, optional)
+        name, found, header = *_from_memory(source, layouts, optional, key), ()
+    if paths := dotted([*known, *theirs.values()]):
+        found = (row.with_paths(paths) for row in found)
+    kept = tuple(islice(found if header else with_columns(name, found, layouts), rows.MAX_ROWS + 1))
+    require_few_rows(name, len(kept))
+    if not kept:
+        raise InputError(f"{name} is empty: it holds no rows")
+    names = dict.fromkeys(chain(header, chain.from_iterable(row.values for row in kept)))
+    table = Table(name, tuple(filter(None, names)), kept)
+    if not table.columns:  # Every row is broken, and their errors say more than a missing column.
+        table.parse(lambda row: row.text(layouts[0][0]))
+    require_columns(name, table.columns, layouts)
     return _renamed(table, theirs) if theirs else table
+
+
+def dotted(names: Iterable[str]) -> list[str]:
+    return [name for name in dict.fromkeys(names) if "." in name]
+
+
+def outermost(layouts: Layouts, present: Container[str] = ()) -> list[list[str]]:
+    """The layouts with each path cut to the column that it starts in, unless it is a column."""
+    return [[n if n in present else n.partition(".")[0] for n in layout] for layout in layouts]
 
 
 def checked_columns(columns: Columns | None, known: Iterable[str]) -> dict[str, str]:
@@ -73,7 +89,7 @@ def checked_columns(columns: Columns | None, known: Iterable[str]) -> dict[str, 
     if not isinstance(columns, Mapping | None):
         raise InputError(f"columns must be a dict such as {{'text': 'statement'}}; got {columns!r}")
     found = {column_name(ours): column_name(theirs) for ours, theirs in (columns or {}).items()}
-    known = list(dict.fromkeys(known))
+    known = [name for name in dict.fromkeys([*known, "rows"]) if "." not in name]
     if unknown := [ours for ours in found if ours not in known]:
         raise InputError(
             f"columns maps {unknown[0]!r}, which is not read here. lenstap's name comes first and "
@@ -93,44 +109,51 @@ def with_columns(name: str, found: Iterable[Row], layouts: Layouts) -> Iterator[
     yield from found
 
 
-def _from_file(path: Path, layouts: Layouts, optional: Sequence[str]) -> Table:
-    name, suffix = str(path), suffix_of(path)
+def _from_file(
+    path: Path, layouts: Layouts, optional: Sequence[str], key: str | None
+) -> tuple[Iterator[Row], Sequence[str]]:
+    """The rows and, of a delimited file, the header."""
+    name, suffix, bare = str(path), suffix_of(path), layouts[0][0]
     if suffix in PARQUET:
         require_file(path)
-        require_columns(name, list(map(column_name, records.parquet_columns(path))), layouts)
+        records.require_no_key(name, key)
+        stored = list(map(column_name, records.parquet_columns(path)))
+        require_columns(name, stored, outermost(layouts, stored))
         records.require_small_parquet(path)
-        return _table(name, records.parquet_rows(path), layouts)
+        return records.parquet_rows(path), ()
     text = read_text(path)
     if suffix in (".yaml", ".yml"):
-        return _table(name, records.yaml_rows(name, text), layouts)
+        return records.yaml_rows(name, text, key, bare), ()
     unlabelled_json = suffix not in (".csv", ".tsv") and text.lstrip()[0] in "[{"
     if suffix in (".json", *JSON_LINES) or unlabelled_json:
-        return _table(name, records.json_rows(name, text, lines=suffix in JSON_LINES), layouts)
+        return records.json_rows(name, text, key, bare, lines=suffix in JSON_LINES), ()
+    records.require_no_key(name, key)
     headers = [
         (layout, delimited.find_header(delimited.lines_of(text), layout, tabs=suffix == ".tsv"))
-        for layout in layouts
+        for layout in dict.fromkeys(map(tuple, [*layouts, *outermost(layouts)]))
     ]
     layout, header = max(headers, key=lambda pair: _share_present(pair[0], pair[1].columns))
-    require_columns(name, header.columns, [layout])
+    require_columns(name, header.columns, outermost([layout], header.columns))
     delimited.require_distinct(name, header.columns, [*layout, *optional])
     if text.count("\n") > rows.MAX_ROWS:
         require_few_rows(name, delimited.count_rows(text, header))
-    found = delimited.delimited_rows(name, list(delimited.lines_of(text)), header)
-    return _table(name, found, layouts, header.columns)
+    return delimited.delimited_rows(name, list(delimited.lines_of(text)), header), header.columns
 
 
-def _from_memory(source: Any, layouts: Layouts, optional: Sequence[str]) -> Table:
+def _from_memory(
+    source: Any, layouts: Layouts, optional: Sequence[str], key: str | None
+) -> tuple[str, Iterator[Row]]:
     name = "the input"
     if hasattr(source, "notna"):  # A DataFrame, known without importing pandas.
         name, names = "the DataFrame", list(map(column_name, source.columns))
         require_few_rows(name, len(source))
         delimited.require_distinct(name, names, [*layouts[0], *optional])
         source = source.astype(object).where(source.notna(), None).to_dict("records")
-    elif isinstance(source, Mapping):
-        source = records.records_of(name, source)
+    if isinstance(source, Mapping) or key is not None:
+        source = records.records_of(name, source, key)
     elif not isinstance(source, Iterable):
         raise InputError(f"expected a path, a DataFrame or dicts, got {type(source).__name__}")
-    return _table(name, records.record_rows(name, source), layouts)
+    return name, records.record_rows(name, source, layouts[0][0])
 
 
 def _renamed(table: Table, theirs: Columns) -> Table:
@@ -153,22 +176,3 @@ def require_columns(name: str, columns: Sequence[str], layouts: Layouts) -> None
 
 def _share_present(layout: Sequence[str], columns: Sequence[str]) -> float:
     return sum(column in columns for column in layout) / len(layout) if layout else 1.0
-
-
-def _table(
-    name: str, found: Iterable[Row], layouts: Layouts, columns: Iterable[str] | None = None
-) -> Table:
-    found = with_columns(name, found, layouts) if columns is None else found
-    kept = tuple(islice(found, rows.MAX_ROWS + 1))
-    require_few_rows(name, len(kept))
-    if not kept:
-        raise InputError(f"{name} is empty: it holds no rows")
-    table = Table(name, tuple(filter(None, columns or _columns_of(kept))), kept)
-    if not table.columns:  # Every row is broken, and their errors say more than a missing column.
-        table.parse(lambda row: row.text(layouts[0][0]))
-    require_columns(name, table.columns, layouts)
-    return table
-
-
-def _columns_of(found: Iterable[Row]) -> list[str]:
-    return list(dict.fromkeys(column for row in found for column in row.values))

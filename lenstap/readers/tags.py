@@ -7,13 +7,21 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
-from lenstap.readers.rows import BareNull, is_nested
+from lenstap.readers.rows import MAYBE_THOUSANDS, NO_NUMBER, BareNull, DecimalComma, is_nested
 
 Tag = bool | int | float | str
 
 # Only as a program would write them, so that 007 and an id of twenty digits stay text.
 _WHOLE = re.compile(r"0|-?[1-9][0-9]{0,17}")
 _DECIMAL = re.compile(r"-?(0|[1-9][0-9]*)\.[0-9]+([eE][+-]?[0-9]+)?|-?[1-9][eE][+-][0-9]+")
+
+
+class _Gap:
+    """The kind of NA: a missing number among numbers, and otherwise a text."""
+
+
+class _DecimalOrThousands:
+    """The kind of 1,234: a number only where another cell shows that commas mark decimals."""
 
 
 class TagTypes:
@@ -35,12 +43,21 @@ class TagTypes:
     def names(self) -> tuple[str, ...]:
         return tuple(self._types)
 
+    @property
+    def converted(self) -> list[str]:
+        """The columns of numbers that hold NA or decimal commas."""
+        numeric = (name for name, kind in self._types.items() if kind is float)
+        return [name for name in numeric if not self._kinds[name] <= {int, float}]
+
     def typed(self, cells: Mapping[str, Any]) -> dict[str, Tag]:
         """A missing number is NaN, and a missing text is empty."""
         tags: dict[str, Tag] = {}
         for name, kind in self._types.items():
-            if _kind(value := cells.get(name)) is None:
+            own = _kind(value := cells.get(name))
+            if own is None or (own is _Gap and kind is float):
                 tags[name] = math.nan if kind is float else ""
+            elif kind is float and isinstance(value, DecimalComma):
+                tags[name] = float(value.replace(",", "."))
             else:
                 tags[name] = kind(value)
         return tags
@@ -58,7 +75,9 @@ class TagTypes:
             if kinds in ({bool}, {int}) and self._filled[name] == self._rows:
                 [types[name]] = kinds
             elif object not in kinds:
-                types[name] = float if kinds <= {int, float} else str
+                commas = {DecimalComma, _DecimalOrThousands} if DecimalComma in kinds else set()
+                numeric = kinds != {_Gap} and kinds <= {int, float, _Gap, *commas}
+                types[name] = float if numeric else str
         return types
 
 
@@ -70,5 +89,8 @@ def _kind(value: object) -> type | None:
         return None
     if isinstance(value, bool | float):
         return bool if isinstance(value, bool) else float
-    text = str(value)
+    if isinstance(value, DecimalComma):
+        return _DecimalOrThousands if MAYBE_THOUSANDS.fullmatch(value) else DecimalComma
+    if (text := str(value)).strip().casefold() in NO_NUMBER:
+        return _Gap
     return int if _WHOLE.fullmatch(text) else float if _DECIMAL.fullmatch(text) else str

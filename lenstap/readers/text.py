@@ -3,31 +3,25 @@
 import codecs
 import gzip
 import io
-import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from math import inf
 from pathlib import Path
 from typing import BinaryIO, cast
 
-from charset_normalizer import from_bytes
+import chardet
 
-from lenstap.core.errors import InputError, first_line
+from lenstap.core.errors import InputError, first_line, warn
 
 #: The most that is read into memory at once. Streamed corpora may be any size.
 MAX_BYTES = 256 * 2**20
 MAX_LINE_CHARACTERS = 16 * 2**20
 
 _BLOCK = 2**18
-_ENCODINGS = ["utf_8", "cp1252", "utf_16", "utf_32"]  # The last two go by their mark.
-_UNMARKED_WIDE = ["utf_16_le", "utf_16_be"]
-_UNUSUAL = re.compile(r"[^\t\n\r -~]")
-_NOT_TEXT = {
-    b"PK\x03\x04": "a spreadsheet or a zip archive; save the table as CSV",
-    b"\xd0\xcf\x11\xe0": "an Excel or Word file; save the table as CSV",
-    b"%PDF-": "a PDF",
-}
+_ENCODINGS = (
+    *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
+    *("cp1252", "cp932", "gb18030", "cp1251", "cp949"),
+)
 
 
 def suffix_of(path: Path) -> str:
@@ -89,57 +83,29 @@ def _decoded(path: Path) -> Iterator[str]:
     line_ends = io.IncrementalNewlineDecoder(None, translate=True)
     encoding, decoder, row = None, codecs.getincrementaldecoder("ascii")(), 1
     with _opened(path) as file:
-        while block := _whole_characters(file):
-            for signature, kind in _NOT_TEXT.items():
-                if row == 1 and block.startswith(signature):
-                    raise InputError(f"{path} is not a text file: it is {kind}")
+        while block := file.read(_BLOCK):
             if encoding is None and (not block.isascii() or b"\0" in block):
-                encoding = _encoding_of(block)
+                block += file.read(_BLOCK)  # Its first such character may stand at the very end.
+                found = chardet.detect(block, include_encodings=_ENCODINGS, max_bytes=len(block))
+                encoding = found["encoding"] or "utf-8"
                 decoder = codecs.getincrementaldecoder(encoding)()
+                if not encoding.lower().startswith("utf"):
+                    warn(f"{path} is read as {encoding}, which is a guess; save it as UTF-8")
             try:
                 text = line_ends.decode(decoder.decode(block, final=len(block) < _BLOCK))
             except UnicodeDecodeError as error:
-                raise _unreadable(path, row + block.count(b"\n", 0, error.start)) from error
-            if encoding == "cp1252" and not _is_western(block):
-                raise _unreadable(path, row + re.split(rb"[\x80-\xff]", block)[0].count(b"\n"))
+                raise _not_text(path, row + block.count(b"\n", 0, error.start), encoding) from error
             if (at := text.find("\0")) >= 0:
-                row += text.count("\n", 0, at)
-                raise InputError(f"{path}, row {row}: holds NUL bytes, so it is not text")
+                raise _not_text(path, row + text.count("\n", 0, at), encoding)
             row += text.count("\n")
             yield text
     yield line_ends.decode("", final=True)
 
 
-def _encoding_of(block: bytes) -> str:
-    # The library's own ranking refuses short French, and takes a no-break space for UTF-16. So it
-    # lists every reading, and the one with the fewest unusual characters is taken.
-    allowed = _ENCODINGS + _UNMARKED_WIDE * (b"\0" in block)
-    readings = from_bytes(block, cp_isolation=allowed, threshold=inf, preemptive_behaviour=False)
-    best = min(readings, key=lambda reading: len(_UNUSUAL.findall(str(reading))), default=None)
-    return best.encoding if best else "utf_8"
-
-
-def _is_western(block: bytes) -> bool:
-    """Nearly any bytes pass for Windows-1252, but real accents come singly, and are no UTF-8."""
-    runs = list(map(len, re.findall(rb"[\x80-\xff]+", block)))
-    as_utf8 = len(block.decode(errors="ignore")) - (len(block) - sum(runs))
-    return max(4 * sum(run for run in runs if run > 3), 100 * as_utf8) <= sum(runs)
-
-
-def _whole_characters(file: BinaryIO) -> bytes:
-    """A block that ends neither inside a character of UTF-8 nor between two surrogates."""
-    block = bytearray(file.read(_BLOCK))
-    while _BLOCK <= len(block) < MAX_BYTES and (block[-1] > 0x7F or 0xD8 <= block[-2] <= 0xDB):
-        if not (more := file.read(4)):
-            break
-        block += more
-    return bytes(block)
-
-
-def _unreadable(path: Path, row: int) -> InputError:
+def _not_text(path: Path, row: int, encoding: str | None) -> InputError:
     return InputError(
-        f"{path}, row {row}: is not UTF-8, and the file does not read as Windows-1252 either (it "
-        "mixes encodings, or uses another); save it as UTF-8"
+        f"{path}, row {row}: is not {encoding} text. Save it as UTF-8; from a spreadsheet, save "
+        "the table as CSV"
     )
 
 

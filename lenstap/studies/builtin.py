@@ -1,11 +1,12 @@
 """The contexts that ship with lenstap. `builtin:NAME` stands in for a file."""
 
+import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from lenstap.core.errors import InputError
-from lenstap.readers.contexts import Contexts, as_contexts, read_contexts
+from lenstap.readers.contexts import Contexts, as_contexts
 from lenstap.readers.table import Columns
 
 PREFIX = "builtin:"
@@ -23,6 +24,21 @@ def builtin_names() -> list[str]:
     return sorted(PREFIX + file.stem for file in _FOLDER.glob("*.csv"))
 
 
+def read_contexts(
+    path: str | os.PathLike[str],
+    *,
+    format: str | None = None,
+    columns: Columns | None = None,
+    skip_bad_rows: bool = False,
+) -> Contexts:
+    """A sequence of `WordInContext`, each checked against its text, from a file or `builtin:NAME`.
+
+    `format` is "contexts", "rawc", "wic" or "coarsewsd", and is detected if left out. `columns`
+    gives the file's own names, as in {"text": "statement"}.
+    """
+    return load_contexts(Path(path), format=format, columns=columns, skip_bad_rows=skip_bad_rows)
+
+
 def load_contexts(
     source: Any,
     *,
@@ -37,5 +53,5 @@ def load_contexts(
     if source not in builtin_names():
         raise InputError(f"there is no {source}; choose from {', '.join(builtin_names())}")
     name = source.removeprefix(PREFIX)
-    contexts = read_contexts(_FOLDER / f"{name}.csv", columns=columns)
+    contexts = as_contexts(_FOLDER / f"{name}.csv", columns=columns)
     return replace(contexts, name=source, notes=(_NOTES.get(name, _MODEL_LABELLED),))

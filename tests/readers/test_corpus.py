@@ -34,7 +34,7 @@ def test_every_format_gives_the_same_texts_and_digest(tmp_path):
     frame.to_csv(tmp_path / "c.csv")
     frame.to_json(tmp_path / "c.jsonl", orient="records", lines=True)
     frame.to_json(tmp_path / "array.jsonl", orient="records")
-    (tmp_path / "c.txt.gz").write_bytes(gzip.compress("\n".join(TEXTS).encode("cp1252")))
+    (tmp_path / "c.txt.gz").write_bytes(gzip.compress("\n".join(TEXTS).encode("utf-16")))
     for path in tmp_path.iterdir():
         found = read_corpus(path, "text" if ".txt" in path.name else "body")
         assert (list(found), found.digest) == (TEXTS, as_corpus(TEXTS).digest), path

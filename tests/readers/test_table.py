@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from lenstap import InputError, LenstapWarning
 from lenstap.readers import delimited, rows, text
 from lenstap.readers.rows import Row
-from lenstap.readers.table import as_table, read_table
+from lenstap.readers.table import as_table
 
 COLUMNS = ["text", "label"]
 ROWS = [['A café, "open"; late', "NA"], ["null", "it’s"], [" two\nlines", "007"]]
@@ -54,7 +54,7 @@ def test_a_table_reads_the_same_however_it_was_saved(
     writer.writerows([*title, header, *gap, *rows, *gap])
     content = buffer.getvalue().replace("\n", line_end).encode(encoding)
     path = written(tmp_path_factory.getbasetemp(), content)
-    assert cells_of(read_table(path, COLUMNS)) == rows
+    assert cells_of(as_table(path, COLUMNS)) == rows
 
 
 @seeded
@@ -68,7 +68,7 @@ def test_record_formats_keep_every_text(tmp_path_factory, rows, suffix, wrapped)
         "yaml": yaml.safe_dump(document),
     }[suffix]
     path = written(tmp_path_factory.getbasetemp(), content, f"t.{suffix}")
-    assert cells_of(read_table(path, COLUMNS)) == rows
+    assert cells_of(as_table(path, COLUMNS)) == rows
 
 
 @seeded
@@ -80,7 +80,7 @@ def test_record_formats_keep_every_text(tmp_path_factory, rows, suffix, wrapped)
 def test_any_bytes_give_rows_or_an_error_that_names_the_file(tmp_path_factory, start, rest, suffix):
     path = written(tmp_path_factory.getbasetemp(), start + rest, f"t.{suffix}")
     try:
-        assert cells_of(read_table(path, COLUMNS))
+        assert cells_of(as_table(path, COLUMNS))
     except InputError as error:
         assert path.name in str(error)
 
@@ -98,7 +98,7 @@ def test_any_bytes_give_rows_or_an_error_that_names_the_file(tmp_path_factory, s
 )
 def test_what_pandas_writes(tmp_path, name, save):
     save(pd.DataFrame(ROWS, columns=COLUMNS), tmp_path / name)
-    assert cells_of(read_table(tmp_path / name, COLUMNS)) == ROWS
+    assert cells_of(as_table(tmp_path / name, COLUMNS)) == ROWS
 
 
 def test_objects_in_memory():
@@ -111,18 +111,18 @@ def test_objects_in_memory():
 
 def test_typed_by_hand(tmp_path):
     spaced = written(tmp_path, 'text, label\n"a, b", c\n')
-    assert cells_of(read_table(spaced, COLUMNS)) == [["a, b", "c"]]
+    assert cells_of(as_table(spaced, COLUMNS)) == [["a, b", "c"]]
     unquoted = written(tmp_path, 'text\tlabel\n"Go," she said\tx\n"Stop"\ty\n', "t.tsv")
-    assert cells_of(read_table(unquoted, COLUMNS)) == [['"Go," she said', "x"], ['"Stop"', "y"]]
+    assert cells_of(as_table(unquoted, COLUMNS)) == [['"Go," she said', "x"], ['"Stop"', "y"]]
     bare = written(tmp_path, "- {text: null, label: no, id: 010, sense: null}", "t.yaml")
-    (row,) = read_table(bare, COLUMNS).rows
+    (row,) = as_table(bare, COLUMNS).rows
     assert [row.text(column) for column in ("text", "label", "id")] == ["null", "no", "010"]
     assert row.optional_text("sense") is None
 
 
 def test_all_bad_rows_come_together_or_are_skipped(tmp_path):
     path = written(tmp_path, 'Title\ntext,label\na,1\nb,c,2\n\n,3\n"open,4\ne,5\n')
-    found = read_table(path, COLUMNS)
+    found = as_table(path, COLUMNS)
     with pytest.raises(InputError) as caught:
         found.parse(lambda row: row.text("text"))
     for expected in ("3 bad rows", "row 4: has 3 cells", "row 6: text is empty", "row 7: a quote"):
@@ -141,9 +141,7 @@ def test_all_bad_rows_come_together_or_are_skipped(tmp_path):
         ("t.csv", "text,label\n", "holds no rows"),
         ("t.csv", "text;lable\na;b\n", "no column named label; its columns are 'text', 'lable'"),
         ("t.csv", "text,label,Text\na,b,c\n", "2 columns named text"),
-        ("t.csv", "text,label\né,b\n".encode() + b"\xe9,b\n", "row 2: is not UTF-8"),
-        ("t.csv", "text,label\nжизнь,b\n".encode("cp1251"), "row 2: is not UTF-8"),
-        ("t.xlsx", b"PK\x03\x04rest", "save the table as CSV"),
+        ("t.xlsx", b"PK\x03\x04\x14\0\0\0\x08\0rest", "save the table as CSV"),
         ("t.json", '[{"text": "a",}]', "not valid JSON"),
         ("t.json", '{"a": [{"text": 1}], "b": [{"text": 2}]}', "several lists"),
         ("t.yaml", "- text: a\n  label: b\n  text: c\n", "is a dash missing"),
@@ -153,7 +151,7 @@ def test_all_bad_rows_come_together_or_are_skipped(tmp_path):
 )
 def test_a_file_that_cannot_be_read_says_why(tmp_path, name, content, cause):
     with pytest.raises(InputError, match=cause):
-        read_table(written(tmp_path, content, name), COLUMNS)
+        as_table(written(tmp_path, content, name), COLUMNS)
 
 
 def test_numbers():
@@ -174,13 +172,13 @@ def test_limits(tmp_path, monkeypatch):
     with (tmp_path / "huge.csv").open("wb") as sparse:
         sparse.truncate(text.MAX_BYTES + 1)
     with pytest.raises(InputError, match="limit of 256 MiB"):
-        read_table(tmp_path / "huge.csv", COLUMNS)
+        as_table(tmp_path / "huge.csv", COLUMNS)
     monkeypatch.setattr(rows, "MAX_ROWS", 2)
     with pytest.raises(InputError, match="limit of 2 rows"):
-        read_table(written(tmp_path, "text,label\n" + "a,b\n" * 3), COLUMNS)
+        as_table(written(tmp_path, "text,label\n" + "a,b\n" * 3), COLUMNS)
     monkeypatch.setattr(text, "MAX_BYTES", 1000)
     with pytest.raises(InputError, match="over the limit"):
-        read_table(written(tmp_path, gzip.compress(b"a,b\n" * 1000), "t.csv.gz"), COLUMNS)
+        as_table(written(tmp_path, gzip.compress(b"a,b\n" * 1000), "t.csv.gz"), COLUMNS)
 
 
 def test_reading_imports_neither_torch_nor_pandas():
@@ -196,10 +194,10 @@ def test_reading_imports_neither_torch_nor_pandas():
     ("cell", "encoding"),
     [
         ("Où est l’été? À côté, déjà", "cp1252"),
-        ("a\u00a0b c", "cp1252"),
         ("€5 ±2 °C „Größe“", "cp1252"),
         ("→ ← ★ ♠ §§ \x01\x85", "utf-8"),
         ("Ã© â€™", "utf-8"),
+        ("a\u00a0b \x1b[0m\x07", "utf-8"),
         ("Это 我去银行了 🙂", "utf-16-le"),
     ],
 )
@@ -207,17 +205,30 @@ def test_reading_imports_neither_torch_nor_pandas():
 def test_text_is_kept_wherever_a_block_ends(tmp_path, monkeypatch, cell, encoding, block):
     monkeypatch.setattr(text, "_BLOCK", block)
     content = "text\tlabel\r\n" + "plain\ta\r\n" * 3 + f"{cell}\tb\r\n" * 9
-    found = read_table(written(tmp_path, content.encode(encoding), "t.tsv"), COLUMNS)
+    found = as_table(written(tmp_path, content.encode(encoding), "t.tsv"), COLUMNS)
     assert cells_of(found) == [["plain", "a"]] * 3 + [[cell, "b"]] * 9
 
 
 @pytest.mark.parametrize(
     ("cell", "encoding"),
-    [("я был дома", "cp1251"), ("私は銀行に行った", "shift_jis"), ("我去银行", "gbk")],
+    [
+        ("я был дома", "windows-1251"),
+        ("私は銀行に行った", "cp932"),
+        ("我去银行", "gb18030"),
+        ("£5", "windows-1252"),
+    ],
 )
-def test_another_scripts_old_encoding_is_refused(tmp_path, cell, encoding):
-    with pytest.raises(InputError, match="row 2: is not UTF-8"):
-        read_table(written(tmp_path, f"text,label\n{cell},b\n".encode(encoding)), COLUMNS)
+def test_an_encoding_that_is_not_utf_is_read_and_named(tmp_path, cell, encoding):
+    path = written(tmp_path, f"text,label\n{cell},b\n".encode(encoding))
+    with pytest.warns(LenstapWarning, match=f"(?i)t.csv is read as {encoding}"):
+        assert cells_of(as_table(path, COLUMNS)) == [[cell, "b"]]
+
+
+def test_a_later_block_must_agree_with_the_first(tmp_path, monkeypatch):
+    monkeypatch.setattr(text, "_BLOCK", 32)
+    content = ("text,label\n" + "été,b\n" * 20).encode() + b"\xe9t\xe9,b\n"
+    with pytest.raises(InputError, match="row 22: is not utf-8"):
+        as_table(written(tmp_path, content), COLUMNS)
 
 
 @pytest.mark.parametrize(
@@ -226,16 +237,17 @@ def test_another_scripts_old_encoding_is_refused(tmp_path, cell, encoding):
         ("t.csv", "text,label\n" + "a,b\n" * 4),
         ("t.jsonl", '{"text": "a", "label": "b"}\n' * 4),
         ("t.json", json.dumps([{"text": "a", "label": "b"}] * 4)),
+        ("t.json", json.dumps({"data": {"rows": [{"text": "a", "label": "b", "n": [1] * 9}] * 4}})),
         ("t.yaml", "rows:\n" + "  - {text: a, label: b}\n" * 4),
     ],
 )
 def test_too_many_rows_are_refused_before_one_is_built(tmp_path, monkeypatch, name, content):
     monkeypatch.setattr(rows, "MAX_ROWS", 4)
-    assert len(read_table(written(tmp_path, content, name), COLUMNS).rows) == 4
+    assert len(as_table(written(tmp_path, content, name), COLUMNS).rows) == 4
     monkeypatch.setattr(rows, "MAX_ROWS", 3)
     monkeypatch.setattr(Row, "__init__", None)
     with pytest.raises(InputError, match="limit of 3 rows"):
-        read_table(tmp_path / name, COLUMNS)
+        as_table(tmp_path / name, COLUMNS)
 
 
 def test_unclosed_quotes_are_read_in_linear_time():
@@ -252,11 +264,11 @@ def test_unclosed_quotes_are_read_in_linear_time():
 
 
 def test_small_files_that_unfold_without_end_are_refused(tmp_path, monkeypatch):
-    with pytest.raises(InputError, match="no column named"):
-        read_table(written(tmp_path, "&a {x: *a}\n", "t.yaml"), COLUMNS)
+    with pytest.raises(InputError, match="aliases unfold"):
+        as_table(written(tmp_path, "&a {x: *a}\n", "t.yaml"), COLUMNS)
     frame = pd.DataFrame({"text": ["x" * 1000] * 1000, "label": "a"})
     monkeypatch.setattr(text, "MAX_BYTES", 500_000)
     for repeated in (frame, frame.astype("category")):
         repeated.to_parquet(tmp_path / "t.parquet")
         with pytest.raises(InputError, match="over the limit"):
-            read_table(tmp_path / "t.parquet", COLUMNS)
+            as_table(tmp_path / "t.parquet", COLUMNS)
