@@ -64,11 +64,11 @@ _WRAPPERS = {
 WRAPPERS = tuple(_WRAPPERS)
 
 
-def tiny_multimodal(family="idefics3", *, seed=0):
+def tiny_multimodal(family="idefics3", *, seed=0, **text_settings):
     """A fresh model in eval mode. "idefics3" is SmolVLM's type, and "smolvlm" is SmolVLM2's."""
     text, vision, outer = _WRAPPERS[family]
     config = AutoConfig.for_model(
-        family, text_config=_TEXT | text, vision_config=dict(vision), **outer
+        family, text_config=_TEXT | text | text_settings, vision_config=dict(vision), **outer
     )
     config.image_token_id = IMAGE
     with torch.random.fork_rng(devices=[]):

@@ -1,0 +1,336 @@
+"""The rows. Each calls one entry point on a `Cell`, and compares it with the cell's oracle.
+
+To add one, write a function under `@row`. It lets a refusal through; refusals.py lists those.
+"""
+
+from collections.abc import Callable
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from statistics import mean
+
+import torch
+
+import lenstap as lt
+from tests.matrix.inputs import CLEAN, CORRUPT, batch_of
+from tests.matrix.oracle import EDITED, PADDING, READ, assert_differ, assert_equal, hooked
+from tests.models import WIDTH
+
+
+@dataclass(frozen=True)
+class EntryPoint:
+    check: Callable
+    #: "calls" if it surrounds the user's own calls, "prompts" if it is given them, or "nothing".
+    takes: str
+
+
+ENTRY_POINTS = {}
+#: The public functions that run no prompt through a model.
+WITHOUT_A_FORWARD = {
+    *("adapt", "load_model", "estimate_memory"),
+    *("load", "load_direction", "save", "show", "compare_models", "score_decisions"),
+    *("read_contexts", "read_corpus", "read_prompt_pairs"),
+}
+
+
+def row(takes, name=None):
+    def add(check):
+        ENTRY_POINTS[name or check.__name__] = EntryPoint(check, takes)
+        return check
+
+    return add
+
+
+_UNIT = torch.nn.functional.normalize(torch.arange(WIDTH).sin(), dim=0)
+_DIRECTION = lt.Direction(
+    word="concept",
+    state=EDITED,
+    basis=_UNIT[None],
+    means={"a": -_UNIT, "b": 2 * _UNIT},
+    centre=_UNIT / 2,
+    eraser=_UNIT.expand(2, 1, -1),
+)
+
+
+def _edits_alike(cell, edit, change, *, everywhere=False):
+    """`edit(positions)` must act on the user's call as `change` does in a plain hook.
+
+    The positions are one inside each prompt, and the first that the longest one generates.
+    """
+    width = batch_of(cell.given())["input_ids"].shape[1]
+    positions = [cell.kind.learned_tokens + position for position in (2, width)]
+
+    def at_positions(old, position):
+        chosen = (position == positions[0]) | (position == positions[1]) | everywhere
+        return torch.where(chosen[..., None], change(old.cpu()).to(old.device), old)
+
+    with hooked((cell.block(EDITED), cell.with_positions(at_positions))):
+        expected = cell.own_call()
+    with edit(positions):
+        assert_equal(cell.own_call(), expected)
+    assert_differ(cell.own_call(), expected)
+
+
+@row("calls")
+def watch(cell):
+    seen = []
+
+    def keep(state, position):
+        seen.append((state.cpu()[position.cpu() != PADDING], position[position != PADDING].cpu()))
+
+    # Asked for its hidden states, a model with shared keys leaves out no token.
+    config = getattr(cell.model, "config", None)
+    with hooked((cell.block(READ), cell.with_positions(keep))):
+        if config is not None:
+            config.output_hidden_states = True
+        try:
+            expected = cell.own_call()
+        finally:
+            if config is not None:
+                config.output_hidden_states = False
+    with lt.watch(cell.model, lt.Capture(cell.folder), states=[READ]):
+        assert_equal(cell.own_call(), expected)
+    run, (states, positions) = lt.load(cell.folder), map(torch.cat, zip(*seen, strict=True))
+    assert_equal(run.states(READ), states)
+    assert_equal(run.tokens["position"], positions)
+
+
+@row("calls")
+def patch(cell):
+    def edit(positions):
+        return lt.patch(cell.model, EDITED, 3 * _UNIT, positions=positions)
+
+    _edits_alike(cell, edit, lambda old: 3 * _UNIT)
+
+
+@row("calls")
+def hook_points(cell):
+    @contextmanager
+    def edit(_):
+        with lt.hook_points(cell.model, [EDITED]) as points:
+            points.add_hook("blocks.0.hook_resid_post", lambda old, hook: old.roll(1, -1))
+            yield
+
+    _edits_alike(cell, edit, lambda old: old.roll(1, -1), everywhere=True)
+
+
+@row("calls")
+def steer(cell):
+    def edit(positions):
+        return lt.steer(cell.model, _DIRECTION, toward="b", strength=2, positions=positions)
+
+    _edits_alike(cell, edit, lambda old: old + 6 * _UNIT)
+
+
+@row("calls")
+def erase(cell):
+    _edits_alike(
+        cell,
+        lambda positions: lt.erase(cell.model, _DIRECTION, positions=positions),
+        lambda old: old - ((old @ _UNIT) - 0.5)[..., None] * _UNIT,
+    )
+
+
+@row("prompts")
+def cache(cell):
+    given = cell.given()
+    kept = lt.cache(cell.model, given.together, [READ], tokenizer=cell.tokenizer)
+    assert_equal(kept[READ].cpu()[kept.mask.cpu()], torch.cat(cell.states(given.alone)))
+
+
+def _corpus_states(cell, given):
+    return torch.cat(cell.states(given.as_corpus or given.alone))
+
+
+@row("prompts")
+def capture_corpus(cell):
+    given = cell.given()
+    options = {"tokenizer": cell.tokenizer, "states": [READ]}
+    lt.capture_corpus(cell.model, given.together, cell.folder, **options)
+    stored, expected = lt.load(cell.folder).states(READ), _corpus_states(cell, given)
+    # Texts may be stored in another order.
+    assert_equal(stored.sort(0).values, expected.sort(0).values)
+
+
+@row("prompts")
+def corpus(cell):
+    given = cell.given()
+    norms = lt.corpus(cell.model, given.together, tokenizer=cell.tokenizer).norms
+    found, expected = norms[norms["state"] == READ], _corpus_states(cell, given)
+    assert_equal(found["n"], [len(expected)])
+    assert_equal(found["norm"], expected.norm(dim=1).mean()[None])
+
+
+@row("prompts")
+def compare(cell):
+    given, other = cell.given(), replace(cell, model=cell.kind.build())
+    for weight in other.block(EDITED).parameters():
+        weight.data *= 1.5
+    options = {"tokenizer": cell.tokenizer, "states": [READ]}
+    found = lt.compare(cell.model, other.model, given.together, **options).similarity
+    cosines = torch.cosine_similarity(_corpus_states(cell, given), _corpus_states(other, given))
+    assert_equal(found["cosine"], cosines.mean()[None])
+    assert_differ(cosines.mean(), 1.0)
+
+
+def _contexts(cell, count):
+    """Rows of two labels, and each one's own inputs by its id."""
+    rows, inputs = [], {}
+    for label in (CLEAN, CORRUPT):
+        given = cell.given(label, count)
+        for number, (prompt, alone) in enumerate(zip(given.each, given.alone, strict=True)):
+            rows.append({"id": f"{label}{number}", "text": prompt, "label": label})
+            inputs[rows[-1]["id"]] = alone
+    return rows, inputs
+
+
+def _last_token(cell):
+    """Of a text without a marked word. An encoder's closing token is no part of the text."""
+    return -2 if cell.kind.encoder else -1
+
+
+def _last_norms(cell, inputs):
+    return torch.stack([state[_last_token(cell)].norm() for state in cell.states(inputs.values())])
+
+
+@row("prompts")
+def drift(cell):
+    rows, inputs = _contexts(cell, 2)
+    table = lt.drift(cell.model, rows, tokenizer=cell.tokenizer, detail=0, permutations=9).identity
+    found = table[table["state"] == READ].set_index("id")["norm"]
+    assert_equal(found[list(inputs)], _last_norms(cell, inputs))
+
+
+@row("prompts", "DriftTracker")
+def tracker(cell):
+    rows, inputs = _contexts(cell, 2)
+    table = lt.DriftTracker(cell.model, rows, tokenizer=cell.tokenizer).measure(0)
+    assert_equal(table["norm"][table["state"] == READ], _last_norms(cell, inputs).mean()[None])
+
+
+def _writing(donor, position):
+    """A change that puts the donor's vector at a position of the text."""
+
+    def change(old):
+        new = old.clone()
+        new[0, position] = donor.to(old.device)
+        return new
+
+    return change
+
+
+@row("prompts")
+def causal(cell):
+    rows, inputs = _contexts(cell, 4)
+    tokens, last = {CLEAN: 1, CORRUPT: 2}, _last_token(cell)
+    options = {"states": [EDITED], "folds": 2, "detail": False, "placebos": False, "read": "end"}
+    result = lt.causal(cell.model, rows, contrast=tokens, tokenizer=cell.tokenizer, **options)
+    states = dict(zip(inputs, cell.states(inputs.values(), EDITED), strict=True))
+    plain = {name: cell.logits(alone) for name, alone in inputs.items()}
+    gaps, effects, pairs = [], [], result.causal_pairs
+    for recipient, donor in zip(pairs["recipient"], pairs["donor"], strict=True):
+        change = cell.block(EDITED), _writing(states[donor][last], last)
+        toward, away = tokens[donor[:-1]], tokens[recipient[:-1]]
+        for values, logits in (
+            (gaps, plain[donor]),
+            (effects, cell.logits(inputs[recipient], change)),
+        ):
+            moved = logits - plain[recipient]
+            values.append(float(moved[toward] - moved[away]))
+    full = result.effects.query("intervention == 'full' and readout == 'contrast'")["effect"]
+    assert_equal([*pairs["contrast_gap"], *full], [*gaps, mean(effects)])
+
+
+def _pairs(cell, count=2):
+    clean, corrupt = cell.given(CLEAN, count), cell.given(CORRUPT, count)
+    return clean, corrupt, list(zip(clean.alone, corrupt.alone, strict=True))
+
+
+@row("prompts")
+def sweep(cell):
+    clean, corrupt, pairs = _pairs(cell)
+    changed = int((pairs[0][0]["input_ids"] != pairs[0][1]["input_ids"]).nonzero()[0, 1])
+    # With a picture, 3 lies inside it.
+    positions = sorted({3, changed, changed + 1})
+    options = {"layers": [EDITED], "positions": positions, "tokenizer": cell.tokenizer}
+    table = lt.sweep(cell.model, clean.together, corrupt.together, **cell.metric, **options)
+    donors = cell.states(clean.alone, EDITED)
+    patched = [
+        mean(
+            cell.score(inputs, (cell.block(EDITED), _writing(donor[at], at - len(donor))))
+            for inputs, donor in zip(corrupt.alone, donors, strict=True)
+        )
+        for at in positions
+    ]
+    plain = [mean(map(cell.score, given.alone)) for given in (clean, corrupt)]
+    assert_equal([table["clean"][0], table["corrupt"][0], *table["patched"]], plain + patched)
+    assert_differ(patched, plain[1])
+
+
+@row("prompts")
+def causal_trace(cell):
+    """The noise is lenstap's own, but to restore all that it touched must undo it."""
+    given = cell.given()
+    options = {"site": "resid_pre", "layers": [0], "span_tokens": "all", "samples": 1}
+    options |= {"span": given.span, "answers": [0, 0], "tokenizer": cell.tokenizer}
+    table = lt.causal_trace(cell.model, given.spanned or given.together, **options)
+    logits = torch.stack([cell.logits(inputs) for inputs in given.alone])
+    expected = (logits.sigmoid() if cell.kind.sigmoid else logits.softmax(1))[:, 0].mean()
+    restored = table[table["span"] == given.span].iloc[0]
+    assert_equal(restored[["clean", "patched"]], expected.expand(2))
+    assert_differ(restored["corrupt"], expected)
+
+
+def _mlp_to_logits(cell, donor, recipient):
+    """The effect of the first MLP's write in the donor's run, on the logits alone."""
+    block = cell.block(1)
+    mlp = block.think if cell.kind.bare else block.mlp
+    change = cell.output(mlp, donor) - cell.output(mlp, recipient)
+    change *= getattr(block, "residual_multiplier", 1)
+    added = cell.block(-1), lambda old: old + change.to(old.device)
+    return cell.score(recipient, added) - cell.score(recipient)
+
+
+@row("prompts")
+def edges(cell):
+    clean, corrupt, pairs = _pairs(cell)
+    options = {"senders": ["m0"], "receivers": ["logits"], "tokenizer": cell.tokenizer}
+    table = lt.edges(cell.model, clean.together, corrupt.together, **cell.metric, **options)
+    assert_equal(table["effect"], [mean(_mlp_to_logits(cell, *pair) for pair in pairs)])
+
+
+@row("prompts")
+def circuit(cell):
+    """Its leader has the effect that `lt.edges`, which has a row, gives in a pair that chose."""
+    clean, corrupt, _ = _pairs(cell, 4)
+    options = cell.metric | {"tokenizer": cell.tokenizer}
+    search = {"sizes": [4], "leaders": 1, "exact_pairs": 1}
+    scores = lt.circuit(cell.model, clean.together, corrupt.together, **search, **options).scores
+    leader = scores.dropna(subset="effect").iloc[0]
+    options |= {"senders": [leader["sender"]], "receivers": [leader["receiver"]]}
+    effects = (
+        lt.edges(cell.model, [one], [other], direction="noise", **options)["effect"].item()
+        for one, other in zip(clean.each, corrupt.each, strict=True)
+    )
+    assert any(abs(effect / leader["effect"] - 1) < 2e-3 for effect in effects)
+
+
+@row("prompts")
+def decide(cell):
+    rows = _contexts(cell, 1)[0]
+    result = lt.decide(cell.model, rows, tokenizer=cell.tokenizer, max_new_tokens=2, readout=False)
+    expected = []
+    for message in rows:
+        prompt = cell.tokenizer.encode(result.manifest["prompt"].format(message=message["text"]))
+        for label in (CLEAN, CORRUPT):
+            answer = [*cell.tokenizer.encode(label), cell.tokenizer.eos_token_id]
+            logits = cell.forward({"input_ids": torch.tensor([prompt + answer[:-1]])})
+            scores = logits[0, -len(answer) :].log_softmax(1)
+            expected.append(float(scores[range(len(answer)), answer].sum()))
+    assert_equal(result.label_scores["log_probability"], expected)
+
+
+@row("nothing")
+def check(cell):
+    """It compares lenstap with the model by itself."""
+    result = lt.check(cell.model)
+    assert result.can_capture and result.can_patch, result.checks.to_string()
