@@ -64,6 +64,7 @@ def adapt(
     settings: dict[str, Any] = {"max_position_embeddings": context_length}
     anatomy = Anatomy(
         model=model,
+        outermost=model,
         config=PreTrainedConfig(**settings),
         trunk=model,
         embedding=embedding,

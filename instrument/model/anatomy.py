@@ -66,6 +66,8 @@ class Anatomy:
 
     #: The Hugging Face model inside whatever wraps it, or the module given to `adapt`.
     model: Any
+    #: What a study calls: PEFT's wrapper if there is one, and otherwise the model.
+    outermost: nn.Module
     #: The language model's config, also where it sits inside a multimodal one.
     config: Any
     #: The module that runs the embedding, the blocks and the final norm.
@@ -105,6 +107,7 @@ class Anatomy:
         holder = next(m for m in inner.modules() if any(c is stack for c in m.children()))
         return cls(
             model=inner,
+            outermost=_peft_wrapper(model) or inner,
             config=inner.config.get_text_config(),
             # An encoder's blocks sit in a module that takes no token ids.
             trunk=inner.base_model if inner.config.model_type in ENCODERS else holder,
@@ -209,24 +212,30 @@ def learned_prompt(model: Any) -> str | None:
     return None
 
 
+def _peft_wrapper(model: Any) -> nn.Module | None:
+    peft = sys.modules.get("peft")
+    kinds = (peft.PeftModel, peft.PeftMixedModel) if peft else ()
+    return next((module for module in model.modules() if isinstance(module, kinds)), None)
+
+
 def _only_model(model: object) -> Any:
     if not isinstance(model, nn.Module):
         raise InputError(
             f"expected a Hugging Face model or a TransformerBridge, got {type(model).__name__}; "
             "lenstap.load_model(name) loads one"
         )
-    found = list({id(inner): inner for inner in _outermost_models(model)}.values())
+    found = list({id(inner): inner for inner in _models_in(model)}.values())
     if len(found) != 1:
         advice = "pass exactly one" if found else "lt.adapt maps a hand-written model"
         raise InputError(f"{type(model).__name__} holds {len(found)} Hugging Face models; {advice}")
     return found[0]
 
 
-def _outermost_models(module: nn.Module) -> Iterator[nn.Module]:
+def _models_in(module: nn.Module) -> Iterator[nn.Module]:
     if is_bridge(module):
         yield module.original_model  # type: ignore[misc]
     elif isinstance(module, PreTrainedModel | Adapted):
         yield module
     else:
         for child in module.children():
-            yield from _outermost_models(child)
+            yield from _models_in(child)

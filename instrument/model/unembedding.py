@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
+from lenstap.core.devices import to_device
 from lenstap.core.errors import InputError
 from lenstap.instrument.model import running
 from lenstap.instrument.model.anatomy import Anatomy
@@ -76,7 +77,7 @@ class Unembedding:
 
     def logits_of(self, final: Tensor, token_ids: Tensor) -> Tensor:
         """[n, d_model] and [n, k] to [n, k], without the rest of the vocabulary."""
-        token_ids = token_ids.to(self.weight.device, non_blocking=token_ids.is_cpu)
+        token_ids = to_device(token_ids, self.weight.device)
         if token_ids.shape[1] * self.weight.shape[1] > 4 * len(self.weight):
             return self.logits(final).gather(1, token_ids)  # Less memory than k rows for each.
         with running.full_precision():

@@ -53,6 +53,13 @@ def is_sharded(model: nn.Module) -> bool:
     )
 
 
+def require_whole_weights(model: nn.Module, study: str) -> None:
+    if is_sharded(model):
+        raise InputError(
+            f"{study} needs whole weights, and this model's are sharded; load a saved checkpoint"
+        )
+
+
 def refuse_tensor_parallelism(model: nn.Module) -> None:
     if not torch.distributed.is_available() or not torch.distributed.is_initialized():
         return

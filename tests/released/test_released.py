@@ -57,6 +57,7 @@ def assert_as_released(name, table, released):
     then = pd.read_parquet(released / "tables" / f"{name}.parquet")
     assert set(then) <= set(table), name
     then = then.drop(columns=REWEIGHTED.get(name, []), errors="ignore")
+    then = then.drop(columns=[column for column in then if column.startswith("latency")])
     if name == "corpus.words":  # Rounding used to break the tie where context is 1 throughout.
         then["lowest_state"] = then["lowest_state"].where(then["lowest"] < 1 - 1e-9, 0)
     if "token" in then:  # Bytes and unknown ids used to be spelt as U+FFFD, or as nothing.
