@@ -12,7 +12,67 @@ class Refusal(NamedTuple):
     because: str
 
 
-REFUSALS = ()
+_CORPORA = ("capture_corpus", "corpus", "compare")
+_WORDS = ("drift", "DriftTracker", "causal")
+_GRAPHS = ("edges", "circuit")
+_PADDED = ("ids padded on the right", "ids padded on the left")
+_CHATS = ("open chats", "chats that end in the assistant")
+_CLASSIFIERS = ("one label", "several labels", "many labels at once")
+
+REFUSALS = (
+    Refusal(
+        (
+            "cache",
+            *_CORPORA,
+            "drift",
+            "causal",
+            "sweep",
+            "causal_trace",
+            *_GRAPHS,
+            "decide",
+            "check",
+        ),
+        ("prompt tuning", "prefix tuning"),
+        "uses (prompt|prefix) tuning",
+        "Its learned tokens take positions that no prompt has",
+    ),
+    Refusal(
+        _GRAPHS,
+        ("norms after sublayers", "Gemma 3 with pictures", "multipliers"),
+        "no edges to patch: block 0",
+        "A block does not add its heads and its MLP straight to the stream",
+    ),
+    Refusal(
+        _GRAPHS,
+        ("hybrid", "shared keys"),
+        "has no [qk] site",
+        "Some blocks have no queries or keys of their own",
+    ),
+    Refusal(
+        _GRAPHS,
+        ("encoder", "one label", "many labels at once"),
+        "reads text in both directions",
+        "These are encoders, which normalise the stream itself",
+    ),
+    Refusal(
+        ("causal_trace",),
+        (*_PADDED, "sentence pairs"),
+        "no tokens in a span",
+        "A tokenizer's output names no span to add noise to",
+    ),
+    Refusal(
+        ("decide",),
+        ("encoder", *_CLASSIFIERS),
+        "does not predict a next token",
+        "They cannot write a label",
+    ),
+    Refusal(
+        ("decide",),
+        (*_PADDED, "sentence pairs", *_CHATS, "pictures"),
+        "where text was expected",
+        "It writes its own prompt around a message's text",
+    ),
+)
 
 
 def as_table():
