@@ -76,26 +76,38 @@ def is_compiled(module: nn.Module) -> bool:
 def full_precision() -> Iterator[None]:
     """No autocast, and no TF32 or bfloat16 inside float32 products."""
     backends: Any = torch.backends
-    settings = (backends.cuda.matmul, backends.mkldnn.matmul, backends.cudnn.conv)
+    products, conv = (backends.cuda.matmul, backends.mkldnn.matmul), backends.cudnn.conv
     with ExitStack() as stack:
         for kind in ("cpu", "cuda"):
             if torch.is_autocast_enabled(kind):
                 stack.enter_context(torch.autocast(kind, enabled=False))
-        reduced = [s for s in settings if s.fp32_precision in ("tf32", "bf16")]
-        if any(setting is not backends.cudnn.conv for setting in reduced):
-            for setting in settings[:2]:
-                stack.callback(setattr, setting, "fp32_precision", setting.fp32_precision)
+        if any(setting.fp32_precision in ("tf32", "bf16") for setting in products):
+            for setting in products:
+                stack.callback(setattr, setting, "fp32_precision", _own_precision(setting))
             # torch has an older switch too, which raises when it is read and the two disagree.
             with suppress(RuntimeError):
                 older = torch.get_float32_matmul_precision()
                 stack.callback(torch.set_float32_matmul_precision, older)
                 torch.set_float32_matmul_precision("highest")
-            for setting in settings[:2]:
+            for setting in products:
                 setting.fp32_precision = "ieee"
-        if backends.cudnn.conv in reduced and torch.cuda.is_initialized():
-            stack.callback(setattr, backends.cudnn.conv, "fp32_precision", "tf32")
-            backends.cudnn.conv.fp32_precision = "ieee"
+        # Its default cannot be written back, so it is changed through its parent if that works.
+        for setting in (backends.cudnn, conv):
+            if conv.fp32_precision == "tf32" and torch.cuda.is_initialized():
+                stack.callback(setattr, setting, "fp32_precision", _own_precision(setting))
+                setting.fp32_precision = "ieee"
         yield
+
+
+def _own_precision(setting: Any) -> str:
+    """What was set on this switch itself. Reading it gives what it inherits from wider ones."""
+    with ExitStack() as stack:
+        wider: Any
+        for wider in (torch.backends, torch.backends.cudnn):
+            if wider is not setting:
+                stack.callback(setattr, wider, "fp32_precision", wider.fp32_precision)
+                wider.fp32_precision = "none"
+        return str(setting.fp32_precision)
 
 
 @contextmanager

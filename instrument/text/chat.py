@@ -1,7 +1,10 @@
 """Conversations, and the text that a tokenizer's chat template makes of them."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from itertools import accumulate, count
 from typing import Any
 
 from lenstap.core.errors import InputError, first_line
@@ -15,6 +18,8 @@ _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", 
 class Chat:
     #: Each turn's role and content.
     turns: tuple[tuple[str, str], ...]
+    #: Each picture's turn, the character of that turn that it comes before, and its part as given.
+    pictures: tuple[tuple[int, int, Mapping[str, Any]], ...] = field(default=(), hash=False)
 
     @property
     def messages(self) -> list[dict[str, str]]:
@@ -27,52 +32,140 @@ class Chat:
 
     def marked_at(self, offset: int, mark: str) -> "Chat":
         """With `mark` put in before that character of `text`."""
-        turns = []
-        for role, content in self.turns:
-            inside = 0 <= offset < len(content)
-            turns.append((role, content[:offset] + mark + content[offset:] if inside else content))
+        for number, (role, content) in enumerate(self.turns):
+            if 0 <= offset < len(content):
+                marked = role, content[:offset] + mark + content[offset:]
+                pictures = tuple(
+                    (turn, at + len(mark) * (turn == number and at > offset), part)
+                    for turn, at, part in self.pictures
+                )
+                return Chat((*self.turns[:number], marked, *self.turns[number + 1 :]), pictures)
             offset -= len(content) + 2
-        return Chat(tuple(turns))
+        return self
+
+    def in_parts(self, edit: Callable[[str, str], str] = lambda _, text: text) -> list[Any]:
+        """As messages whose contents are lists of parts. `edit` gets each text's role and text."""
+        messages = []
+        for number, (role, content) in enumerate(self.turns):
+            parts: list[Any] = []
+            start, own = 0, [(at, [dict(p)]) for turn, at, p in self.pictures if turn == number]
+            for stop, picture in (*own, (len(content), [])):
+                if stop > start or not own:
+                    parts.append({"type": "text", "text": edit(role, content[start:stop])})
+                parts, start = parts + picture, stop
+            messages.append({"role": role, "content": parts})
+        return messages
 
 
-def as_chat(value: object) -> Chat | None:
+def as_chat(value: object, *, pictures: bool = False) -> Chat | None:
     """Chat messages, ShareGPT turns or a row that holds either. None for anything else."""
     if isinstance(value, Chat):
         return value
     if isinstance(value, Mapping):
-        return next(filter(None, (as_chat(value.get(name)) for name in CHAT_COLUMNS)), None)
+        found = (as_chat(value.get(name), pictures=pictures) for name in CHAT_COLUMNS)
+        return next(filter(None, found), None)
     if getattr(value, "dtype", None) == "object":  # A DataFrame keeps Parquet's lists as arrays.
         value = list(value)  # type: ignore[call-overload]
     if not isinstance(value, list | tuple) or not value or not _is_turn(value[0]):
         return None
-    return Chat(tuple(_turn(turn, number) for number, turn in enumerate(value, 1)))
+    turns = [_turn(turn, number) for number, turn in enumerate(value, 1)]
+    shown = tuple((n, at, part) for n, (*_, own) in enumerate(turns) for at, part in own)
+    if shown and not pictures:
+        raise InputError(
+            f"turn {shown[0][0] + 1} of the chat has an image; only text is taken here"
+        )
+    return Chat(tuple((role, content) for role, content, _ in turns), shown)
 
 
-def render(tokenizer: Any, chat: Chat, *, ask: bool | None = None) -> str:
-    """`ask` opens the assistant's turn. By default it does unless the assistant spoke last."""
+def render(
+    tokenizer: Any, chat: Chat, *, ask: bool | None = None, now: datetime | None = None
+) -> str:
+    """The text that the model is given. `now` is the time for a template that prints the date.
+
+    By default the assistant is to speak: its turn is opened or, if it spoke last, left open.
+    `ask=False` closes the last turn and opens none.
+    """
+    return render_with_roles(tokenizer, chat, ask=ask, now=now)[0]
+
+
+def render_with_roles(
+    tokenizer: Any, chat: Chat, *, ask: bool | None = None, now: datetime | None = None
+) -> tuple[str, dict[str, list[range]]]:
+    """As `render`, with the characters of each role's contents, less the spaces around them.
+
+    They are found by rendering the chat again with marks around each content, so what a message
+    says cannot mislead. A role is left out if the template drops or rewrites one of its turns.
+    """
     from jinja2 import TemplateError
 
     if not getattr(tokenizer, "chat_template", None):
         raise InputError(
             "these are chat messages, but the tokenizer has no chat template; use a chat model, "
-            "set tokenizer.chat_template, or give plain text"
+            "set tokenizer.chat_template, or give plain text or the output of apply_chat_template"
         )
-    if ask is None:
-        ask = chat.turns[-1][0] != "assistant"
-    try:
-        rendered: str = tokenizer.apply_chat_template(
-            chat.messages, tokenize=False, add_generation_prompt=ask, enable_thinking=False
-        )
-    except TemplateError as error:
-        raise InputError(f"the model's chat template fails: {first_line(error)}") from error
-    return rendered
+    options = template_options(chat, ask) | ({"strftime_now": now.strftime} if now else {})
+    # A character for private use, so in no template.
+    mark = next(char for char in map(chr, count(0xE001)) if char not in chat.text)
+    roles: list[str] = []
+
+    def marked(role: str, text: str) -> str:
+        if not (core := text.strip()):
+            return text
+        roles.append(role)
+        number = len(roles) - 1
+        return text.replace(core, f"{mark}{number}{mark}{core}{mark}{number}{mark}", 1)
+
+    def rendered(messages: list[Any]) -> str:
+        return str(tokenizer.apply_chat_template(messages, tokenize=False, **options))
+
+    # The templates of some multimodal models skip a content that is not a list of parts.
+    failure: Exception | None = None
+    for in_parts in (True,) if chat.pictures else (False, True):
+        roles.clear()
+        try:
+            if in_parts:
+                text, shown = rendered(chat.in_parts()), rendered(chat.in_parts(marked))
+            else:
+                twin = replace(chat, turns=tuple((r, marked(r, said)) for r, said in chat.turns))
+                text, shown = rendered(chat.messages), rendered(twin.messages)
+        except (TemplateError, ValueError, TypeError) as error:
+            failure = failure or error
+            continue
+        if mark in shown or not roles:
+            return text, _marked_ranges(text, shown, mark, roles)
+    cause = first_line(failure) if failure else "it writes none of the chat's contents"
+    raise InputError(f"the model's chat template fails: {cause}") from failure
+
+
+def template_options(chat: Chat, ask: bool | None = None) -> dict[str, Any]:
+    """The arguments of `apply_chat_template`."""
+    goes_on = ask is None and chat.turns[-1][0] == "assistant"
+    return {
+        "add_generation_prompt": not goes_on if ask is None else ask,
+        "continue_final_message": goes_on,
+        "enable_thinking": False,
+    }
+
+
+def _marked_ranges(text: str, shown: str, mark: str, roles: list[str]) -> dict[str, list[range]]:
+    pieces = re.split(f"{mark}([0-9]+){mark}", shown)
+    if "".join(pieces[::2]) != text:
+        return {}
+    edges: list[list[int]] = [[] for _ in roles]
+    for number, at in zip(pieces[1::2], accumulate(map(len, pieces[::2])), strict=False):
+        edges[int(number)].append(at)
+    found: dict[str, list[range]] = {}
+    for role, own in zip(roles, edges, strict=True):
+        found.setdefault(role, []).append(range(*own) if len(own) == 2 else range(0))
+    return {role: ranges for role, ranges in found.items() if all(ranges)}
 
 
 def _is_turn(turn: object) -> bool:
     return isinstance(turn, Mapping) and ("role" in turn or {"from", "value"} <= set(turn))
 
 
-def _turn(turn: Any, number: int) -> tuple[str, str]:
+def _turn(turn: Any, number: int) -> tuple[str, str, list[tuple[int, Any]]]:
+    """Its role, its text, and each picture with the character that it comes before."""
     if not _is_turn(turn):
         raise InputError(f"turn {number} of the chat has neither role nor from and value")
     if turn.get("tool_calls"):
@@ -81,9 +174,17 @@ def _turn(turn: Any, number: int) -> tuple[str, str]:
         role, content = turn["role"], turn.get("content")
     else:
         role, content = _SHAREGPT_ROLES.get(str(turn["from"]), turn["from"]), turn["value"]
+    pictures = []
     if isinstance(content, Sequence) and not isinstance(content, str):
-        parts: list[Any] = [p.get("text") if isinstance(p, Mapping) else None for p in content]
-        content = "".join(parts) if all(isinstance(part, str) for part in parts) else None
+        parts, content = content, ""
+        for part in parts:
+            kind = part.get("type", "text") if isinstance(part, Mapping) else None
+            if kind in ("image", "image_url"):
+                pictures.append((len(content), part))
+            elif kind and isinstance(part.get("text"), str):
+                content += part["text"]
+            else:
+                raise InputError(f"turn {number} of the chat has a part that is no text or image")
     if not isinstance(role, str) or not isinstance(content, str):
         raise InputError(f"turn {number} of the chat needs a role and a content that are text")
-    return role, content
+    return role, content, pictures

@@ -6,12 +6,13 @@ move the readout. A bidirectional model gets both ends, as in [CLS] ... [SEP].
 """
 
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from lenstap.core.errors import InputError
-from lenstap.instrument.text.chat import Chat, render
+from lenstap.instrument.text.chat import Chat, render_with_roles
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,8 @@ class Encoded:
     #: How many special tokens were added at either end.
     opening: int
     closing: int
+    #: For a chat, the positions of each role's contents.
+    roles: dict[str, tuple[int, ...]] = field(default_factory=dict)
 
 
 def uses_bos(tokenizer: Any, bos: bool | None, bidirectional: bool = False) -> bool:
@@ -50,16 +53,43 @@ def special_tokens(
 def encode_with_offsets(
     tokenizer: Any, text: str | Chat, *, bos: bool | None = None, bidirectional: bool = False
 ) -> Encoded:
+    roles: dict[str, list[range]] = {}
     if isinstance(text, Chat):
-        text, bos = render(tokenizer, text), bos or False
-    found = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-    token_ids, offsets = found["input_ids"], found.get("offset_mapping")
+        if text.pictures:
+            raise InputError("a chat with an image cannot be read here; give text alone")
+        (text, roles), bos = render_with_roles(tokenizer, text), bos or False
+    token_ids, offsets = tokens_and_offsets(tokenizer, text)
     before, after = special_tokens(tokenizer, bos, bidirectional)
     before = [] if token_ids[: len(before)] == before else before
     after = [] if token_ids[len(token_ids) - len(after) :] == after else after
     if offsets is not None:
         offsets = [*[(0, 0)] * len(before), *offsets, *[(0, 0)] * len(after)]
-    return Encoded(text, [*before, *token_ids, *after], offsets, len(before), len(after))
+    spans = role_positions(roles, offsets and offsets[: len(offsets) - len(after)])
+    return Encoded(text, [*before, *token_ids, *after], offsets, len(before), len(after), spans)
+
+
+def tokens_and_offsets(tokenizer: Any, text: str) -> tuple[list[int], Any]:
+    """With nothing added. Only the `tokenizers` library has offsets; some others raise if asked."""
+    wish = {"return_offsets_mapping": True} if getattr(tokenizer, "is_fast", False) else {}
+    found = tokenizer(text, add_special_tokens=False, verbose=False, **wish)
+    return found["input_ids"], found.get("offset_mapping")
+
+
+def role_positions(
+    roles: Mapping[str, Sequence[range]], offsets: Sequence[tuple[int, int]] | None
+) -> dict[str, tuple[int, ...]]:
+    """The positions of the tokens that spell any of each role's characters."""
+    if not offsets or not roles:
+        return {}
+    lefts, rights = zip(*offsets, strict=True)
+
+    def covering(said: range) -> range:
+        return range(bisect_right(rights, said.start), bisect_left(lefts, said.stop))
+
+    return {
+        role: tuple(sorted({slot for said in turns for slot in covering(said)}))
+        for role, turns in roles.items()
+    }
 
 
 def encode(

@@ -4,7 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig, AutoTokenizer, ProcessorMixin
+from transformers import AutoConfig, AutoProcessor, AutoTokenizer, ProcessorMixin
 
 from lenstap.core.errors import InputError, first_line, warn
 from lenstap.instrument.model.anatomy import is_bridge, unwrap
@@ -59,6 +59,22 @@ def tokenizer_for(model: Any, tokenizer: Any = None, *, trust_remote_code: bool 
     if is_bridge(model) and model.tokenizer is not None:
         return model.tokenizer
     raise InputError(f"found no tokenizer for this model ({cause}); pass tokenizer=")
+
+
+def processor_for(model: Any, given: Any = None) -> Any:
+    """The given processor, or else the one stored where the model came from."""
+    name, cause = getattr(getattr(unwrap(model), "config", None), "name_or_path", None), ""
+    if name and not isinstance(given, ProcessorMixin):
+        try:
+            given = AutoProcessor.from_pretrained(name, trust_remote_code=False)
+        except Exception as error:
+            cause = f" ({first_line(error)})"
+    if not isinstance(given, ProcessorMixin):
+        raise InputError(
+            f"a chat with an image needs the model's processor, and none was found{cause}; "
+            "pass it as tokenizer="
+        )
+    return given
 
 
 def _warn_if_resized(config: Any, name: str, tokenizer: Any) -> None:

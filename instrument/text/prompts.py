@@ -4,6 +4,7 @@ import hashlib
 from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from difflib import SequenceMatcher
 from functools import cached_property
 from itertools import accumulate, pairwise
 from operator import index
@@ -13,18 +14,20 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from lenstap.core.errors import InputError, warn
+from lenstap.core.errors import InputError, first_line, warn
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.running import parameters_of
-from lenstap.instrument.text.chat import Chat, as_chat
+from lenstap.instrument.text.chat import Chat, as_chat, render_with_roles, template_options
 from lenstap.instrument.text.encoding import (
     Encoded,
     encode_after,
     encode_with_offsets,
+    role_positions,
     spell,
+    tokens_and_offsets,
     uses_bos,
 )
-from lenstap.instrument.text.loading import tokenizer_for
+from lenstap.instrument.text.loading import processor_for, tokenizer_for
 
 Spans = Mapping[str, tuple[int, ...]]
 
@@ -158,7 +161,11 @@ class Prompts:
             raise InputError(f"{name} prompts must be texts, chats or token ids; got {given!r}")
         if isinstance(listed, list) and not listed:
             raise InputError(f"{name} prompts are an empty list; give at least one")
-        if not isinstance(listed, list) or isinstance(listed[0], int) or as_chat(listed):
+        if (
+            not isinstance(listed, list)
+            or isinstance(listed[0], int)
+            or as_chat(listed, pictures=True)
+        ):
             listed = [listed]
         prompts = []
         for number, item in enumerate(listed, 1):
@@ -178,7 +185,9 @@ class Prompts:
             if others:
                 raise InputError(f"{name} must be one prompt; got {1 + len(others)}")
             return first
-        text = given if isinstance(given, str) else as_chat(given)
+        text = given if isinstance(given, str) else as_chat(given, pictures=True)
+        if isinstance(text, Chat) and text.pictures:
+            return self._from_pictures(text, name)
         if text is not None:
             return self._from_text(self._encoded(text, name), name)
         if isinstance(given, Mapping):
@@ -248,7 +257,37 @@ class Prompts:
         token_ids = tuple(self.checked(encoded.token_ids, name))
         mask_id = self.tokenizer.mask_token_id if self._bidirectional else None
         mask = token_ids.index(mask_id) if token_ids.count(mask_id) == 1 else None
-        return Prompt(token_ids, text=encoded.text, mask=mask)
+        return Prompt(token_ids, spans=encoded.roles, text=encoded.text, mask=mask)
+
+    @cached_property
+    def _processor(self) -> Any:
+        return processor_for(self._model, self._given)
+
+    def _from_pictures(self, chat: Chat, name: str) -> Prompt:
+        if self._bos:
+            raise InputError("bos=True cannot apply to a chat with an image; its processor decides")
+        processor = self._processor
+        text, roles = render_with_roles(processor, chat)
+        options = {"tokenize": True, "return_dict": True, "return_tensors": "pt"}
+        try:
+            made = processor.apply_chat_template(
+                chat.in_parts(), **options, **template_options(chat)
+            )
+        except (OSError, TypeError, ValueError) as error:
+            raise InputError(f"the processor cannot read {name}: {first_line(error)}") from error
+        [prompt] = self._unpadded(made, name)
+        if prompt.media is None:
+            raise InputError(f"{name} has an image part without its image, path or url")
+        # The processor has replaced each placeholder by many tokens.
+        short, offsets = tokens_and_offsets(processor.tokenizer, text)
+        blocks = SequenceMatcher(None, short, prompt.token_ids, False).get_matching_blocks()
+        moved = {old + n: new + n for old, new, size in blocks for n in range(size)}
+        spans = {
+            role: tuple(moved[slot] for slot in slots)
+            for role, slots in role_positions(roles, offsets).items()
+            if all(slot in moved for slot in slots)
+        }
+        return replace(prompt, spans={**spans, **prompt.spans}, text=text)
 
     def _from_ids(self, given: Any, name: str) -> Prompt:
         if self._bos:

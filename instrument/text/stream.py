@@ -1,8 +1,9 @@
 """A stream of texts as batches of token ids, the same on every run and on every rank."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import count
+from datetime import datetime
+from itertools import chain, count, islice
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -14,8 +15,17 @@ from lenstap.core.errors import InputError, require_count
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.running import any_shape, run_trunk
 from lenstap.instrument.text.batching import by_length, pad_right, padded_width
-from lenstap.instrument.text.chat import Chat, render
-from lenstap.instrument.text.encoding import encode, encode_after, special_tokens
+from lenstap.instrument.text.chat import Chat, render_with_roles
+from lenstap.instrument.text.encoding import (
+    encode,
+    encode_after,
+    role_positions,
+    special_tokens,
+    tokens_and_offsets,
+)
+
+#: One entry of a corpus. Token ids are used as they are.
+Text = str | Chat | tuple[int, ...]
 
 # Rows are sorted by length within a window of this many batches, so that little is padding.
 _WINDOW_BATCHES = 64
@@ -40,13 +50,16 @@ class TokenBatch:
     n_texts_read: int
     #: The rows whose text was longer than they are, with `clip`.
     n_clipped: int = 0
+    #: [rows, slots]: which tokens lie in the roles that were asked for, if any were.
+    in_roles: Tensor | None = None
 
     def run(self, anatomy: Anatomy) -> None:
         """Run the model up to its final state."""
-        if (largest := int(self.token_ids.max())) >= anatomy.vocab_size:
+        least, largest = map(int, self.token_ids.aminmax())
+        if least < 0 or largest >= anatomy.vocab_size:
             raise InputError(
-                f"the tokenizer gave id {largest}, but {anatomy.name} has only "
-                f"{anatomy.vocab_size} embeddings; is it this model's tokenizer?"
+                f"the corpus has token id {least if least < 0 else largest}, but {anatomy.name} "
+                f"has only {anatomy.vocab_size} embeddings; is it this model's tokenizer?"
             )
         token_ids, mask, slots = self.token_ids, self.mask, self.token_ids.shape[1]
         if extra := padded_width(anatomy, slots) - slots:
@@ -55,6 +68,10 @@ class TokenBatch:
         mask = None if mask is None else to_device(mask, anatomy.device)
         with any_shape(anatomy):
             run_trunk(anatomy, to_device(token_ids, anatomy.device), mask)
+
+
+class _InRole(int):
+    """The id of a token in a role that was asked for. It stays one however rows are cut."""
 
 
 class _Row(NamedTuple):
@@ -76,7 +93,7 @@ def row_length(anatomy: Anatomy, length: int | None, default: int = 1024) -> int
 
 
 def token_batches(
-    texts: Iterable[str | Chat],
+    texts: Iterable[Text],
     tokenizer: Any,
     *,
     length: int,
@@ -87,6 +104,9 @@ def token_batches(
     bidirectional: bool = False,
     clip: Literal["start", "end"] | None = None,
     format_1_joining: bool = False,
+    roles: Collection[str] = (),
+    to_last_word: bool = False,
+    now: datetime | None = None,
 ) -> Iterator[TokenBatch]:
     """Every token of every text once, in rows of at most `length`. Blank texts are not counted.
 
@@ -95,15 +115,24 @@ def token_batches(
     Every row gets the special tokens that a text would. `max_tokens` takes the first tokens.
     With `clip`, each text has one row, which holds its start or its end.
     `format_1_joining` drops blank lines and encodes each line alone, as such captures began.
+    Of chats, `roles` are marked in each batch, `to_last_word` drops what the template writes after
+    the last turn, and `now` is the time that a template may print.
+    A corpus of token ids needs no tokenizer, and gets no special tokens.
     """
-    opening, closing = special_tokens(tokenizer, bos, bidirectional)
+    texts = iter(texts)
+    head = list(islice(texts, 1))
+    texts, of_ids = chain(head, texts), any(isinstance(text, tuple) for text in head)
+    opening, closing = ([], []) if of_ids else special_tokens(tokenizer, bos, bidirectional)
+    if of_ids and bos:
+        raise InputError("bos=True applies to text; token ids are used as they are")
     require_count("length", length, least=len(opening) + len(closing) + 1)
     require_count("batch_tokens", batch_tokens)
     if max_tokens is not None:
         require_count("max_tokens", max_tokens)
     running = concatenate and not format_1_joining
-    pieces = _pieces(texts, tokenizer, end="\n" if concatenate else "", blanks=running)
-    tokenized = _tokenized(pieces, tokenizer, running)
+    chats = _ChatRules(roles, to_last_word, now)
+    pieces = _pieces(texts, tokenizer, chats, end="\n" if concatenate else "", blanks=running)
+    tokenized = _given_ids(texts) if of_ids else _tokenized(pieces, tokenizer, running)
     if clip is None:
         rows = _rows(tokenized, length - len(closing), opening, concatenate)
     elif concatenate:
@@ -114,28 +143,61 @@ def token_batches(
         rows = (row._replace(token_ids=row.token_ids + closing) for row in rows)
     if max_tokens is not None:
         rows = _first(rows, max_tokens, closing)
-    return _batches(rows, batch_tokens)
+    return _batches(rows, batch_tokens, marked=bool(roles))
 
 
 class _Piece(NamedTuple):
     text: str
     #: A blank line has the number of the text before it.
     number: int
+    #: The characters of the roles that are to be marked.
+    marked: Mapping[str, list[range]] = {}
+
+
+class _ChatRules(NamedTuple):
+    roles: Collection[str]
+    to_last_word: bool
+    now: datetime | None
+
+    def piece(self, tokenizer: Any, chat: Chat, number: int) -> _Piece:
+        text, found = render_with_roles(tokenizer, chat, ask=False, now=self.now)
+        spoken = [role for role, content in chat.turns if content.strip()]
+        for role in (*self.roles, *(spoken[-1:] if self.to_last_word else ())):
+            if role in spoken and role not in found:
+                raise InputError(
+                    f"the chat template drops or rewrites a turn of {role!r} in chat {number} of "
+                    "the corpus, so its tokens cannot be found"
+                )
+        if self.to_last_word and spoken:
+            text = text[: found[spoken[-1]][-1].stop]
+        return _Piece(text, number, {role: found[role] for role in self.roles if role in found})
+
+
+def _given_ids(texts: Iterable[Text]) -> Iterator[tuple[int, list[int]]]:
+    for number, token_ids in enumerate(filter(None, texts)):
+        if not isinstance(token_ids, tuple):
+            raise InputError(f"the corpus begins with token ids, but its entry {number} is text")
+        yield number, list(token_ids)
 
 
 def _pieces(
-    texts: Iterable[str | Chat], tokenizer: Any, *, end: str, blanks: bool
+    texts: Iterable[Text], tokenizer: Any, chats: _ChatRules, *, end: str, blanks: bool
 ) -> Iterator[_Piece]:
     seen = 0
     for text in texts:
         if not isinstance(text, str | Chat):
             raise InputError(f"text {seen} of the corpus is not a string: {text!r:.60}")
         # A template ends its own turns, so a chat needs no line end.
-        piece = render(tokenizer, text, ask=False) if isinstance(text, Chat) else text + end
-        filled = bool(piece.strip())
-        seen += filled
-        if filled or blanks:
-            yield _Piece(piece, max(seen - 1, 0))
+        piece = (
+            _Piece(text + end, seen)
+            if isinstance(text, str)
+            else chats.piece(tokenizer, text, seen)
+        )
+        if piece.text.strip():
+            seen += 1
+            yield piece
+        elif blanks:
+            yield piece._replace(number=max(seen - 1, 0))
 
 
 def _tokenized(
@@ -150,7 +212,18 @@ def _tokenized(
         encoded = tokenizer([piece.text for piece in group], **options)["input_ids"]
         for piece, token_ids in zip(group, encoded, strict=True):
             inside, begun = marks_start and begun, True
-            yield piece.number, encode_after(tokenizer, "", piece.text) if inside else token_ids
+            own = encode_after(tokenizer, "", piece.text) if inside else token_ids
+            yield piece.number, _with_roles(tokenizer, piece, own) if piece.marked else own
+
+
+def _with_roles(tokenizer: Any, piece: _Piece, token_ids: list[int]) -> list[int]:
+    alone, offsets = tokens_and_offsets(tokenizer, piece.text)
+    if offsets is None:
+        raise InputError("this tokenizer gives no character offsets, so turns cannot be found")
+    # In running text a chat may lack the word-start mark that it has alone.
+    shift = len(token_ids) - len(alone)
+    slots = {slot + shift for own in role_positions(piece.marked, offsets).values() for slot in own}
+    return [_InRole(token) if slot in slots else token for slot, token in enumerate(token_ids)]
 
 
 def _groups(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:
@@ -206,7 +279,7 @@ def _first(rows: Iterable[_Row], n_tokens: int, closing: list[int]) -> Iterator[
             return
 
 
-def _batches(rows: Iterable[_Row], batch_tokens: int) -> Iterator[TokenBatch]:
+def _batches(rows: Iterable[_Row], batch_tokens: int, marked: bool) -> Iterator[TokenBatch]:
     numbers = count()
     for window in _windows(rows, batch_tokens):
         lengths = [len(row.token_ids) for row in window]
@@ -215,6 +288,7 @@ def _batches(rows: Iterable[_Row], batch_tokens: int) -> Iterator[TokenBatch]:
         for done, group in enumerate(groups, 1):
             chosen = [window[index] for index in group]
             token_ids, mask = pad_right([row.token_ids for row in chosen], torch.device("cpu"))
+            marks = ([isinstance(t, _InRole) for t in row.token_ids] for row in chosen)
             n_tokens = sum(lengths[index] for index in group)
             yield TokenBatch(
                 number=next(numbers),
@@ -225,6 +299,7 @@ def _batches(rows: Iterable[_Row], batch_tokens: int) -> Iterator[TokenBatch]:
                 n_tokens=n_tokens,
                 n_texts_read=first + span * done // len(groups),
                 n_clipped=sum(row.clipped for row in chosen),
+                in_roles=pad_right(list(marks), token_ids.device)[0].bool() if marked else None,
             )
 
 

@@ -20,7 +20,7 @@ from lenstap.instrument.hooks.hooks import Hooks
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.indices import IndicesLike
 from lenstap.instrument.model.provenance import make_manifest
-from lenstap.instrument.model.running import cpu_by_default, evaluating
+from lenstap.instrument.model.running import ForwardEnded, can_end_early, cpu_by_default, evaluating
 from lenstap.instrument.model.sites import SiteName, find_sites, listed, state_sites
 from lenstap.instrument.observer import Source
 from lenstap.instrument.store.capture import Capture, require_storable
@@ -28,9 +28,8 @@ from lenstap.instrument.store.format import Description
 from lenstap.instrument.store.pooling import RowMeans
 from lenstap.instrument.store.run import Run, load
 from lenstap.instrument.store.shards import check_destination, list_folder, spans_of
-from lenstap.instrument.text.loading import tokenizer_for
 from lenstap.instrument.text.stream import TokenBatch
-from lenstap.instrument.watch.watch import Watch, resolve_states, watch
+from lenstap.instrument.watch.watch import resolve_states, watch
 from lenstap.probes.identity import Identity
 from lenstap.probes.probe import Probe
 from lenstap.readers.corpus import Corpus, as_corpus
@@ -82,12 +81,13 @@ def capture_corpus(
     Tokens are tagged with `text` and `offset`, which say where their row starts in the corpus.
 
     Args:
-        corpus: Texts, chats or rows, or a file of them.
+        corpus: Texts, chats, token ids or rows, or a file of them.
         length: The most tokens in a row. A longer text goes on in further rows.
         batch_tokens: The most token slots in a forward call.
         concatenate: Fill each row to `length` from texts joined by line ends.
         max_tokens: Take only the start of the corpus.
-        states, sites, token_ids, positions: As in `lt.watch`.
+        states, sites, token_ids: As in `lt.watch`.
+        positions: Numbers and slices in each row, or the roles of chats, such as "assistant".
         keep: "last" or "mean" stores one row for each text: its last token, or its tokens' mean.
         tags: Keep the corpus's other columns as tags.
         columns: The corpus's own name for the text, as in {"text": "statement"}.
@@ -133,7 +133,7 @@ class CorpusCapture:
         self._anatomy = anatomy = Anatomy.of(model)
         self._texts, self._path, self._dtype = texts, path, kept.dtype
         found = None if afresh else _begun_run(Path(path).expanduser())
-        self._plan = plan = Plan(anatomy, tokenizer_for(anatomy, tokenizer), texts, wishes, found)
+        self._plan = plan = Plan(anatomy, tokenizer, texts, wishes, found)
         self._capture = capture = Capture(
             path, dtype=kept.dtype, resume=True, unembedding=kept.unembedding, recipe=plan.recipe()
         )
@@ -153,8 +153,7 @@ class CorpusCapture:
     def run(self, progress: bool) -> CaptureResult:
         done = _stored_steps(self._capture.path)
         with tqdm(total=len(self._texts), unit="text", desc="capture", disable=not progress) as bar:
-            batches = self._plan.tagged(_own_share(self._batches, done, bar))
-            _run(self._anatomy, self._watch, batches, self._names)
+            self._store(self._plan.tagged(_own_share(self._batches, done, bar)))
         ranks.gather(None)
         run = load(self._capture.path)
         _require_each_once(run)
@@ -165,6 +164,25 @@ class CorpusCapture:
         if ranks.rank() == 0 and not run.index_is_current:
             run.reindex()
         return self._result(run, len(done))
+
+    def _store(self, batches: Iterator[tuple[TokenBatch, dict[str, Any]]]) -> None:
+        anatomy, steps = self._anatomy, self._watch
+
+        def stop(*_: object) -> None:
+            raise ForwardEnded
+
+        # Even with nothing to do, starting the capture checks that the run is this one.
+        with suppress(ForwardEnded), evaluating(anatomy), steps, Hooks() as hooks:
+            if (first := next(batches, None)) is None:
+                stop()
+            for module in _first_unwatched(anatomy, self._names) if can_end_early(anatomy) else ():
+                hooks.before(module, stop)
+            for batch, tags in chain(filter(None, [first]), batches):
+                steps.step = batch.number
+                steps.tag(**tags)
+                steps.select(self._plan.selected(batch))
+                with suppress(ForwardEnded):
+                    batch.run(anatomy)
 
     def _result(self, run: Run, n_resumed: int) -> CaptureResult:
         texts, plan, dtype = self._texts, self._plan, self._dtype
@@ -224,32 +242,6 @@ def _own_share(batches: Iterable[TokenBatch], done: set[int], bar: Any) -> Itera
         bar.update(batch.n_texts_read - bar.n)
         if (batch.number + 1) % (_BATCHES_BETWEEN_MEETINGS * ranks.world_size()) == 0:
             ranks.gather(None)
-
-
-class _NothingLeft(Exception):
-    """Ends a forward whose remaining blocks nobody watches, or a watch that has no batch."""
-
-
-def _run(
-    anatomy: Anatomy,
-    steps: Watch,
-    batches: Iterator[tuple[TokenBatch, dict[str, Any]]],
-    names: list[str],
-) -> None:
-    def stop(*_: object) -> None:
-        raise _NothingLeft
-
-    # Even with nothing to do, starting the capture checks that the run is this one.
-    with suppress(_NothingLeft), evaluating(anatomy), steps, Hooks() as hooks:
-        if (first := next(batches, None)) is None:
-            stop()
-        for module in _first_unwatched(anatomy, names):
-            hooks.before(module, stop)
-        for batch, tags in chain(filter(None, [first]), batches):
-            steps.step = batch.number
-            steps.tag(**tags)
-            with suppress(_NothingLeft):
-                batch.run(anatomy)
 
 
 def _first_unwatched(anatomy: Anatomy, names: list[str]) -> list[nn.Module]:

@@ -3,16 +3,25 @@
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any, Literal
 
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from lenstap.core import ranks
 from lenstap.core.errors import InputError, require_choice
 from lenstap.core.result import digest
 from lenstap.instrument.model.anatomy import Anatomy
-from lenstap.instrument.model.indices import Indices, IndicesLike
+from lenstap.instrument.model.indices import IndicesLike, Positions
 from lenstap.instrument.model.provenance import fingerprint
 from lenstap.instrument.observer import Tag
 from lenstap.instrument.store.format import TOKEN_COLUMNS, Description
+from lenstap.instrument.text.batching import padded_width
+from lenstap.instrument.text.chat import Chat, render
 from lenstap.instrument.text.encoding import encode, special_tokens
+from lenstap.instrument.text.loading import tokenizer_for
 from lenstap.instrument.text.stream import TokenBatch, row_length, token_batches
 from lenstap.readers.corpus import Corpus
 
@@ -51,15 +60,33 @@ class Plan:
             raise InputError(f"keep={wishes.keep!r} needs a row for each text, so no concatenating")
         if wishes.keep == "last" and wishes.positions is not None:
             raise InputError("keep='last' chooses the position itself, so it takes no positions")
-        self._anatomy, self._tokenizer, self._texts, self._wishes = (
-            anatomy,
-            tokenizer,
-            texts,
-            wishes,
-        )
+        self._anatomy, self._texts, self._wishes = anatomy, texts, wishes
         self._earlier: Mapping[str, Any] = {} if found is None else found.recipe
         self._is_format_1 = found is not None and found.version == 1
-        self._specials = special_tokens(tokenizer, wishes.bos, not anatomy.causal)
+        self._first: Any = next(iter(texts))
+        self._tokenizer: Any = None
+        self._specials: tuple[list[int], list[int]] = [], []
+        if not isinstance(self._first, tuple):
+            self._tokenizer = tokenizer_for(anatomy, tokenizer)
+            self._specials = special_tokens(self._tokenizer, wishes.bos, not anatomy.causal)
+        self._of_chats = isinstance(self._first, Chat)
+        self._chosen = None if wishes.positions is None else Positions.of(wishes.positions)
+        self._roles = self._checked_roles()
+        self._to_last_word = (
+            wishes.keep == "last"
+            and self._of_chats
+            and anatomy.causal
+            and (found is None or bool(self._earlier.get("last")))
+        )
+        # Every chat gets the date on which the run began, on every rank and after any resume.
+        self._date = self._earlier.get("date")
+        if (
+            found is None
+            and self._of_chats
+            and "strftime_now" in str(self._tokenizer.chat_template)
+        ):
+            self._date = ranks.gather(datetime.now().isoformat(timespec="seconds"))[0]
+        self._now = datetime.fromisoformat(self._date) if self._date else None
         self._length = row_length(anatomy, wishes.length)
         # A row of concatenated texts has no one value.
         has_tags = not (wishes.concatenate or self._is_format_1)
@@ -82,13 +109,14 @@ class Plan:
         }
 
     def recipe(self) -> dict[str, Any]:
-        first = encode(self._tokenizer, next(iter(self._texts)))
         joins_blanks = self._wishes.concatenate and not self._is_format_1
         whole = self._texts.full_digest[:16]
         return {
             "corpus": self._texts.digest[:16],
             "weights": fingerprint(self._anatomy, like=self._earlier.get("weights")),
-            "tokenizer": digest([len(self._tokenizer), first])[:16],
+            "tokenizer": self._tokenizer_digest(),
+            "date": self._date,
+            "last": "of the last turn" if self._to_last_word else None,
             **self.settings,
             "tags": {"names": list(self.tags), "digest": whole} if self.tags else None,
             "joining": {"version": 2, "digest": whole} if joins_blanks else None,
@@ -102,7 +130,19 @@ class Plan:
             return -1 - closing
         if self._wishes.keep == "mean" and self._wishes.positions is None:
             return slice(opening, -closing or None)
-        return self._wishes.positions
+        if self._chosen is None or self._roles or "prompt" in self._chosen.names:
+            return None
+        return self._chosen.indices
+
+    def selected(self, batch: TokenBatch) -> Tensor | None:
+        """For the watch: the slots to store, where `positions` names a role."""
+        if (chosen := batch.in_roles) is None or self._chosen is None:
+            return None
+        slots = chosen.shape[1]
+        if self._chosen.indices is not None:
+            lengths = slots if batch.mask is None else batch.mask.sum(1, keepdim=True)
+            chosen = chosen | self._chosen.indices.mask(torch.arange(slots), lengths)
+        return pad(chosen, (0, padded_width(self._anatomy, slots) - slots))
 
     def batches(self) -> Iterator[TokenBatch]:
         wishes = self._wishes
@@ -117,6 +157,9 @@ class Plan:
             bidirectional=not self._anatomy.causal,
             clip=_CLIP.get(wishes.keep),
             format_1_joining=self._is_format_1,
+            roles=self._roles,
+            to_last_word=self._to_last_word,
+            now=self._now,
         )
         return map(self._counted, batches)
 
@@ -147,6 +190,10 @@ class Plan:
                 f"{self.n_clipped:,} texts were longer than {self._length:,} tokens, and the model "
                 f"saw only the {_CLIP[keep]} of each."
             )
+        if self._of_chats and keep == "last" and not self._to_last_word:
+            yield "Each chat's last token is the one that its template ends with."
+        if self._of_chats and keep == "mean" and self._chosen is None:
+            yield 'Each mean includes the chat template; positions="assistant" takes the replies.'
         if keep != "tokens" and self._wishes.max_tokens is not None:
             yield "max_tokens may have cut the last stored text short."
 
@@ -154,12 +201,36 @@ class Plan:
         self.n_clipped += batch.n_clipped
         return batch
 
+    def _checked_roles(self) -> tuple[str, ...]:
+        """The roles that `positions` names. A chat without such a turn adds no tokens."""
+        names = () if self._chosen is None else self._chosen.names
+        unseen = set(names) - {"prompt"}
+        for text in self._texts if unseen else ():
+            unseen -= {role for role, _ in text.turns} if isinstance(text, Chat) else set()
+            if not unseen:
+                break
+        if unseen:
+            raise InputError(
+                f"positions names {min(unseen)!r}, but {self._texts.name} has no chat with such a "
+                'turn; a corpus has the spans "prompt" and, in chats, their roles'
+            )
+        return () if "prompt" in names else names
+
+    def _tokenizer_digest(self) -> str | None:
+        tokenizer, first = self._tokenizer, self._first
+        if tokenizer is None:
+            return None
+        if self._of_chats:
+            text = render(tokenizer, first, ask=first.turns[-1][0] != "assistant", now=self._now)
+            return digest([len(tokenizer), encode(tokenizer, text, bos=False)])[:16]
+        return digest([len(tokenizer), encode(tokenizer, first)])[:16]
+
     def _recorded_positions(self) -> Any:
-        if self._wishes.positions is None:
+        if (chosen := self._chosen) is None:
             return None
         # Format 1 spelled every range out.
-        positions, earlier = Indices.of(self._wishes.positions), self._earlier.get("positions")
-        return earlier if earlier and Indices.of(earlier) == positions else positions.as_json()
+        earlier = self._earlier.get("positions")
+        return earlier if earlier and Positions.of(earlier) == chosen else chosen.as_json()
 
 
 def _tag_names(columns: tuple[str, ...]) -> dict[str, str]:
