@@ -11,6 +11,7 @@ from lenstap.core.errors import InputError, first_line
 
 #: The fields under which data sets keep a row's turns.
 CHAT_COLUMNS = ("messages", "conversations", "conversation")
+_CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant"}
 
 
@@ -103,7 +104,11 @@ def render_with_roles(
             "these are chat messages, but the tokenizer has no chat template; use a chat model, "
             "set tokenizer.chat_template, or give plain text or the output of apply_chat_template"
         )
-    options = template_options(chat, ask) | ({"strftime_now": now.strftime} if now else {})
+    options = template_options(chat, ask)
+    if now is not None:  # transformers hands a template no functions, so the date is written in.
+        options["chat_template"] = _CLOCK.sub(
+            lambda call: repr(now.strftime(call[2])), tokenizer.get_chat_template()
+        )
     # A character for private use, so in no template.
     mark = next(char for char in map(chr, count(0xE001)) if char not in chat.text)
     roles: list[str] = []

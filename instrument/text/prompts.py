@@ -67,6 +67,8 @@ class Prompt:
     text: str | None = None
     #: Where a bidirectional model's mask token stands, if the text has exactly one.
     mask: int | None = None
+    #: Whether it was given as a dict of spans.
+    in_parts: bool = False
 
     def __len__(self) -> int:
         return len(self.token_ids)
@@ -126,6 +128,7 @@ class Prompt:
             self.media,
             {name: moved(span) for name, span in self.spans.items()},
             mask=next(iter(moved(() if self.mask is None else [self.mask])), None),
+            in_parts=self.in_parts,
         )
 
     @cached_property
@@ -306,7 +309,8 @@ class Prompts:
         else:
             raise InputError(f"the spans of {name} must be all texts or all lists of token ids")
         spans = zip(map(str, given), pairwise(edges), strict=True)
-        return replace(prompt, spans={span: tuple(range(*ends)) for span, ends in spans})
+        named = {span: tuple(range(*ends)) for span, ends in spans}
+        return replace(prompt, spans=named, in_parts=True)
 
     def _unpadded(self, encoded: Mapping[str, Any], name: str, own: bool = False) -> list[Prompt]:
         """The rows of a tokenizer's or processor's output. `own`: we called the tokenizer."""

@@ -15,7 +15,7 @@ from lenstap.core.errors import InputError, require_count
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.running import any_shape, run_trunk
 from lenstap.instrument.text.batching import by_length, pad_right, padded_width
-from lenstap.instrument.text.chat import Chat, render_with_roles
+from lenstap.instrument.text.chat import Chat, render, render_with_roles
 from lenstap.instrument.text.encoding import (
     encode,
     encode_after,
@@ -162,14 +162,17 @@ class _ChatRules(NamedTuple):
     def piece(self, tokenizer: Any, chat: Chat, number: int) -> _Piece:
         text, found = render_with_roles(tokenizer, chat, ask=False, now=self.now)
         spoken = [role for role, content in chat.turns if content.strip()]
-        for role in (*self.roles, *(spoken[-1:] if self.to_last_word else ())):
+        for role in self.roles:
             if role in spoken and role not in found:
                 raise InputError(
                     f"the chat template drops or rewrites a turn of {role!r} in chat {number} of "
                     "the corpus, so its tokens cannot be found"
                 )
         if self.to_last_word and spoken:
-            text = text[: found[spoken[-1]][-1].stop]
+            if spoken[-1] in found:
+                text = text[: found[spoken[-1]][-1].stop]
+            else:  # The template rewrites a turn, as some do with reasoning.
+                text = render(tokenizer, chat, now=self.now)
         return _Piece(text, number, {role: found[role] for role in self.roles if role in found})
 
 

@@ -84,6 +84,6 @@ def _chat(tokenizer: Any, instruction: str, said: Sequence[str]) -> str:
 
 def _turn_end(tokenizer: Any) -> int | None:
     """The special token that the template puts after an answer, which need not be EOS."""
-    rendered = render(tokenizer, Chat((("user", "?"), ("assistant", "{answer}"))))
+    rendered = render(tokenizer, Chat((("user", "?"), ("assistant", "{answer}"))), ask=False)
     after = encode(tokenizer, rendered.rpartition("{answer}")[2], bos=False)
     return next((token for token in after if token in tokenizer.added_tokens_decoder), None)
