@@ -35,14 +35,15 @@ import lenstap as lt
 from benchmarks.capture import disk
 from benchmarks.capture.setting import Setting
 from benchmarks.timing import hardware, interleave, timed
+from lenstap.core.statistics import ALPHA
 
 PYTHIA, SMOLLM = "EleutherAI/pythia-160m", "HuggingFaceTB/SmolLM2-135M-Instruct"
 #: Of each column's largest value, to which `SMALLEST_SCALE` is added for a column of mere rounding.
 TOLERANCE, SMALLEST_SCALE = 1e-3, 1e-3
 #: Times, peaks and devices are not meant to agree.
 _MEMORY_COLUMNS = ["layer", "phase", "parameter_bytes", "gradient_bytes", "optimizer_bytes"]
-#: What follows from a p-value's being below `_LEVEL`.
-_DECIDED_COLUMNS, _LEVEL = ["verdict", "reason", "note"], 0.05
+#: What follows from a p-value's being below `ALPHA`.
+_DECIDED_COLUMNS = ["verdict", "reason", "note"]
 _CHAT_TEMPLATE = (
     "{% for turn in messages %}<s>{{ turn.role }}\n{{ turn.content }}<s>\n{% endfor %}"
     "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
@@ -192,7 +193,7 @@ def compare(found: Tables, expected: Tables, *, exact: bool = False) -> pd.DataF
             ours, theirs = (table[p_columns].to_numpy(float, na_value=np.nan) for table in (a, b))
             moved = np.nan_to_num(abs(ours - theirs)).max(initial=0)
             if not exact:
-                crossed = ((ours < _LEVEL) != (theirs < _LEVEL)).any(1)
+                crossed = ((ours < ALPHA) != (theirs < ALPHA)).any(1)
                 a = a.assign(**{c: a[c].mask(crossed, b[c]) for c in _DECIDED_COLUMNS if c in b})
                 a = a.assign(**{c: a[c].mask(a[c].notna() & b[c].notna(), b[c]) for c in p_columns})
         gaps = column_gaps(a, b, SMALLEST_SCALE)

@@ -138,9 +138,15 @@ class Lease:
 
     def _await_ending(self) -> None:
         for other in list(_held.values()):
-            if other.is_ending and (other._path == self._path or other._is_at(self._path)):
+            if other.is_ending and other._holds(self._path):
                 warn(f"waiting up to {_CLOSING_SECONDS} s for an interrupted capture to close")
                 other._released.wait(_CLOSING_SECONDS)
+
+    def _holds(self, path: Path) -> bool:
+        """Whether the lock there is this one's, and not a copy or a new folder's of that name."""
+        with suppress(OSError):
+            return os.path.samestat(os.fstat(self._descriptor), _lock_beside(path).stat())
+        return False
 
     def _is_at(self, path: Path) -> bool:
         return (holder := _read(path)) is not None and holder.token == self.token
@@ -203,11 +209,7 @@ def _may_live(path: Path, holder: LeaseHolder) -> bool:
     if (holder.host, holder.namespace) != (socket.gethostname(), _namespace()):
         return (time.time_ns() - holder.renewed_ns) / 1e9 < EXPIRY_SECONDS + _CLOCK_ERROR_SECONDS
     if holder.pid == os.getpid():  # A copy of the folder has a copy of the record.
-        lease = _held.get(holder.token)
-        with suppress(OSError):
-            lock = _lock_beside(path).stat()
-            return lease is not None and os.path.samestat(os.fstat(lease._descriptor), lock)
-        return False
+        return (lease := _held.get(holder.token)) is not None and lease._holds(path)
     if sys.platform != "win32":
         try:
             os.kill(holder.pid, 0)

@@ -149,6 +149,15 @@ def test_cuda_steps_of_any_size_cross_through_one_pinned_buffer(masked, tmp_path
 
 
 @pytest.mark.cuda
+def test_cuda_states_arrive_while_the_interpreter_is_exiting(tmp_path, monkeypatch):
+    monkeypatch.setattr("concurrent.futures.thread._shutdown", True)
+    model, live = tiny_model().cuda(), Transcript()
+    with lt.watch(model, lt.Capture(tmp_path), live), torch.no_grad():
+        model(random_tokens().cuda(), attention_mask=MASK.cuda())
+    assert_replays(tmp_path, live)
+
+
+@pytest.mark.cuda
 def test_cuda_step_that_keeps_no_token_is_not_stored(tmp_path):
     model = tiny_model().cuda()
     with lt.watch(model, lt.Capture(tmp_path), token_ids=[3]), torch.no_grad():
