@@ -134,6 +134,17 @@ def tiny_adapted(**more):
     return adapt(gpt, blocks=gpt.stack, **ends | {"parts": parts, "n_heads": HEADS} | more)
 
 
+def with_activated_lora(model, invocation):
+    """A random LoRA that PEFT's own forward switches on from the last `invocation` tokens."""
+    from peft import LoraConfig, get_peft_model
+
+    settings = {"target_modules": "all-linear", "init_lora_weights": False, "r": 4}
+    config = LoraConfig(task_type="CAUSAL_LM", alora_invocation_tokens=invocation, **settings)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        return get_peft_model(model, config).eval()
+
+
 def save_tiny(folder, family="gpt2", **settings):
     """A folder that --model accepts."""
     tiny_model(family, **settings).save_pretrained(folder)

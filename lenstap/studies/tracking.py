@@ -1,10 +1,9 @@
 """Drift over training: the same contexts, measured again every so many steps."""
 
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
-from itertools import chain
+from dataclasses import replace
 from typing import Any
 
 import pandas as pd
@@ -12,16 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from lenstap.core import private
-from lenstap.core.devices import to_device
 from lenstap.core.errors import InputError, require_choice, require_count
 from lenstap.core.statistics import ALPHA
-from lenstap.instrument.hooks.hooks import Hooks
-from lenstap.instrument.hooks.reading import read_sites
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.provenance import make_manifest
-from lenstap.instrument.model.running import cpu_by_default, require_head, run_trunk, undisturbed
+from lenstap.instrument.model.running import cpu_by_default, require_head, undisturbed
 from lenstap.instrument.model.sites import state_sites
-from lenstap.instrument.text.batching import by_length, pad_for
 from lenstap.instrument.text.encoding import uses_bos
 from lenstap.instrument.text.loading import tokenizer_for
 from lenstap.interventions.causal.verdicts import DRIVES
@@ -31,15 +26,19 @@ from lenstap.probes.splitting import WindowsResult
 from lenstap.studies.builtin import load_contexts
 from lenstap.studies.causal.inputs import check_senses
 from lenstap.studies.causal.study import causal as causal_test
-from lenstap.studies.drift.separation import groups_of
+from lenstap.studies.drift.curves import context_with_other_senses
+from lenstap.studies.drift.trajectories import groups_of, labelled_words
+from lenstap.studies.drift.word_batch import as_read, word_batches
 from lenstap.studies.targets import locate_all
 
-METRICS = ("identity", "context", "separation", "norm")
+METRICS = ("identity", "context", "separation", "norm", "context_across_senses")
 CAUSAL_METRICS = ("effect", "recovery")
 _COLUMNS = ("step", "word", "state", "site", *METRICS)
 _FROM_VERDICTS = ("effect", "low", "high", "recovery", "gap", "verdict", "by_construction")
-# Small beside a training batch, whose optimizer state is in memory too.
-_BATCH_TOKENS = 1024
+_NO_SEPARATION = (
+    "Separation is empty, since it needs two senses of a word, and two contexts of one sense that "
+    'are in different groups. result(value="identity") draws another measure.'
+)
 
 
 class DriftTracker:
@@ -71,9 +70,11 @@ class DriftTracker:
         self._model = model if isinstance(model, nn.Module) else self._anatomy.model
         self._tokenizer = tokenizer_for(model, tokenizer)
         self._bos = uses_bos(self._tokenizer, bos, not self._anatomy.causal)
-        self._contexts, self._targets = locate_all(
+        self._contexts, targets = locate_all(
             self._anatomy, self._tokenizer, load_contexts(contexts, columns=columns), bos=bos
         )
+        self._targets = as_read(self._anatomy, targets)
+        self._groups = groups_of(self._contexts, self._targets)
         self._causal = None if causal is False else self._causal_options(causal, bos)
         self._tables: dict[int, pd.DataFrame] = {}
         self._caveats: tuple[str, ...] = ()
@@ -89,7 +90,7 @@ class DriftTracker:
         """Measure now, and file the rows under `step`."""
         require_count("step", step, least=0)
         with _unnoticed(self._model):
-            table = pd.DataFrame(self._rows(int(step), self._word_vectors()))
+            table = self._table(int(step), self._word_vectors())
             if self._causal is not None:
                 table = table.merge(self._verdicts(self._causal), "left", on=["word", "state"])
                 table[["separated", "used"]] = table[["separated", "used"]].astype("boolean")
@@ -98,7 +99,8 @@ class DriftTracker:
 
     def merge(self, table: pd.DataFrame) -> None:
         """Take in the steps of another tracker's `compute()`, as when a run resumes."""
-        if missing := [name for name in _COLUMNS if name not in table]:
+        # The tables of earlier releases lack the last column.
+        if missing := [name for name in _COLUMNS[:-1] if name not in table]:
             raise InputError(f"expected a tracker's table; this one has no column {missing[0]!r}")
         for step in table["step"].unique():
             self._tables[int(step)] = table[table["step"] == step].copy()
@@ -106,6 +108,8 @@ class DriftTracker:
     def compute(self) -> pd.DataFrame:
         """step, word, state, site, and the means of identity, context, separation and norm.
 
+        `context` is over all pairs of a word's contexts. `context_across_senses` compares each
+        only with those of other senses, as `lt.drift` does.
         The causal test adds `separated`, `used`, and the main columns of its verdicts.
         """
         tables = [self._tables[step] for step in sorted(self._tables)]
@@ -125,8 +129,12 @@ class DriftTracker:
             bos=self._bos,
             marked=self._contexts.marked,
         )
-        caveats = tuple(dict.fromkeys([*self._contexts.notes, *self._caveats]))
-        return WindowsResult(windows=self.compute(), manifest=manifest, caveats=caveats)
+        table, caveats = self.compute(), [*self._contexts.notes, *self._caveats]
+        if value == "separation" and table[value].isna().all():
+            caveats.append(_NO_SEPARATION)
+        return WindowsResult(
+            windows=table, manifest=manifest, caveats=tuple(dict.fromkeys(caveats))
+        )
 
     def _causal_options(self, given: object, bos: bool | None) -> dict[str, Any]:
         """What can be refused is refused now, and not some way into the run."""
@@ -137,7 +145,8 @@ class DriftTracker:
         check_senses(self._contexts, options.get("contrast"), skip_bad_rows=False)
         require_head(self._anatomy)
         self._require_testable()
-        return {"tokenizer": self._tokenizer, "bos": bos, "detail": False, **options}
+        defaults = {"tokenizer": self._tokenizer, "bos": bos, "detail": False, "placebos": False}
+        return {**defaults, **options}
 
     def _require_testable(self) -> None:
         if self._anatomy.needs_wrapper:
@@ -159,69 +168,39 @@ class DriftTracker:
         )
 
     def _word_vectors(self) -> Tensor:
-        one_way = self._anatomy.causal
-        prompts = [t.through_word if one_way else t.token_ids for t in self._targets]
-        batches = list(by_length(list(map(len, prompts)), _BATCH_TOKENS))
-        parts = [
-            self._read([prompts[i] for i in batch], [self._targets[i].last for i in batch])
-            for batch in batches
-        ]
-        return torch.cat(parts)[torch.tensor(list(chain(*batches))).argsort()]
+        """[1 + states, contexts, d_model] on the CPU: the embedding, and then each state."""
+        # Only each word's own states are read, and a soft prompt does not get in the way of that.
+        anatomy = replace(self._anatomy, needs_wrapper=None)
+        shape = (1 + anatomy.n_states, len(self._targets), anatomy.d_model)
+        vectors = torch.full(shape, torch.nan, dtype=torch.float32)
+        for batch in word_batches(anatomy, self._targets, "last"):
+            embedding, states = batch.read_states()
+            vectors[1:, batch.indices] = torch.stack([batch.last(state) for state in states])
+            if embedding.shape[1] == anatomy.d_model:  # A narrower table gives no identity.
+                vectors[0, batch.indices] = batch.last(embedding)
+        return vectors
 
-    def _read(self, prompts: Sequence[Sequence[int]], positions: Sequence[int]) -> Tensor:
-        """[prompts, 1 + states, d_model] on the CPU: the embedding, and then each state."""
-        anatomy, looked_up = self._anatomy, list[Tensor]()
-        token_ids, mask = pad_for(anatomy, prompts)
-        # Counted from the end, since a soft prompt adds slots at the start.
-        at = torch.arange(len(prompts)), torch.tensor(positions) - mask.shape[1]
-
-        def keep(_: object, output: Tensor) -> None:
-            looked_up.append(output[tuple(to_device(index, output.device) for index in at)])
-
-        with Hooks() as hooks:
-            # Read from a call, since FSDP2 holds only a shard of the table between calls.
-            hooks.after(anatomy.embedding, keep)
-            forward = partial(_forward, self._model, anatomy, token_ids, mask)
-            states = list(read_sites(anatomy, range(anatomy.n_states), forward, at).values())
-        embedding = looked_up[-1]
-        if embedding.shape != states[0].shape:  # An embedding table may be narrower.
-            embedding = torch.full_like(states[0], torch.nan)
-        return torch.stack([each.cpu().float() for each in (embedding, *states)], 1)
-
-    def _rows(self, step: int, vectors: Tensor) -> Iterator[dict[str, Any]]:
-        for word, members in self._contexts.by_word().items():
-            labelled = [index for index in members if self._contexts[index].sense is not None]
-            senses = [self._contexts[index].sense for index in labelled]
-            groups = groups_of(self._contexts, labelled)
+    def _table(self, step: int, vectors: Tensor) -> pd.DataFrame:
+        contexts, rows = self._contexts, []
+        labelled = {word: (indices, senses) for word, indices, senses in labelled_words(contexts)}
+        embedding, states = vectors[0], vectors[1:]
+        across = [context_with_other_senses(contexts, hidden) for hidden in states]
+        for word, members in contexts.by_word().items():
             for state, site in enumerate(state_sites(self._anatomy.n_layers)):
-                hidden = vectors[members, 1 + state]
-                separation = torch.nan
-                if len(set(senses)) > 1:
-                    separation = cosine_separation(
-                        vectors[labelled, 1 + state], senses, groups
-                    ).separation
+                hidden, separation = states[state, members], torch.nan
+                if word in labelled:
+                    indices, senses = labelled[word]
+                    gap = cosine_separation(states[state, indices], senses, self._groups[indices])
+                    separation = gap.separation
                 measured: tuple[Tensor | float, ...] = (
-                    identity(hidden, vectors[members, 0]).mean(),
+                    identity(hidden, embedding[members]).mean(),
                     context_with_others(hidden).mean(),
                     separation,
                     hidden.norm(dim=-1).mean(),
+                    across[state][members].mean(),
                 )
-                values = (step, word, state, site, *map(float, measured))
-                yield dict(zip(_COLUMNS, values, strict=True))
-
-
-def _forward(model: nn.Module, anatomy: Anatomy, token_ids: Tensor, mask: Tensor) -> None:
-    """Through the trunk, unless a module around it gathers shards or adds a learned prompt.
-
-    Never through DDP, whose forward would wait for the other ranks.
-    """
-    for module in model.modules():
-        config = getattr(module, "active_peft_config", None)
-        needed = private.is_sharded(module) or getattr(config, "is_prompt_learning", False)
-        if needed and module is not anatomy.trunk and anatomy.trunk in module.modules():
-            module(input_ids=token_ids, attention_mask=mask, use_cache=False, logits_to_keep=1)
-            return
-    run_trunk(anatomy, token_ids, mask)
+                rows.append((step, word, state, site, *map(float, measured)))
+        return pd.DataFrame(rows, columns=_COLUMNS)
 
 
 @contextmanager

@@ -8,7 +8,7 @@ import torch
 from peft import PromptTuningConfig, get_peft_model
 
 import lenstap as lt
-from tests.models import LAYERS, tiny_model, tiny_wordpiece
+from tests.models import LAYERS, tiny_model, tiny_wordpiece, with_activated_lora
 from tests.watching import Recorder, assert_equal, plain_loss, train
 
 TEXTS = {
@@ -34,15 +34,18 @@ def oracle(model, tokenizer, state):
     return {
         "identity": torch.cosine_similarity(torch.stack(hidden), embedding[None]).mean().item(),
         "context": sum(cos.values()) / 6,
+        "context_across_senses": (sum(cos.values()) - within) / 4,
         "separation": within / 2 - (sum(cos.values()) - within) / 4,
         "norm": torch.stack(hidden).norm(dim=-1).mean().item(),
     }
 
 
-@pytest.mark.parametrize("soft_prompt", [False, True])
-def test_each_measure_is_of_the_weights_at_its_step(tokenizer, soft_prompt):
+@pytest.mark.parametrize("adapter", [None, "soft prompt", "activated"])
+def test_each_measure_is_of_the_weights_at_its_step(tokenizer, adapter):
     model = tiny_model("llama")
-    if soft_prompt:
+    if adapter == "activated":
+        model = with_activated_lora(model, tokenizer(" light")["input_ids"])
+    if adapter == "soft prompt":
         config = PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
         model = get_peft_model(model, config)
     tracker, expected = lt.DriftTracker(model, CONTEXTS, every=5, tokenizer=tokenizer), []
@@ -84,6 +87,13 @@ def test_contexts_without_senses_have_no_separation(tokenizer):
     contexts = [{"text": "the bank", "word": "bank"}, *CONTEXTS]
     table = lt.DriftTracker(tiny_model(), contexts, tokenizer=tokenizer).measure(7)
     assert table.groupby("word").separation.count().to_dict() == {"bank": 0, "light": LAYERS + 2}
+
+
+def test_a_result_without_a_separation_says_why(tokenizer):
+    for contexts, is_empty in ((CONTEXTS[1:3], True), (CONTEXTS, False)):
+        tracker = lt.DriftTracker(tiny_model(), contexts, tokenizer=tokenizer)
+        tracker.measure(0)
+        assert any("two contexts of one sense" in c for c in tracker.result().caveats) == is_empty
 
 
 def test_bad_contexts_are_refused_before_training(tokenizer):

@@ -1,6 +1,5 @@
 """Asking each system about every message, resumably."""
 
-import json
 import time
 from collections.abc import Callable, Sequence
 from itertools import count
@@ -32,6 +31,8 @@ class Answering:
     ) -> None:
         self._task, self._questions, self._local = task, questions, local
         self._journal, self._batch_size = journal, batch_size
+        # Other systems' answers may cost money, so a hook on the local model does not void them.
+        self._own_journal = journal.witnessed_by(local.witness)
         self._inputs = digest([questions.tokens, questions.answers])
 
     def choices(self, *, per_token: bool) -> tuple[list[Prediction], pd.DataFrame]:
@@ -62,12 +63,13 @@ class Answering:
         about = digest([code_of(system), [(m.id, m.label) for m in messages]])
         asked: set[int] = set()
 
-        def asking(index: int) -> object:
+        def asking(index: int) -> dict[str, Any]:
             asked.add(index)
             return vars(ask(name, system, messages[index], labels))
 
         def attempt(number: int, indices: Sequence[int]) -> list[Prediction]:
-            saved = self._remembered(name, asking, indices, [about, number])
+            experiment = [name, about, number, self._inputs]
+            saved = self._journal.map(asking, list(indices), experiment=experiment, label=name)
             return [Prediction(**fields) for fields in saved]
 
         rows = attempt(0, range(len(messages)))
@@ -91,20 +93,12 @@ class Answering:
             seconds = (time.perf_counter() - start) / len(batch)
             return [(i, value, seconds) for i, value in zip(batch, answers, strict=True)]
 
-        saved = self._remembered(name, timed, self._local.batches(name, self._batch_size), settings)
-        return [(value, t) for _, value, t in sorted(row for batch in saved for row in batch)]
-
-    def _remembered(
-        self, name: str, compute: Callable[[Any], object], units: Sequence[Any], settings: object
-    ) -> list[Any]:
-        """The journal keeps tensors, so each unit's JSON goes into it as bytes."""
-        saved = self._journal.map(
-            lambda unit: torch.tensor(list(json.dumps(compute(unit)).encode()), dtype=torch.uint8),
-            list(units),
-            experiment=[name, settings, self._inputs],
-            label=name,
+        batches, experiment = (
+            self._local.batches(name, self._batch_size),
+            [name, settings, self._inputs],
         )
-        return [json.loads(data.numpy().tobytes()) for data in saved]
+        saved = self._own_journal.map(timed, batches, experiment=experiment, label=name)
+        return [(value, t) for _, value, t in sorted(row for batch in saved for row in batch)]
 
     def _row(self, system: str, index: int, **answer: Any) -> Prediction:
         message, n_tokens = self._task.messages[index], len(self._questions.tokens[index])

@@ -1,17 +1,15 @@
 """One model answers the same messages by fixed choice and by generation."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 from lenstap.core.errors import InputError, require_choice, require_count, warn
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.provenance import make_manifest
 from lenstap.instrument.model.running import cpu_by_default, evaluating
 from lenstap.instrument.text.loading import tokenizer_for
-from lenstap.interventions.engine.journal import Journal
+from lenstap.interventions.engine.execution import Execution, ExecutionOptions, execution_options
 from lenstap.readers.rows import gather
 from lenstap.readers.table import Columns
 from lenstap.studies.decisions import baselines
@@ -30,8 +28,9 @@ from lenstap.studies.decisions.systems import CHOICE, GENERATION, System, requir
 from lenstap.studies.decisions.task import Classification, read_task
 
 _SEPARATELY = (
-    "This model cannot share a prompt's cache between labels (it has recurrent blocks, ALiBi or a "
-    "short sliding window), so each label takes its own forward, which is slower."
+    "This model cannot share a prompt's cache between labels (it has flash attention, recurrent "
+    "blocks, ALiBi, a short sliding window or an activated adapter), so each label takes its own "
+    "forward, which is slower."
 )
 
 
@@ -58,6 +57,7 @@ class _Asking:
         return self.max_new_tokens if self.generate else 1
 
 
+@execution_options("checkpoint", "progress")
 @cpu_by_default()
 def decide(
     model: Any,
@@ -75,12 +75,11 @@ def decide(
     systems: Mapping[str, System] | None = None,
     prices: Prices | None = None,
     batch_size: int = 32,
-    checkpoint: str | os.PathLike[str] | None = None,
     skip_bad_rows: bool = False,
     tokenizer: Any = None,
     bos: bool | None = None,
     seed: int = 0,
-    progress: bool = False,
+    **options: Unpack[ExecutionOptions],
 ) -> Decisions:
     """Classify messages by scoring each allowed label, and by greedy generation.
 
@@ -97,8 +96,8 @@ def decide(
         readout: Also measure, at each state, how well the labels can be told apart.
         systems: Others to compare, by name. Each is called as `system(text, labels)`.
         prices: For each system, of a million input and of a million output tokens.
-        checkpoint: A folder for finished answers, from which the same call resumes.
     """
+    execution = Execution(**options)
     asking = _Asking(label_length, answer_prefix, max_new_tokens, generate, batch_size, bos)
     require_systems(systems := systems or {})
     prices = checked_prices(prices, [CHOICE, *[GENERATION] * generate, *systems])
@@ -108,7 +107,7 @@ def decide(
         job = read_task(messages, **given, skip_bad_rows=skip_bad_rows)
     anatomy, tokenizer = Anatomy.of(model), tokenizer_for(model, tokenizer)
     job, questions = _fitting(job, anatomy, tokenizer, asking, skip_bad_rows)
-    journal = Journal(anatomy, None if checkpoint is None else Path(checkpoint), progress=progress)
+    journal = execution.journal(anatomy)
 
     with evaluating(anatomy):
         local = LocalModel(anatomy, tokenizer, questions, max_new_tokens=asking.new_tokens)
@@ -119,8 +118,9 @@ def decide(
         rows += run.generations(max_new_tokens) if generate else []
         by_state = None
         if readout and len({message.label for message in job.messages}) > 1:
-            how: dict[str, Any] = {"batch_size": batch_size, "seed": seed, "progress": progress}
-            by_state = readout_by_state(local, questions, job.messages, **how)
+            by_state = readout_by_state(
+                local, questions, job.messages, batch_size, seed, execution.progress
+            )
     for name, system in systems.items():
         rows += run.others(name, system)
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from lenstap.instrument.model.anatomy import Anatomy
+from lenstap.instrument.model.running import outermost
 from lenstap.instrument.model.unembedding import Unembedding
 from lenstap.instrument.text.batching import by_length
 from lenstap.studies.decisions.prefix_tree import PrefixTree, Separately, checked_tree
@@ -38,6 +39,10 @@ class LocalModel:
     @property
     def shares_prefixes(self) -> bool:
         return isinstance(self.runner, PrefixTree)
+
+    def witness(self) -> Tensor:
+        """An output that saved answers must agree with: the first prompt's final state."""
+        return Separately(self.runner.anatomy).finals(self._questions.tokens[:1], [1])
 
     def batches(self, purpose: str, batch_size: int) -> list[list[int]]:
         """Indices of the messages, for "choice", "generation" or "readout"."""
@@ -96,8 +101,9 @@ class LocalModel:
             done = self._finished(tuple(so_far[0, len(prompt) :].tolist()))
             return torch.tensor([done], device=so_far.device)
 
-        output = anatomy.model.generate(
-            token_ids,
+        model: Any = outermost(anatomy)
+        output = model.generate(
+            input_ids=token_ids,
             attention_mask=torch.ones_like(token_ids),
             generation_config=config,
             stopping_criteria=[finished],

@@ -15,7 +15,8 @@ from lenstap.core.devices import to_device
 from lenstap.instrument.hooks.reading import read_sites
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.rounding import is_rounding, relative_error
-from lenstap.instrument.model.running import final_state, run_trunk
+from lenstap.instrument.model.running import final_state, reads_whole_prompt, run_trunk
+from lenstap.interventions.engine.engine import takes_4d_mask
 from lenstap.studies.decisions.questions import TokenIds
 
 _ROOT = -1
@@ -106,8 +107,11 @@ class PrefixTree(Separately):
 def checked_tree(anatomy: Anatomy, stem: TokenIds, longest: TokenIds) -> PrefixTree | None:
     """None unless a tree agrees with an ordinary forward on the longest sequence of the job.
 
-    Recurrent blocks, ALiBi and a sliding window shorter than that sequence do not.
+    Recurrent blocks, ALiBi and a sliding window shorter than that sequence do not. Flash attention
+    and activated adapters are never tried.
     """
+    if not takes_4d_mask(anatomy) or reads_whole_prompt(anatomy):
+        return None
     rest, vocabulary = longest[len(stem) :], anatomy.vocab_size
     decoys = [
         (*stem, *((token + shift) % vocabulary for token in rest))

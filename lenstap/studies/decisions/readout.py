@@ -25,7 +25,6 @@ def readout_by_state(
     local: LocalModel,
     questions: Questions,
     messages: Sequence[Message],
-    *,
     batch_size: int,
     seed: int,
     progress: bool,

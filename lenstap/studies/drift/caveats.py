@@ -8,7 +8,7 @@ import torch
 
 from lenstap.instrument.text.words import Target
 from lenstap.readers.contexts import Contexts
-from lenstap.studies.drift.separation import labelled_words
+from lenstap.studies.drift.trajectories import labelled_words
 
 FEW_CONTEXTS = 10
 FEW_BASELINE_TOKENS = 1000

@@ -11,6 +11,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from lenstap.instrument.model.anatomy import Anatomy
+from lenstap.instrument.model.running import reads_whole_prompt
 from lenstap.instrument.model.sites import sites_of_kind
 from lenstap.instrument.text.encoding import spell
 from lenstap.instrument.text.words import Target
@@ -19,8 +20,7 @@ from lenstap.probes.attribution import head_writes, identity_reader, separation_
 from lenstap.probes.last_step import AffineNorm
 from lenstap.probes.separations import cosine_separation
 from lenstap.readers.contexts import Contexts
-from lenstap.studies.drift.separation import groups_of, labelled_words
-from lenstap.studies.drift.trajectories import Trajectories
+from lenstap.studies.drift.trajectories import Trajectories, labelled_words
 from lenstap.studies.drift.word_batch import word_batches
 
 #: Sources are listed for this many heads of each word and measure, and this many tokens of each.
@@ -96,12 +96,12 @@ def _attribution_table(
     anatomy: Anatomy, paths: Trajectories, indices: Sequence[int], writes: Writes
 ) -> pd.DataFrame:
     """A word's rows of one state sum to the change of its measures on reaching that state."""
-    contexts = paths.contexts.subset(indices)
+    contexts, groups = paths.contexts.subset(indices), paths.groups[indices]
     rows: list[tuple[object, ...]] = []
     embedding, words = paths.embedding[indices], contexts.by_word()
     for layer in range(anatomy.n_layers):
         before, after = paths.states[layer : layer + 2, indices].double()
-        readers = _readers(contexts, before, after, embedding)
+        readers = _readers(contexts, groups, before, after, embedding)
         components, shares = _shares(anatomy, layer, writes, readers)
         whole = (readers * (after - before)).sum(-1, keepdim=True)
         shares = torch.cat([shares, whole - shares.sum(-1, keepdim=True)], -1)
@@ -116,8 +116,8 @@ def _attribution_table(
     ends = paths.states[-2:, indices].double()
     identities = formulas.identity(ends, embedding).diff(dim=0)[0]
     changes = {
-        word: cosine_separation(ends[1, members], senses, groups_of(contexts, members)).separation
-        - cosine_separation(ends[0, members], senses, groups_of(contexts, members)).separation
+        word: cosine_separation(ends[1, members], senses, groups[members]).separation
+        - cosine_separation(ends[0, members], senses, groups[members]).separation
         for word, members, senses in labelled_words(contexts)
     }
     for word, members in words.items():
@@ -172,13 +172,16 @@ def _sources_table(
     )
 
 
-def _readers(contexts: Contexts, before: Tensor, after: Tensor, embedding: Tensor) -> Tensor:
+def _readers(
+    contexts: Contexts, groups: Tensor, before: Tensor, after: Tensor, embedding: Tensor
+) -> Tensor:
     """[2, n, d]: for identity, and for each word's separation."""
     separation, words = torch.full_like(before, torch.nan), contexts.by_word()
     for word, members, senses in labelled_words(contexts):
         separation[words[word]] = 0  # Unlabelled contexts take no part.
-        groups = groups_of(contexts, members)
-        separation[members] = separation_reader(before[members], after[members], senses, groups)
+        separation[members] = separation_reader(
+            before[members], after[members], senses, groups[members]
+        )
     return torch.stack([identity_reader(before, after, embedding), separation])
 
 
@@ -238,7 +241,8 @@ def _through_norms(
 
 def _heads(anatomy: Anatomy, layer: int, writes: Writes, tokens: Tensor) -> Tensor | None:
     block, key = anatomy.blocks[layer], ("head", layer)
-    if block.head_mixer is None or key not in writes.values:
+    # An activated adapter is switched on by the model's own call, so its mixer cannot run alone.
+    if block.head_mixer is None or key not in writes.values or reads_whole_prompt(anatomy):
         return None
     z = writes.values[key][tokens].to(writes.devices[key])
     heads = head_writes(block.head_mixer, z)

@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
 import pandas as pd
 import torch
@@ -13,32 +13,38 @@ from lenstap.probes.baseline import Baseline
 from lenstap.probes.formulas import unit
 from lenstap.probes.separations import number_labels
 from lenstap.readers.contexts import Contexts, Pair
-from lenstap.studies.drift.separation import labelled_words
-from lenstap.studies.drift.trajectories import Trajectories
+from lenstap.studies.drift.trajectories import Trajectories, labelled_words
 
 #: However many words share `max_pairs`, each may have those of six contexts.
 _PAIRS_FOR_ANY_WORD = 15
 _PAIRS_AT_ONCE = 4096
 
 
-def context_curves(paths: Trajectories, baseline: Baseline) -> dict[str, Tensor]:
-    """Each [states, n]. A context's `context` is its mean cosine with the word's other senses.
+def context_with_other_senses(contexts: Contexts, vectors: Tensor) -> Tensor:
+    """For [n, d] vectors, each context's mean cosine with its word's contexts of other senses.
 
     Without a sense, or a second one, it is the mean with all the word's other contexts.
     """
-    raw, z_scored = (torch.empty(paths.states.shape[:2], dtype=torch.float64) for _ in range(2))
-    # Each context first stands alone; those with a sense are then measured again by sense.
-    labelled = [(indices, senses) for _, indices, senses in labelled_words(paths.contexts)]
-    settled = {tuple(indices) for indices, _ in labelled}
-    alone = [(i, i) for i in paths.contexts.by_word().values() if tuple(i) not in settled]
-    rounds: list[tuple[list[int], Sequence[Hashable]]] = [*alone, *labelled]
-    for indices, cells in rounds:
-        cell = number_labels("senses", cells, len(cells))
-        for state, vectors in enumerate(paths.states):
-            raw[state, indices] = formulas.context_with_others(vectors[indices], cell)
-            z_scored[state, indices] = formulas.context_with_others(
-                baseline.z_scored(state, vectors[indices]), cell
-            )
+    means = torch.empty(len(vectors), dtype=torch.float64)
+    labelled = {word: (indices, senses) for word, indices, senses in labelled_words(contexts)}
+    for word, members in contexts.by_word().items():
+        indices, senses = labelled.get(word, ([], []))
+        if len(indices) < len(members):
+            means[members] = formulas.context_with_others(vectors[members])
+        if indices:
+            sense = number_labels("senses", senses, len(senses))
+            means[indices] = formulas.context_with_others(vectors[indices], sense)
+    return means
+
+
+def context_curves(paths: Trajectories, baseline: Baseline) -> dict[str, Tensor]:
+    """Each context's identity, context and norm, as [states, n]."""
+    raw, z_scored = torch.empty(2, *paths.states.shape[:2], dtype=torch.float64)
+    for state, vectors in enumerate(paths.states):
+        raw[state] = context_with_other_senses(paths.contexts, vectors)
+        z_scored[state] = context_with_other_senses(
+            paths.contexts, baseline.z_scored(state, vectors)
+        )
     return {
         "identity": torch.stack(
             [formulas.identity(state.double(), paths.embedding) for state in paths.states]

@@ -13,8 +13,7 @@ from lenstap.probes.baseline import Baseline
 from lenstap.probes.formulas import unit
 from lenstap.probes.separations import number_labels
 from lenstap.readers.contexts import Contexts
-from lenstap.studies.drift.separation import labelled_words
-from lenstap.studies.drift.trajectories import Trajectories
+from lenstap.studies.drift.trajectories import Trajectories, labelled_words
 
 FOLDS = 5
 _QUERIES_AT_ONCE = 512

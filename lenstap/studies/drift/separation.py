@@ -1,6 +1,5 @@
 """How far each word's senses lie apart: by state, and within the last step."""
 
-from collections.abc import Iterator, Sequence
 from functools import partial
 
 import pandas as pd
@@ -12,9 +11,8 @@ from lenstap.probes.formulas import adjusted_separation
 from lenstap.probes.last_step import STEPS, culprit
 from lenstap.probes.separations import METRICS, cosine_separation
 from lenstap.probes.significance import separation_with_interval
-from lenstap.readers.contexts import Contexts
 from lenstap.studies.drift.settings import Settings
-from lenstap.studies.drift.trajectories import Trajectories
+from lenstap.studies.drift.trajectories import Trajectories, labelled_words
 
 _ESTIMATES = {"separation": "", "low": "_low", "high": "_high"}
 _SEPARATION = [
@@ -23,20 +21,6 @@ _SEPARATION = [
     *("z_scored", "z_scored_low", "z_scored_high", "z_scored_p", "n", "exact"),
 ]
 _LAST_STEP = ["word", "step", "within", "between", "separation", "change", "norm", "culprit"]
-
-
-def labelled_words(contexts: Contexts) -> Iterator[tuple[str, list[int], list[str | None]]]:
-    """Each word that has several senses, with the indices and senses of its labelled contexts."""
-    for word, indices in contexts.by_word().items():
-        labelled = [index for index in indices if contexts[index].sense is not None]
-        senses = [contexts[index].sense for index in labelled]
-        if len(set(senses)) > 1:
-            yield word, labelled, senses
-
-
-def groups_of(contexts: Contexts, indices: Sequence[int]) -> list[str | int]:
-    """A context without a group is its own."""
-    return [contexts[index].group or index for index in indices]
 
 
 def separation_table(
@@ -50,7 +34,7 @@ def separation_table(
         test = partial(
             separation_with_interval,
             senses=senses,
-            groups=groups_of(paths.contexts, indices),
+            groups=paths.groups[indices],
             permutations=chosen.permutations,
             seed=chosen.seed,
         )
@@ -81,7 +65,7 @@ def last_step_table(paths: Trajectories) -> pd.DataFrame:
             normalised = paths.normalised[indices]
             gained = normalised * paths.final_norm.gain
             stages = dict(zip(STEPS, (before, block, normalised, gained, final), strict=True))
-        groups = groups_of(paths.contexts, indices)
+        groups = paths.groups[indices]
         gaps = {step: cosine_separation(each, senses, groups) for step, each in stages.items()}
         blamed = culprit({step: gap.separation for step, gap in gaps.items()})
         previous = float("nan")

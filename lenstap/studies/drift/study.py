@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any, ClassVar
 
@@ -26,7 +26,8 @@ from lenstap.studies.drift.components import component_tables
 from lenstap.studies.drift.predictions import prediction_tables
 from lenstap.studies.drift.separation import last_step_table, separation_table
 from lenstap.studies.drift.settings import Settings
-from lenstap.studies.drift.trajectories import Trajectories, trace
+from lenstap.studies.drift.trajectories import Trajectories, read_trajectories
+from lenstap.studies.drift.word_batch import as_read
 from lenstap.studies.targets import locate_all
 
 _DETAIL_FOR_ANY_WORD = 16
@@ -96,11 +97,10 @@ def drift(
     anatomy, tokenizer = Anatomy.of(model), tokenizer_for(model, tokenizer)
     read, targets = locate_all(anatomy, tokenizer, read, bos=bos, skip_bad_rows=skip_bad_rows)
     source, sample = ordinary_tokens(anatomy, tokenizer, corpus, targets, bos, chosen)
-    if anatomy.causal:  # Its state at the word depends on nothing later.
-        targets = [replace(target, token_ids=target.through_word) for target in targets]
+    targets = as_read(anatomy, targets)
     detailed = _detailed(read, chosen.detail, chosen.seed)
     with evaluating(anatomy):
-        paths = trace(anatomy, read, targets, pooling, progress)
+        paths = read_trajectories(anatomy, read, targets, pooling, progress)
         yardstick, anisotropy = measure_baseline(anatomy, sample, progress)
         tables, no_predictions = prediction_tables(anatomy, tokenizer, paths, detailed, progress)
         tables |= component_tables(anatomy, tokenizer, paths, detailed, pooling, progress)

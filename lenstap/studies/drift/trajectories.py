@@ -2,7 +2,7 @@
 
 import math
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,7 +17,8 @@ from lenstap.instrument.model.sites import state_sites
 from lenstap.instrument.text.words import Target
 from lenstap.probes.last_step import AffineNorm
 from lenstap.readers.contexts import Contexts
-from lenstap.studies.drift.word_batch import WordBatch, word_batches
+from lenstap.studies.contexts import independent_groups
+from lenstap.studies.drift.word_batch import word_batches
 
 #: Larger trajectories are kept in a temporary file.
 IN_MEMORY_BYTES = 2**30
@@ -29,6 +30,8 @@ class Trajectories:
 
     contexts: Contexts
     targets: Sequence[Target]
+    #: As `groups_of` numbers them.
+    groups: Tensor
     states: Tensor  # [L + 2, n, d], pooled over the word's tokens
     #: The same at the word's last token, which is the one that predicts what follows the word.
     at_last: Tensor
@@ -59,49 +62,65 @@ class Trajectories:
         return table
 
 
-def trace(
+def labelled_words(contexts: Contexts) -> Iterator[tuple[str, list[int], list[str | None]]]:
+    """Each word that has several senses, with the indices and senses of its labelled contexts."""
+    for word, indices in contexts.by_word().items():
+        labelled = [index for index in indices if contexts[index].sense is not None]
+        senses = [contexts[index].sense for index in labelled]
+        if len(set(senses)) > 1:
+            yield word, labelled, senses
+
+
+def groups_of(contexts: Contexts, targets: Sequence[Target]) -> Tensor:
+    """The group of each labelled context among its word's, as the causal test forms them."""
+    groups = torch.zeros(len(contexts), dtype=torch.long)
+    for _, indices, _ in labelled_words(contexts):
+        seen = [(targets[index].token_ids, targets[index].last) for index in indices]
+        groups[indices] = torch.from_numpy(independent_groups([contexts[i] for i in indices], seen))
+    return groups
+
+
+def read_trajectories(
     anatomy: Anatomy, contexts: Contexts, targets: Sequence[Target], pooling: str, progress: bool
 ) -> Trajectories:
     # Texts that the model reads alike are run once, so their states are equal to the last bit.
     twins: dict[Target, list[int]] = {}
     for index, target in enumerate(targets):
         twins.setdefault(target, []).append(index)
-    owners, sites = list(twins.values()), state_sites(anatomy.n_layers)
-    shape = (len(sites), len(targets), anatomy.d_model)
+    owners, shape = list(twins.values()), (anatomy.n_states, len(targets), anatomy.d_model)
     states = _allocate(shape)
     one_token = pooling == "last" or all(target.first == target.last for target in targets)
     at_last = states if one_token else _allocate(shape)
     embedding, normalised, norm = _allocate(shape[1:]), _allocate(shape[1:]), None
     with tqdm(total=len(targets), desc="Trajectories", unit="text", disable=not progress) as bar:
         for number, batch in enumerate(word_batches(anatomy, list(twins), pooling)):
-            seen = batch.read(sites)
+            looked_up, seen = batch.read_states()
+            _require_same_width(anatomy, looked_up)
             rows = [row for row, index in enumerate(batch.indices) for _ in owners[index]]
             into = [owner for index in batch.indices for owner in owners[index]]
-            for state, tokens in enumerate(seen.values()):
+            for state, tokens in enumerate(seen):
                 states[state, into] = batch.pool(tokens)[rows]
                 if at_last is not states:
                     at_last[state, into] = batch.last(tokens)[rows]
             _require_finite(anatomy, contexts, states[:, into], into)
-            embedding[into] = batch.pool(_embeddings(anatomy, batch))[rows]
+            embedding[into] = batch.pool(looked_up)[rows]
             if number == 0:
-                norm = AffineNorm.of(anatomy.final_norm, seen[sites[-2]])
+                norm = AffineNorm.of(anatomy.final_norm, seen[-2])
             if norm is not None:
-                normalised[into] = batch.pool(norm.normalise(seen[sites[-2]]))[rows]
+                normalised[into] = batch.pool(norm.normalise(seen[-2]))[rows]
             bar.update(len(into))
     bare = None if norm is None else normalised
-    return Trajectories(contexts, targets, states, at_last, embedding, bare, norm)
+    return Trajectories(
+        contexts, targets, groups_of(contexts, targets), states, at_last, embedding, bare, norm
+    )
 
 
-def _embeddings(anatomy: Anatomy, batch: WordBatch) -> Tensor:
-    places = zip(batch.row.tolist(), batch.position.tolist(), strict=True)
-    token_ids = [batch.targets[row].token_ids[position] for row, position in places]
-    looked_up: Tensor = anatomy.embedding(torch.tensor([token_ids], device=anatomy.device))[0]
-    if looked_up.shape[1] != anatomy.d_model:
+def _require_same_width(anatomy: Anatomy, embedding: Tensor) -> None:
+    if embedding.shape[1] != anatomy.d_model:
         raise InputError(
-            f"{anatomy.name} has embeddings of width {looked_up.shape[1]} and states of "
+            f"{anatomy.name} has embeddings of width {embedding.shape[1]} and states of "
             f"width {anatomy.d_model}, so identity is undefined"
         )
-    return looked_up
 
 
 def _require_finite(anatomy: Anatomy, contexts: Contexts, states: Tensor, rows: list[int]) -> None:

@@ -1,17 +1,21 @@
 """Batches of texts, and reading sites at their words."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from lenstap.core.devices import to_device
+from lenstap.instrument.hooks.hooks import Hooks
 from lenstap.instrument.hooks.reading import read_sites
 from lenstap.instrument.model.anatomy import Anatomy
-from lenstap.instrument.model.running import run_trunk
+from lenstap.instrument.model.running import reads_whole_prompt, run_trunk
+from lenstap.instrument.model.sites import state_sites
 from lenstap.instrument.text.batching import by_length, pad_for
 from lenstap.instrument.text.words import Target
 
+# Small, since a training run's optimizer state may be in memory too.
 BATCH_TOKENS = 1024
 
 
@@ -28,15 +32,33 @@ class WordBatch:
 
     def read(self, sites: Iterable[str], *, missing_ok: bool = False) -> dict[str, Tensor]:
         """Each site as [tokens, ...], on the device where it is."""
-        inputs = pad_for(self.anatomy, [target.token_ids for target in self.targets])
+        token_ids, mask = pad_for(self.anatomy, [target.token_ids for target in self.targets])
         return read_sites(
             self.anatomy,
             sites,
-            lambda: run_trunk(self.anatomy, *inputs),
-            (self.row, self.position),
+            lambda: run_trunk(self.anatomy, token_ids, mask),
+            # Counted from the end, since a soft prompt adds slots at the start.
+            (self.row, self.position - mask.shape[1]),
             stop_early=True,
             missing_ok=missing_ok,
         )
+
+    def read_states(self) -> tuple[Tensor, list[Tensor]]:
+        """The tokens' embeddings and every state, each [tokens, d]."""
+        anatomy, looked_up = self.anatomy, list[Tensor]()
+
+        def keep(_: object, output: Tensor) -> None:
+            if output.ndim == 3 and not looked_up:
+                at = (to_device(index, output.device) for index in (self.row, self.position))
+                looked_up.append(output[tuple(at)])
+
+        with Hooks() as hooks:
+            # Read from the call, since a sharded model holds only part of the table between calls.
+            hooks.after(anatomy.embedding, keep)
+            states = list(self.read(state_sites(anatomy.n_layers)).values())
+            if not looked_up:  # A hand-written forward may index the table itself.
+                anatomy.embedding(pad_for(anatomy, [t.token_ids for t in self.targets])[0])
+        return looked_up[0], states
 
     def pool(self, tokens: Tensor) -> Tensor:
         """[tokens, d] to [rows, d], in float32 on the CPU."""
@@ -47,6 +69,13 @@ class WordBatch:
     def last(self, tokens: Tensor) -> Tensor:
         """Likewise, but each word's last token alone."""
         return tokens.cpu()[self.row.bincount().cumsum(0) - 1].float()
+
+
+def as_read(anatomy: Anatomy, targets: Sequence[Target]) -> list[Target]:
+    """Without the tokens after each word, where they cannot change its states."""
+    if not anatomy.causal or reads_whole_prompt(anatomy):
+        return list(targets)
+    return [replace(target, token_ids=target.through_word) for target in targets]
 
 
 def word_batches(anatomy: Anatomy, targets: Sequence[Target], pooling: str) -> Iterator[WordBatch]:

@@ -3,11 +3,12 @@ import warnings
 import pandas as pd
 import pytest
 import torch
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, AttentionInterface
 
 import lenstap as lt
 from lenstap.studies.decisions.local import LocalModel
 from lenstap.studies.decisions.readout import held_out_readout
-from tests.models import count_hooks, tiny_model, tiny_tokenizer
+from tests.models import count_hooks, tiny_model, tiny_tokenizer, with_activated_lora
 
 LABELS = ["bank", "bank loan", "light?"]
 TEXTS = [
@@ -79,6 +80,38 @@ def test_models_that_cannot_share_a_prefix_say_so_and_are_still_right(family, se
         result = run(model, readout=True)
     assert_equals_naive(result, model, tokenizer)
     assert len(result.readout) == 5
+
+
+def test_flash_attention_is_never_given_a_mask_of_four_dimensions(tokenizer, monkeypatch):
+    dimensions = set()
+
+    def flash(module, query, key, value, attention_mask, **options):
+        dimensions.add(getattr(attention_mask, "ndim", 2))
+        return ALL_ATTENTION_FUNCTIONS["sdpa"](module, query, key, value, None, **options)
+
+    monkeypatch.setitem(AttentionInterface._global_mapping, "flash_attention_2", flash)
+    model = roomy()
+    model.config._attn_implementation = "flash_attention_2"
+    with pytest.warns(lt.LenstapWarning, match="flash attention"):
+        result = run(model, readout=True)
+    assert dimensions == {2}
+    assert_equals_naive(result, roomy(), tokenizer)
+
+
+def test_an_activated_adapter_takes_part_in_both_interfaces(tokenizer):
+    model = with_activated_lora(roomy(), tokenizer("Label:")["input_ids"])
+    with pytest.warns(lt.LenstapWarning, match="activated adapter"):
+        result = run(model)
+    assert_equals_naive(result, model, tokenizer)
+    with pytest.raises(AssertionError):
+        assert_equals_naive(result, roomy(), tokenizer)
+
+
+def test_saved_answers_are_not_reused_under_a_new_hook(tokenizer, tmp_path):
+    model = roomy()
+    run(model, checkpoint=tmp_path)
+    model.model.layers[1].mlp.register_forward_hook(lambda _, __, output: -output)
+    assert_equals_naive(run(model, checkpoint=tmp_path), model, tokenizer)
 
 
 @pytest.mark.cuda
