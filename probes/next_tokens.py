@@ -1,11 +1,10 @@
 """What the model would say next."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
-from torch import Tensor
 
-from lenstap.core.devices import to_device
+from lenstap.core.devices import Readback, to_device
 from lenstap.core.errors import InputError, require_count
 from lenstap.instrument.model.unembedding import Unembedding
 from lenstap.instrument.observer import Batch, Source
@@ -27,7 +26,7 @@ class NextTokens(Probe):
     columns = ("rank", "probability", "token_id")
     key_columns = ("rank",)
     _running: transient[Source | None] = transient(lambda _: None)
-    _kept: transient[Callable[[], Tensor] | None] = transient(lambda _: None)
+    _kept: transient[Readback | None] = transient(lambda _: None)
 
     def __init__(self, *, top: int = 5) -> None:
         require_count("top", top)
@@ -47,7 +46,7 @@ class NextTokens(Probe):
 
     def begin_step(self, batch: Batch) -> None:
         super().begin_step(batch)
-        self._kept = None if batch.keep is None else _on_host_soon(batch.keep)
+        self._kept = None if batch.keep is None else Readback(batch.keep)
 
     def observe(self, state: Places, tokens: Tokens) -> None:
         if state == self.source.n_layers + 1:
@@ -59,7 +58,7 @@ class NextTokens(Probe):
         total = torch.zeros(len(head.weight), dtype=torch.float64, device=head.weight.device)
         hidden, keep = tokens.hidden, tokens.keep
         if self._kept is not None:
-            index, self._kept = to_device(self._kept().nonzero()[:, 0], tokens.device), None
+            index, self._kept = to_device(self._kept.wait().nonzero()[:, 0], tokens.device), None
             hidden, keep = hidden[index], keep[index]
         for start in range(0, len(keep), _TOKENS_AT_ONCE):
             final, counts = (values[start : start + _TOKENS_AT_ONCE] for values in (hidden, keep))
@@ -72,20 +71,6 @@ class NextTokens(Probe):
             mean = totals["probability"] / totals["n"]
             for rank, token_id in enumerate(mean.topk(min(self._top, len(mean))).indices, 1):
                 yield {"rank": rank, "token_id": token_id, "probability": mean[token_id]}
-
-
-def _on_host_soon(keep: Tensor) -> Callable[[], Tensor]:
-    """Start a copy. To read it waits only for what came before it, while the forward is queued."""
-    if not keep.is_cuda:
-        return keep.cpu
-    copy = keep.to("cpu", non_blocking=True)
-    done = torch.cuda.current_stream(keep.device).record_event()
-
-    def read() -> Tensor:
-        done.synchronize()
-        return copy
-
-    return read
 
 
 def _head_of(source: Source) -> Unembedding:

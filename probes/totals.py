@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from lenstap.core.devices import to_device
 from lenstap.probes.stacking import Place
 
 Totals = dict[str, Tensor]
@@ -17,8 +18,7 @@ Arrays = dict[str, NDArray[Any]]
 
 def moved(totals: Totals, device: torch.device | str) -> Totals:
     """On another device. Only a move to the CPU waits."""
-    to_cpu = torch.device(device).type == "cpu"
-    return {name: total.to(device, non_blocking=not to_cpu) for name, total in totals.items()}
+    return {name: to_device(total, torch.device(device)) for name, total in totals.items()}
 
 
 def bytes_of(totals: Totals) -> int:

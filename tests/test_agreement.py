@@ -133,9 +133,10 @@ def test_identity_of_a_corpus(tmp_path):
         for row in FREE:
             MODEL(through_word(row))
     stored = lt.capture_corpus(MODEL, texts, tmp_path / "run", tokenizer=TOKENIZER)
+    streamed = lt.corpus(MODEL, texts, tokenizer=TOKENIZER).identity.query("sinks == 'included'")
     assert_all_equal(
         by_state(probe.compute(), "identity"),
-        corpus=by_state(lt.corpus(MODEL, texts, tokenizer=TOKENIZER).identity, "identity"),
+        corpus=by_state(streamed, "identity"),
         capture=by_state(stored.identity, "identity"),
     )
 

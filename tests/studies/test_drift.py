@@ -1,6 +1,6 @@
 """The study's tables against plain transformers and brute force."""
 
-from itertools import combinations
+from itertools import combinations, product
 
 import numpy as np
 import pandas as pd
@@ -72,14 +72,13 @@ def plain_words(model, pooling="last"):
 
 
 def gap(vectors, measure):
-    pairs = list(combinations(range(5), 2))
-    within = np.mean(
-        [measure(vectors[a], vectors[b]) for a, b in pairs if USES[a][3] == USES[b][3]]
-    )
-    between = np.mean(
-        [measure(vectors[a], vectors[b]) for a, b in pairs if USES[a][3] != USES[b][3]]
-    )
-    return within - between
+    """Of "light", whose first three contexts have one sense and the next two another."""
+
+    def mean(pairs):
+        return np.mean([measure(vectors[a], vectors[b]) for a, b in pairs])
+
+    within = (mean(combinations(range(3), 2)) + mean([(3, 4)])) / 2
+    return within - mean(product(range(3), (3, 4)))
 
 
 @pytest.mark.parametrize(

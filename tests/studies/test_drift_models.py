@@ -15,6 +15,7 @@ from tests.models import (
     tiny_model,
     tiny_tokenizer,
     tiny_wordpiece,
+    with_activated_lora,
 )
 from tests.studies.test_drift import CONTEXTS, cos, run
 
@@ -102,6 +103,26 @@ def test_the_four_state_score_sums_transformers_last_four_hidden_states():
     chosen = [max(means, key=lambda sense: cos(means[sense], v)) for v in summed[~train]]
     found = drift(model, table, detail=0).neighbour_accuracy["four_state_accuracy"]
     assert list(found[-2:]) == [pytest.approx((table.sense[~train] == chosen).mean())] * 2
+
+
+def test_an_activated_adapter_is_switched_on_by_the_whole_text():
+    """PEFT starts it at the last " light", so in the first text it is still off at the word."""
+    tokenizer = tiny_tokenizer()
+    model = with_activated_lora(tiny_model("llama"), tokenizer(" light")["input_ids"])
+    texts = ["The color looked light in the light of day", "The suitcase felt light in the day"]
+    contexts = [lt.WordInContext(text, "light", occurrence=1) for text in texts]
+    result = run(model, contexts)
+    with torch.no_grad():
+        outputs = [
+            model(**tokenizer(t, return_tensors="pt"), output_hidden_states=True) for t in texts
+        ]
+    a, b = (output.hidden_states[-1][0, 3] for output in outputs)
+    assert result.context["context"].iloc[-1] == pytest.approx(cos(a, b), abs=1e-5)
+    likeliest = [output.logits[0, 3].softmax(-1).max().item() for output in outputs]
+    assert list(result.next_tokens.query("rank == 1")["probability"]) == pytest.approx(
+        likeliest, abs=1e-5
+    )
+    assert "head" not in set(result.attribution["component"])
 
 
 def test_a_hand_written_model():
