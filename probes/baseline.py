@@ -49,7 +49,7 @@ class Baseline:
 
 
 def fingerprint_of(baseline: Baseline | None) -> str | None:
-    """For a probe's settings, so that probes with unlike baselines do not merge."""
+    """A baseline's hash, so that probes with unlike baselines do not merge."""
     if not isinstance(baseline, Baseline | None):
         raise InputError(
             f"baseline must come from lt.Moments' .baseline(); got a {type(baseline).__name__}"

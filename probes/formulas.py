@@ -21,14 +21,14 @@ def unit(vectors: Tensor) -> Tensor:
 
 
 def length(vectors: Tensor) -> Tensor:
-    """Along the last axis, in float32 at least."""
+    """The Euclidean norm along the last axis, in float32 at least."""
     dtype = torch.promote_types(vectors.dtype, torch.float32)
     lengths: Tensor = torch.linalg.vector_norm(vectors, dim=-1, dtype=dtype)
     return lengths
 
 
 def cosine(a: Tensor, b: Tensor, lengths: Tensor | None = None) -> Tensor:
-    """Along the last axis, in float32 at least. Give the product of their `lengths` if known."""
+    """The cosine along the last axis, in float32 at least. `lengths` is their product, if known."""
     dtype = torch.promote_types(torch.promote_types(a.dtype, b.dtype), torch.float32)
     a, b = a.to(dtype), b.to(dtype)
     lengths = length(a) * length(b) if lengths is None else lengths

@@ -23,7 +23,7 @@ class AffineNorm:
 
     @classmethod
     def of(cls, module: nn.Module | None, like: Tensor) -> "AffineNorm | None":
-        """None if the module is no such norm. `like` has its width, dtype and device.
+        """Measure a norm module, or give None. `like` has its width, dtype and device.
 
         Gain and bias are measured, not read: Gemma stores the gain minus one, and OLMo none.
         """
@@ -47,7 +47,7 @@ class AffineNorm:
         return None
 
     def normalise(self, vectors: Tensor, whole: Tensor | None = None) -> Tensor:
-        """Without gain or bias. The parts of a `whole` share its scale, and so still sum to it."""
+        """Normalise without gain or bias. Parts of a `whole` share its scale, and so sum to it."""
         vectors = self._centre(vectors)
         whole = vectors if whole is None else self._centre(whole)
         return vectors / (whole.square().mean(-1, keepdim=True) + self.epsilon).sqrt()

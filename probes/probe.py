@@ -92,7 +92,7 @@ class Probe(Observer):
     _in_step: transient[bool] = transient(lambda _: False)
 
     def __init_subclass__(cls, stackable: bool = False) -> None:
-        """A `stackable` class takes tokens with a leading axis of states. Heirs must say so too."""
+        """Mark a class that takes several states at once. Subclasses do not inherit the mark."""
         super().__init_subclass__()
         cls._stackable = stackable
 
@@ -285,7 +285,7 @@ class Probe(Observer):
                         self._not_finite.add(places, count)
 
     def _table(self, rows: Iterable[tuple[Place, Row]], *columns: str) -> pd.DataFrame:
-        """A named site has no number, so its `state` is empty."""
+        """The rows as a table with `state` and `site`. A named site has an empty `state`."""
         records = [
             (
                 {"site": place}

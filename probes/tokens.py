@@ -24,7 +24,7 @@ _by_batch = WeakKeyDictionary[Batch, dict[Hashable, Any]]()
 
 
 def attention_sinks(norm: Tensor, position: Tensor, sequence: Tensor, keep: Tensor) -> Tensor:
-    """[..., n] flags. The yardstick is the sequence, so batching and ranks do not change them."""
+    """Flag the attention sinks, [..., n]. Each token is judged against its own sequence."""
     return keep & ((position == 0) | (norm > SINK_RATIO * _median_by(sequence, norm, keep)))
 
 
@@ -64,7 +64,7 @@ class _Forms:
             self.n_not_finite = spoiled.sum(-1)
 
     def blanked(self, values: Tensor) -> Tensor:
-        """Masked slots may hold NaN, which a weight of zero would not remove."""
+        """The values with zeros in masked slots, whose NaN a weight of zero would not remove."""
         if self._mask is None:
             return values
         mask = self._mask if values.ndim == self._mask.ndim else self._mask[..., None]
@@ -180,7 +180,7 @@ class Tokens:
         return narrowed
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
-        """What depends on the step alone, for all its states and probes. It must not hold it."""
+        """Compute a value once a step, for all states and probes. It must not refer to the step."""
         return _once(self.batch, (key, self.device), make)
 
     def picker(self, wanted: Tensor) -> Picker:

@@ -17,7 +17,7 @@ Arrays = dict[str, NDArray[Any]]
 
 
 def moved(totals: Totals, device: torch.device | str) -> Totals:
-    """On another device. Only a move to the CPU waits."""
+    """The totals on another device."""
     return {name: to_device(total, torch.device(device)) for name, total in totals.items()}
 
 

@@ -101,6 +101,7 @@ def test_separation(design):
         tracker=by_state(tracked(design), "separation"),
         causal=by_state(verdicts(design), "separation"),
     )
+    assert any("1 context(s) repeat" in c for c in result.caveats) == (design == "repeated")
     steps = result.last_step.set_index("step")["separation"]
     assert_all_equal(expected[-3:], last_step=steps[["before", "block", "bias"]])
     if design == "free":

@@ -56,7 +56,10 @@ class _Logged(Forwarding):
 
 
 class Session:
-    """Every rank calls every method, since probes are merged across ranks to be logged."""
+    """Watches one training run, and turns its probes and tracker into numbers to log.
+
+    Every rank calls every method, since probes are merged across ranks to be logged.
+    """
 
     def __init__(
         self, observers: Iterable[Observer], tracker: DriftTracker | None, options: dict[str, Any]
@@ -90,7 +93,7 @@ class Session:
         return self._watch
 
     def mark_training_step(self, inside: bool) -> None:
-        """Validation batches reach the probes, but not the training curves."""
+        """Say whether a training step is running. Only such steps enter the logged curves."""
         for logged in self._logged:
             logged.in_training_step = inside
 
@@ -133,7 +136,7 @@ class Session:
             self._tracker.merge(table)
 
     def attempt(self, scalars: Callable[[], Scalars | None]) -> Scalars:
-        """With on_error="warn", a failure is a warning and gives nothing to log."""
+        """Call `scalars`. With on_error="warn", a failure is a warning and gives nothing."""
         try:
             return scalars() or {}
         except Exception as error:
@@ -144,7 +147,7 @@ class Session:
 
 
 def _with_logging(observers: Iterable[Observer]) -> Iterator[Observer]:
-    """Probes are logged if they have one number for each state, or for each state and metric."""
+    """Wrap for logging the probes that give one number for each state, or state and metric."""
     uses: Counter[str] = Counter()
     for each in observers:
         if isinstance(each, Probe) and each.columns and set(each.key_columns) <= {"metric"}:

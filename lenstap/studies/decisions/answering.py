@@ -58,7 +58,7 @@ class Answering:
         ]
 
     def others(self, name: str, system: System) -> list[Prediction]:
-        """Each run asks once where no answer is saved, or where the saved one is a failure."""
+        """Ask another system about each message that has no saved answer, or a saved failure."""
         messages, labels = self._task.messages, self._task.labels
         about = digest([code_of(system), [(m.id, m.label) for m in messages]])
         asked: set[int] = set()

@@ -57,7 +57,7 @@ def _row(system: str, answers: pd.DataFrame) -> dict[str, Any]:
 
 
 def _against_constant(answers: pd.DataFrame) -> dict[str, Any]:
-    """Where several labels are commonest, the system must beat each of them."""
+    """Test the answers against always giving the commonest label, or each label that ties."""
     right, counts = answers["normalised"] == answers["label"], answers["label"].value_counts()
     constants = (answers["label"] == label for label in counts.index[counts == counts.max()])
     tests = (statistics.mcnemar_p((right & ~c).sum(), (c & ~right).sum()) for c in constants)

@@ -99,7 +99,7 @@ def prediction_of(row: Row, system: str, name: str, text: str | None, label: str
 
 
 def _is_saved_by_lenstap(source: Any, table: Table) -> bool:
-    """In anyone else's file, an apostrophe is part of the answer."""
+    """Whether lenstap wrote this CSV, so that a leading apostrophe is an escape."""
     is_csv = isinstance(source, str | os.PathLike) and table.name.endswith(".csv")
     return is_csv and "normalised_correct" in table.columns
 

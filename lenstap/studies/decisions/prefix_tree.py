@@ -105,7 +105,7 @@ class PrefixTree(Separately):
 
 
 def checked_tree(anatomy: Anatomy, stem: TokenIds, longest: TokenIds) -> PrefixTree | None:
-    """None unless a tree agrees with an ordinary forward on the longest sequence of the job.
+    """A tree, if it agrees with an ordinary forward on the longest sequence of the job.
 
     Recurrent blocks, ALiBi and a sliding window shorter than that sequence do not. Flash attention
     and activated adapters are never tried.

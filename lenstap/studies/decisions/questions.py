@@ -38,7 +38,7 @@ def build_questions(
     end_ids: Any,
     answer_prefix: str | None,
 ) -> Questions:
-    """`end_ids` is what the model's generation config says: an id, a list or None."""
+    """Tokenise the prompts and labels. `end_ids` is the generation config's `eos_token_id`."""
     chat = bool(getattr(tokenizer, "chat_template", None))
     if chat and bos is None:
         bos = False  # A chat template holds its own.

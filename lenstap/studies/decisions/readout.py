@@ -29,7 +29,10 @@ def readout_by_state(
     seed: int,
     progress: bool,
 ) -> pd.DataFrame:
-    """A message that is repeated counts once, or it could be fitted on its own copy."""
+    """How well each state tells the labels apart, at the prompt's last token.
+
+    A message that is repeated counts once, or it could be fitted on its own copy.
+    """
     distinct = list({tokens: index for index, tokens in enumerate(questions.tokens)}.values())
     chosen = set(random.Random(seed).sample(distinct, min(len(distinct), MOST_MESSAGES)))
     batches = [[i for i in batch if i in chosen] for batch in local.batches("readout", batch_size)]
@@ -68,7 +71,10 @@ def held_out_readout(
 
 
 def nearest_mean(fitting: Tensor, labels: Tensor, queries: Tensor) -> Tensor:
-    """Dimensions are standardised on `fitting`, so that a few large ones cannot decide alone."""
+    """Give each query the label whose mean is nearest.
+
+    Dimensions are standardised on `fitting`, so that a few large ones cannot decide alone.
+    """
     fitting, queries, classes = fitting.double(), queries.double(), labels.unique()
     centre, spread = fitting.mean(0), fitting.std(0, correction=0)
     # A dimension that varies only by rounding says nothing.
@@ -80,7 +86,7 @@ def nearest_mean(fitting: Tensor, labels: Tensor, queries: Tensor) -> Tensor:
 
 
 def _folds(labels: Sequence[str], groups: Sequence[object], seed: int) -> Tensor:
-    """Groups are dealt out label by label, so that each fold has its share of every label."""
+    """Each message's fold. Groups stay whole, and each fold has its share of every label."""
     label_of = dict(zip(groups, labels, strict=True))
     shuffled = random.Random(seed).sample(list(label_of), len(label_of))
     dealt = sorted(shuffled, key=label_of.__getitem__)

@@ -25,7 +25,7 @@ CORRECTED, CONSTANT = "corrected choice", "constant answer"
 
 
 def require_systems(systems: Mapping[str, System]) -> None:
-    """A mistake that would fail on every message is better found before the first."""
+    """Refuse a system whose name is taken, or that could not be called as one."""
     for name, system in systems.items():
         if not isinstance(name, str) or name.strip() in (
             "",
@@ -46,7 +46,7 @@ def require_systems(systems: Mapping[str, System]) -> None:
 
 
 def ask(name: str, system: System, message: Message, labels: Mapping[str, str]) -> Prediction:
-    """A failure is recorded as this message's answer."""
+    """Call a system on one message. A failure is recorded as its answer."""
     about = (name, message.id, message.text, message.label)
     start = time.perf_counter()
     try:
@@ -61,7 +61,7 @@ def ask(name: str, system: System, message: Message, labels: Mapping[str, str]) 
 
 
 def code_of(system: System) -> list[str]:
-    """What tells this system from an edited one, whose answers must not join its own."""
+    """The system's name and source, so that an edited one does not reuse saved answers."""
     try:
         source = inspect.getsource(system)
     except (OSError, TypeError):  # Compiled code and callable objects show none.

@@ -37,7 +37,7 @@ def ordinary_tokens(
     bos: bool | None,
     chosen: Settings,
 ) -> tuple[str, list[Sample]]:
-    """Where they come from, and the openings of random texts: a corpus's, or the study's own."""
+    """Sample the openings of the corpus's texts, or else the study's. Also names the source."""
     generator, tokens = random.Random(chosen.seed), chosen.baseline_tokens
     if corpus is None:
         distinct = list(dict.fromkeys(targets))
@@ -60,7 +60,7 @@ def ordinary_tokens(
 def _opening(
     token_ids: Sequence[int], longest: int, closing: int, word: Iterable[int] = ()
 ) -> Sample:
-    """An encoder's text keeps its closing tokens, which are no ordinary ones."""
+    """Cut a text to `longest` tokens. Closing tokens are kept, but left out like the word."""
     end = len(token_ids) - closing
     kept = min(end, longest - closing)
     left_out = {*(position for position in word if position < kept), *range(kept, kept + closing)}
@@ -70,7 +70,7 @@ def _opening(
 def measure_baseline(
     anatomy: Anatomy, samples: Sequence[Sample], progress: bool
 ) -> tuple[Baseline, pd.DataFrame]:
-    """With fewer than two ordinary tokens, the baseline is NaN and its table is empty."""
+    """The samples' mean, spread and anisotropy by state. NaN from fewer than two tokens."""
     moments = Moments()
     batches = list(by_length([len(token_ids) for token_ids, _ in samples], BATCH_TOKENS))
     if batches:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import pandas as pd
 import torch
+from torch import Tensor
 
 from lenstap.instrument.text.words import Target
 from lenstap.readers.contexts import Contexts
@@ -68,6 +69,18 @@ def _unseen_clues(contexts: Contexts, targets: Sequence[Target]) -> Iterator[str
         yield (
             f"Some texts agree up to the word: {_some(alike)}. A causal model cannot see what "
             f"follows a word, so their states are equal.{pairs} An encoder such as BERT can."
+        )
+
+
+def group_caveats(contexts: Contexts, groups: Tensor) -> Iterator[str]:
+    joined = sum(
+        len({contexts[i].group or i for i in indices}) - len(groups[indices].unique())
+        for _, indices, _ in labelled_words(contexts)
+    )
+    if joined:
+        yield (
+            f"{joined} context(s) repeat or nearly repeat another, and were grouped with it. "
+            "Separation leaves out the pairs inside a group."
         )
 
 

@@ -39,7 +39,7 @@ class Comparison(Result):
 
 
 def compare_models(results: Iterable[DriftResult] | Mapping[str, DriftResult]) -> Comparison:
-    """`depth` is the share of the blocks passed, so the last two states both have depth 1.
+    """Line up drift studies of several models by `depth`, the share of the blocks passed.
 
         lt.compare_models([lt.drift(model, "builtin:lead-bank") for model in models])
 

@@ -95,7 +95,7 @@ def component_tables(
 def _attribution_table(
     anatomy: Anatomy, paths: Trajectories, indices: Sequence[int], writes: Writes
 ) -> pd.DataFrame:
-    """A word's rows of one state sum to the change of its measures on reaching that state."""
+    """Each component's share of the change in a word's identity and separation, by state."""
     contexts, groups = paths.contexts.subset(indices), paths.groups[indices]
     rows: list[tuple[object, ...]] = []
     embedding, words = paths.embedding[indices], contexts.by_word()
@@ -135,7 +135,7 @@ def _sources_table(
     writes: Writes,
     attribution: pd.DataFrame,
 ) -> pd.DataFrame:
-    """For the heads that add most separation, and those that take most identity away."""
+    """The tokens attended to by the heads that add most separation, or remove most identity."""
     heads, rows = attribution[attribution["component"] == "head"], []
     contexts = paths.contexts.subset(indices)
     words = contexts.by_word()
@@ -175,7 +175,7 @@ def _sources_table(
 def _readers(
     contexts: Contexts, groups: Tensor, before: Tensor, after: Tensor, embedding: Tensor
 ) -> Tensor:
-    """[2, n, d]: for identity, and for each word's separation."""
+    """[2, n, d]: vectors whose product with a write is its share of identity, and of separation."""
     separation, words = torch.full_like(before, torch.nan), contexts.by_word()
     for word, members, senses in labelled_words(contexts):
         separation[words[word]] = 0  # Unlabelled contexts take no part.

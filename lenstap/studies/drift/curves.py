@@ -97,7 +97,7 @@ def choose_pairs(contexts: Contexts, max_pairs: int, seed: int) -> tuple[Sequenc
 def pair_curves(
     paths: Trajectories, pairs: Sequence[Pair], baseline: Baseline
 ) -> dict[str, Tensor]:
-    """Each [states, pairs]."""
+    """Each pair's raw, adjusted and z-scored context, as [states, pairs]."""
     raw, z_scored = torch.empty(2, paths.n_states, len(pairs), dtype=torch.float64)
     for start in range(0, len(pairs), _PAIRS_AT_ONCE):
         part = slice(start, start + _PAIRS_AT_ONCE)

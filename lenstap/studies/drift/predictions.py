@@ -24,7 +24,7 @@ _ROWS_AT_ONCE = 128
 def prediction_tables(
     anatomy: Anatomy, tokenizer: Any, paths: Trajectories, detailed: Sequence[int], progress: bool
 ) -> tuple[dict[str, pd.DataFrame], list[str]]:
-    """The tables, or else the reason for their absence."""
+    """The next-token and lens tables, or else a caveat that says why they are absent."""
     try:
         if anatomy.predicts not in ("next", None):
             raise InputError(f"{anatomy.name} does not predict the next token")
@@ -77,7 +77,7 @@ def _lens_table(
 
 
 class Lens(NamedTuple):
-    """Each [states, n]."""
+    """What each state predicts. Each field is [states, n]."""
 
     token_id: Tensor
     probability: Tensor
@@ -89,7 +89,7 @@ class Lens(NamedTuple):
 
 
 def logit_lens(anatomy: Anatomy, head: Unembedding, states: Tensor) -> Lens:
-    """For [L + 2, n, d] states. Each is normalised by its own scale, and the last not again."""
+    """Unembed [L + 2, n, d] states, each through the final norm unless it is the last."""
     norm = anatomy.final_norm
     output = head.logits(states[-1]).log_softmax(-1)
     answer, weights = output.argmax(-1, keepdim=True), output.exp()

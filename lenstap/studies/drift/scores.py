@@ -134,7 +134,7 @@ def _cross_accuracy(
 
 
 def _context_split(contexts: Contexts, indices: list[int], seed: int) -> tuple[str, Tensor, Tensor]:
-    """One split alone, as in a single CoarseWSD-20 file, has a random fifth held out."""
+    """The test split's name, and train and test masks. A lone split has a fifth held out."""
     splits = [contexts.splits[index] if contexts.splits else None for index in indices]
     train = torch.tensor([split == "train" for split in splits])
     held_out = torch.tensor([split not in (None, "train") for split in splits])
@@ -146,7 +146,7 @@ def _context_split(contexts: Contexts, indices: list[int], seed: int) -> tuple[s
 
 
 def _four_up_to(state: int, n_states: int) -> Tensor:
-    """As in transformers' hidden_states, the final state stands in for the one before it."""
+    """The last four of transformers' hidden_states up to this state. Those skip state L."""
     below = min(state, n_states - 2)
     return torch.tensor([*range(max(below - 3, 0), below), state])
 

@@ -26,7 +26,7 @@ _LAST_STEP = ["word", "step", "within", "between", "separation", "change", "norm
 def separation_table(
     paths: Trajectories, baseline: Baseline, chosen: Settings, progress: bool
 ) -> pd.DataFrame:
-    """Adjusted and z-scored forms are columns of the cosine rows."""
+    """Each word's separation by state and metric. Cosine rows also have the corrected forms."""
     tables, words = [], list(labelled_words(paths.contexts))
     for word, indices, senses in tqdm(
         words, desc="Separation", unit="word", disable=not (progress and words)

@@ -112,6 +112,7 @@ def drift(
         projection=curves.projection_table(paths, detailed),
         caveats=(
             *caveats.input_caveats(read, targets, anatomy.causal),
+            *caveats.group_caveats(read, paths.groups),
             *caveats.pooling_caveats(targets, pooling),
             *caveats.precision_caveats(anatomy.dtype),
             *caveats.baseline_caveats(anisotropy, source),

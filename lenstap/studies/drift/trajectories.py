@@ -26,7 +26,7 @@ IN_MEMORY_BYTES = 2**30
 
 @dataclass(frozen=True, eq=False)
 class Trajectories:
-    """Float32 on the CPU, in the order of `contexts`."""
+    """Each context's word at every state: float32 on the CPU, in the order of `contexts`."""
 
     contexts: Contexts
     targets: Sequence[Target]

@@ -67,12 +67,12 @@ class WordBatch:
         return pooled.index_add_(0, self.row, weighted).float()
 
     def last(self, tokens: Tensor) -> Tensor:
-        """Likewise, but each word's last token alone."""
+        """[tokens, d] to [rows, d]: each word's last token, in float32 on the CPU."""
         return tokens.cpu()[self.row.bincount().cumsum(0) - 1].float()
 
 
 def as_read(anatomy: Anatomy, targets: Sequence[Target]) -> list[Target]:
-    """Without the tokens after each word, where they cannot change its states."""
+    """Drop the tokens after each word, unless they can change its states."""
     if not anatomy.causal or reads_whole_prompt(anatomy):
         return list(targets)
     return [replace(target, token_ids=target.through_word) for target in targets]
