@@ -17,6 +17,7 @@ from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.provenance import make_manifest
 from lenstap.instrument.model.running import cpu_by_default, require_head, undisturbed
 from lenstap.instrument.model.sites import state_sites
+from lenstap.instrument.model.weights import require_whole_weights
 from lenstap.instrument.text.encoding import uses_bos
 from lenstap.instrument.text.loading import tokenizer_for
 from lenstap.interventions.causal.verdicts import DRIVES
@@ -151,11 +152,7 @@ class DriftTracker:
     def _require_testable(self) -> None:
         if self._anatomy.needs_wrapper:
             raise InputError(self._anatomy.needs_wrapper)
-        if any(map(private.is_sharded, self._model.modules())):
-            raise InputError(
-                "the causal test needs whole weights, and FSDP shards them; track without "
-                "causal=, and give the saved checkpoints to lt.compare"
-            )
+        require_whole_weights(self._anatomy.model, "the causal test")
 
     def _verdicts(self, options: dict[str, Any]) -> pd.DataFrame:
         self._require_testable()  # A trainer may have sharded the model since.

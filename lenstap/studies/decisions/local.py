@@ -10,7 +10,6 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from lenstap.instrument.model.anatomy import Anatomy
-from lenstap.instrument.model.running import outermost
 from lenstap.instrument.model.unembedding import Unembedding
 from lenstap.instrument.text.batching import by_length
 from lenstap.studies.decisions.prefix_tree import PrefixTree, Separately, checked_tree
@@ -101,7 +100,7 @@ class LocalModel:
             done = self._finished(tuple(so_far[0, len(prompt) :].tolist()))
             return torch.tensor([done], device=so_far.device)
 
-        model: Any = outermost(anatomy)
+        model: Any = anatomy.outermost
         output = model.generate(
             input_ids=token_ids,
             attention_mask=torch.ones_like(token_ids),

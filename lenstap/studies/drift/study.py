@@ -12,6 +12,7 @@ from lenstap.core.result import Result
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.provenance import make_manifest
 from lenstap.instrument.model.running import cpu_by_default, evaluating
+from lenstap.instrument.model.weights import require_whole_weights
 from lenstap.instrument.text.encoding import uses_bos
 from lenstap.instrument.text.loading import tokenizer_for
 from lenstap.probes.baseline import Baseline
@@ -95,6 +96,7 @@ def drift(
     settings.require_within_limit(read)
     corpus = None if baseline is None else as_corpus(baseline, skip_bad_rows=skip_bad_rows)
     anatomy, tokenizer = Anatomy.of(model), tokenizer_for(model, tokenizer)
+    require_whole_weights(anatomy.model, "lt.drift")
     read, targets = locate_all(anatomy, tokenizer, read, bos=bos, skip_bad_rows=skip_bad_rows)
     source, sample = ordinary_tokens(anatomy, tokenizer, corpus, targets, bos, chosen)
     targets = as_read(anatomy, targets)
