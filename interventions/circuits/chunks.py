@@ -17,9 +17,9 @@ from lenstap.interventions.engine.task import Task
 
 
 def wiring_for(task: Task, how: Execution) -> Wiring:
-    """Call this inside `evaluating`."""
+    """The model's wiring, once the pairs are known to suit edges. Call it inside `evaluating`."""
     for number, pair in enumerate(task.prompts, 1):
-        clean, corrupt = (prompt.token_ids for prompt in pair)
+        clean, corrupt = pair
         if len(clean) != len(corrupt):
             raise InputError(
                 f"the prompts of pair {number} have {len(clean)} and {len(corrupt)} tokens; an "
@@ -33,11 +33,15 @@ def wiring_for(task: Task, how: Execution) -> Wiring:
 def split(
     wiring: Wiring, task: Task, pairs: Sequence[int], vectors: int, *, recorded: int = 0
 ) -> list[list[int]]:
-    """Groups of pairs that fit, with so many more vectors of d_model for each token of a rerun."""
+    """Groups of pairs that fit the budget.
+
+    Beside the wiring's sites, each token holds `recorded` vectors of d_model, and each token
+    that is run again holds `vectors` more.
+    """
     tokens, rerun = dict.fromkeys(pairs, 0), 0.0
     for run in task.runs_of(pairs):
         tokens[task.pair[run]] += len(task.clean[run])
-        rerun = max(rerun, len(_differing(task.clean[run], task.corrupt[run])), task.tail)
+        rerun = max(rerun, len(_differing(wiring, task, run)), task.tail)
     if wiring.engine.name == "replay":
         vectors = math.ceil(vectors * min(1, rerun / min(tokens.values())))
     chunks = wiring.engine.chunks(list(tokens.values()), 2 * len(wiring.sites) + recorded + vectors)
@@ -45,7 +49,7 @@ def split(
 
 
 @dataclass(frozen=True, eq=False)
-class Chunk:
+class PairRuns:
     pairs: list[int]
     #: [runs], the place in `pairs` of each run's pair.
     pair: Tensor
@@ -65,7 +69,7 @@ class Chunk:
         pairs: list[int],
         *,
         patched: str | None = None,
-    ) -> "Chunk":
+    ) -> "PairRuns":
         """`patched` is "clean" or "corrupt", where the engine is to replay that side."""
         runs, engine = task.runs_of(pairs), wiring.engine
         sides = {}
@@ -74,7 +78,7 @@ class Chunk:
             sides[side] = engine.record([prompts[run] for run in runs], [*wiring.sites, *further])
             if side != (patched or "clean"):
                 sides[side].cache.clear()
-        differing = [_differing(task.clean[run], task.corrupt[run]) for run in runs]
+        differing = [_differing(wiring, task, run) for run in runs]
         start = engine.starts(sides["clean"], torch.tensor([span.start for span in differing]))
         live = [(place, position) for place, span in enumerate(differing) for position in span]
         prompt, position = torch.tensor(live, dtype=torch.long).reshape(-1, 2).T
@@ -107,6 +111,6 @@ class Chunk:
         return self.by_pair(torch.stack(both, dim=1))
 
 
-def _differing(one: Sequence[int], other: Sequence[int]) -> range:
-    first = next((at for at, token in enumerate(one) if token != other[at]), len(one))
-    return range(first, len(one))
+def _differing(wiring: Wiring, task: Task, run: int) -> range:
+    """The positions at which the clean and the corrupt run can have different states."""
+    return range(task.agreed(run) if wiring.engine.is_causal else 0, len(task.clean[run]))

@@ -14,16 +14,16 @@ import torch
 from lenstap.core.errors import InputError, LenstapError, require_choice, require_count
 from lenstap.core.files import sealed
 from lenstap.core.result import Result
+from lenstap.core.statistics import Array, ratio_interval, recovery
 from lenstap.instrument.model.running import cpu_by_default, evaluating
 from lenstap.interventions.circuits.chunks import wiring_for
-from lenstap.interventions.circuits.edges import caveats_of, edge_table
+from lenstap.interventions.circuits.edges import edge_table
 from lenstap.interventions.circuits.faithfulness import run_circuits
 from lenstap.interventions.circuits.graph import EdgeSet, Graph
-from lenstap.interventions.circuits.scoring import Scorer, Scores
+from lenstap.interventions.circuits.scoring import Scorer
 from lenstap.interventions.engine.execution import Execution, ExecutionOptions, execution_options
 from lenstap.interventions.engine.metrics import UserMetric
 from lenstap.interventions.engine.task import Task
-from lenstap.interventions.statistics import Array, ratio_interval, recovery
 
 _STEPS = 5
 _LEADERS_PER_EDGE = 2
@@ -113,8 +113,8 @@ def circuit(
         estimate, effect, score = _score(scorer, choosing, leaders, exact_pairs)
         found = [graph.circuit(score, size) for size in sizes]
         controls = [graph.random_circuit(int(edges.sum()), generator) for edges in found]
-        tested = run_circuits(wiring, task, journal, [*found, *controls], held_out)
-        caveats = caveats_of(wiring, task, tested)
+        clean, corrupt, patched = run_circuits(wiring, task, journal, [*found, *controls], held_out)
+        caveats = task.caveats(wiring.engine, clean, corrupt, patched)
 
     def table(edges: EdgeSet, **more: Array) -> pd.DataFrame:
         columns = {"score": score, "effect": effect, "estimate": estimate} | more
@@ -123,7 +123,7 @@ def circuit(
     first_size = np.array(sizes)[np.argmax(found, axis=0)]
     order = np.argsort(-np.abs(score[found[-1]]), kind="stable")
     return CircuitResult(
-        faithfulness=_faithfulness(sizes, found, controls, tested, seed),
+        faithfulness=_faithfulness(sizes, found, controls, clean, corrupt, patched, seed),
         edges=table(found[-1], size=first_size).iloc[order].reset_index(drop=True),
         scores=table(graph.edges),
         manifest=task.manifest(
@@ -134,8 +134,8 @@ def circuit(
             exact_pairs=min(exact_pairs, len(choosing)),
             held_out_pairs=len(held_out),
             leaders=int(np.isfinite(effect).sum()),
-            clean=float(tested.clean.mean()),
-            corrupt=float(tested.corrupt.mean()),
+            clean=float(clean.mean()),
+            corrupt=float(corrupt.mean()),
         ),
         caveats=tuple(caveats),
     )
@@ -190,10 +190,11 @@ def _faithfulness(
     sizes: list[int],
     found: Sequence[EdgeSet],
     controls: Sequence[EdgeSet],
-    tested: Scores,
+    clean: Array,
+    corrupt: Array,
+    patched: Array,
     seed: int,
 ) -> pd.DataFrame:
-    clean, corrupt, patched = tested.clean, tested.corrupt, tested.sums
     share = recovery(patched.mean(1), clean.mean(keepdims=True), corrupt.mean(keepdims=True))
     bounds = ratio_interval(patched - corrupt, clean - corrupt, seed)
     low, high = (np.where(np.isnan(share), np.nan, bound) for bound in bounds)

@@ -1,6 +1,6 @@
 """Which heads and MLPs write a subspace of the stream at one token, and which read it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
@@ -12,7 +12,8 @@ from lenstap.instrument.model.sites import state_sites
 from lenstap.interventions.circuits.graph import Graph
 from lenstap.interventions.circuits.scoring import edge_edits
 from lenstap.interventions.circuits.wiring import Wiring, receiving_sites
-from lenstap.interventions.engine.edits import Edits, Outputs, Prompt, Recording
+from lenstap.interventions.engine.edits import Edits, Outputs, Recording
+from lenstap.interventions.engine.engine import PromptLike
 from lenstap.interventions.engine.journal import Journal
 
 
@@ -20,7 +21,7 @@ from lenstap.interventions.engine.journal import Journal
 class Interchange:
     """Pairs of contexts, in which a donor's share of a subspace goes to a recipient."""
 
-    prompts: list[Prompt]
+    prompts: Sequence[PromptLike]
     #: [contexts], the token that is patched.
     position: Tensor
     recipient: Tensor  # [pairs]

@@ -9,15 +9,14 @@ import pandas as pd
 import torch
 
 from lenstap.core.errors import require_choice, require_count
-from lenstap.core.result import Result
+from lenstap.core.result import Result, table_or_result
 from lenstap.instrument.model.running import cpu_by_default, evaluating
 from lenstap.interventions.circuits.chunks import wiring_for
 from lenstap.interventions.circuits.graph import EdgeSet, Graph
-from lenstap.interventions.circuits.scoring import Scorer, Scores
-from lenstap.interventions.circuits.wiring import Wiring
+from lenstap.interventions.circuits.scoring import Scorer
 from lenstap.interventions.engine.execution import Execution, ExecutionOptions, execution_options
 from lenstap.interventions.engine.metrics import UserMetric
-from lenstap.interventions.engine.task import Task, gap_caveats
+from lenstap.interventions.engine.task import Task
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -26,6 +25,7 @@ class EdgesResult(Result):
     edges: pd.DataFrame
 
 
+@table_or_result
 @execution_options()
 @cpu_by_default()
 def edges(
@@ -44,7 +44,7 @@ def edges(
     tokenizer: Any = None,
     bos: bool | None = None,
     **options: Unpack[ExecutionOptions],
-) -> Any:
+) -> pd.DataFrame | EdgesResult:
     """Give one receiver a sender's write from the other run, while all others read the old one.
 
         table = lt.edges(model, clean, corrupt, answers=answers, senders=["a8.h6"])
@@ -72,7 +72,9 @@ def edges(
         scorer = Scorer(wiring, task, task.journal(wiring.engine), denoise)
         exact = method == "exact"
         scores = scorer.exact(chosen, pairs) if exact else scorer.estimated(steps, pairs)
-        caveats = caveats_of(wiring, task, scores, warn_of_all=not details)
+        caveats = task.caveats(
+            wiring.engine, scores.clean, scores.corrupt, scores.sums, warn_of_all=not details
+        )
     if not exact:
         caveats.append("EAP-IG is an estimate. Confirm the edges that it finds with exact patches.")
     manifest = task.manifest(
@@ -95,16 +97,3 @@ def edge_table(graph: Graph, chosen: EdgeSet, **columns: Any) -> pd.DataFrame:
         "receiver": np.array(graph.receivers)[receiver],
     }
     return pd.DataFrame(names | columns)
-
-
-def caveats_of(
-    wiring: Wiring, task: Task, scores: Scores, *, warn_of_all: bool = False
-) -> list[str]:
-    engine = wiring.engine
-    caveats = engine.caveats + gap_caveats(
-        task, scores.clean, scores.corrupt, scores.sums, seed=0, warn_of_all=warn_of_all
-    )
-    if task.anatomy.dtype.itemsize < 4:
-        gap = float((scores.clean - scores.corrupt).mean())
-        caveats += engine.precision_caveats(engine.record(task.clean[:1], []).outputs, gap)
-    return caveats

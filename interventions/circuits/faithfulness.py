@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from lenstap.core.devices import to_device
-from lenstap.interventions.circuits.chunks import Chunk, split
+from lenstap.core.statistics import Array
+from lenstap.interventions.circuits.chunks import PairRuns, split
 from lenstap.interventions.circuits.graph import EdgeSet, Port
-from lenstap.interventions.circuits.scoring import Scores
 from lenstap.interventions.circuits.wiring import Wiring
 from lenstap.interventions.engine.journal import Journal
 from lenstap.interventions.engine.task import Task
@@ -18,11 +18,11 @@ from lenstap.interventions.engine.task import Task
 
 def run_circuits(
     wiring: Wiring, task: Task, journal: Journal, circuits: Sequence[EdgeSet], pairs: Sequence[int]
-) -> Scores:
-    """The metric on each pair. Its `sums` are [circuits, pairs], on the run of each circuit."""
+) -> tuple[Array, Array, Array]:
+    """The metric on the clean runs [pairs], the corrupt and each circuit [circuits, pairs]."""
 
     def compute(some: list[int]) -> dict[str, Tensor]:
-        chunk = Chunk.of(wiring, task, some)
+        chunk = PairRuns.of(wiring, task, some)
         values = [_run(wiring, chunk, circuit) for circuit in circuits]
         return {"ends": chunk.ends(), "patched": chunk.by_pair(torch.stack(values, dim=1))}
 
@@ -34,10 +34,10 @@ def run_circuits(
     ends, patched = (
         np.concatenate([p[name] for p in parts])[order].T for name in ("ends", "patched")
     )
-    return Scores(patched, *ends)
+    return ends[0], ends[1], patched
 
 
-def _run(wiring: Wiring, chunk: Chunk, circuit: EdgeSet) -> Tensor:
+def _run(wiring: Wiring, chunk: PairRuns, circuit: EdgeSet) -> Tensor:
     """Each receiver reads the corrupt stream, plus the changes of its senders in the circuit."""
     corrupt, device = chunk.corrupt, wiring.engine.anatomy.device
     if not len(chunk.live[0]):

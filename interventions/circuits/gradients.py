@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from lenstap.core.devices import to_device
-from lenstap.interventions.circuits.chunks import Chunk
+from lenstap.interventions.circuits.chunks import PairRuns
 from lenstap.interventions.circuits.graph import Port
 from lenstap.interventions.circuits.wiring import EMBEDDING, Wiring
 from lenstap.interventions.engine.edits import Recording
 
 
-def integrated_gradients(wiring: Wiring, chunk: Chunk, steps: int) -> Tensor:
+def integrated_gradients(wiring: Wiring, chunk: PairRuns, steps: int) -> Tensor:
     """[runs, senders, receivers]: each sender's change times each receiver's mean gradient."""
     graph, n_runs = wiring.graph, len(chunk.pair)
     clean, corrupt = (side.activations[EMBEDDING] for side in (chunk.clean, chunk.corrupt))
@@ -45,7 +45,7 @@ def integrated_gradients(wiring: Wiring, chunk: Chunk, steps: int) -> Tensor:
 
 
 def _input_gradients(
-    wiring: Wiring, chunk: Chunk, embedding: Tensor
+    wiring: Wiring, chunk: PairRuns, embedding: Tensor
 ) -> Iterator[tuple[Port, Tensor]]:
     """The gradient [receivers, live tokens, d_model] at each receiver's copy of the stream."""
     received: dict[Port, Tensor] = {}

@@ -16,7 +16,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from lenstap.core.errors import InputError
-from lenstap.interventions.statistics import Array
+from lenstap.core.statistics import Array
 
 EdgeSet = NDArray[np.bool_]
 

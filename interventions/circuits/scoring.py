@@ -9,14 +9,14 @@ from scipy import stats
 from torch import Tensor
 
 from lenstap.core.devices import to_device
-from lenstap.interventions.circuits.chunks import Chunk, split
+from lenstap.core.statistics import ALPHA, Array, recovery
+from lenstap.interventions.circuits.chunks import PairRuns, split
 from lenstap.interventions.circuits.gradients import integrated_gradients
 from lenstap.interventions.circuits.graph import EdgeSet, Port
 from lenstap.interventions.circuits.wiring import Where, Wiring
 from lenstap.interventions.engine.edits import Edits, Recording
 from lenstap.interventions.engine.journal import Journal
 from lenstap.interventions.engine.task import Task
-from lenstap.interventions.statistics import ALPHA, Array, recovery
 
 # A unit of exact work holds this many vectors of d_model for each token.
 _UNIT_VECTORS = 32
@@ -74,14 +74,14 @@ class Scorer:
         chunks = split(
             self.wiring, self.task, pairs, 2 * _UNIT_VECTORS, recorded=7 * graph.n_layers
         )
-        held: dict[int, Chunk] = {}
+        held: dict[int, PairRuns] = {}
 
         def compute(unit: tuple[int, int]) -> dict[str, Tensor]:
             at, batch = unit
             if at not in held:
                 held.clear()  # Frees the old recordings before the new ones are made.
                 side = "corrupt" if self.denoise else "clean"
-                held[at] = Chunk.of(self.wiring, self.task, chunks[at], patched=side)
+                held[at] = PairRuns.of(self.wiring, self.task, chunks[at], patched=side)
             return _summed(held[at], self._patch(held[at], *batches[batch]))
 
         units = [(at, batch) for at in range(len(chunks)) for batch in range(len(batches))]
@@ -103,7 +103,7 @@ class Scorer:
         def compute(unit: list[int]) -> dict[str, Tensor]:
             sums, ends = torch.zeros(3, graph.edges.size, dtype=torch.float64), []
             for some in split(self.wiring, self.task, unit, vectors):
-                chunk = Chunk.of(self.wiring, self.task, some)
+                chunk = PairRuns.of(self.wiring, self.task, some)
                 effects = integrated_gradients(self.wiring, chunk, steps).flatten(1)
                 part = _summed(chunk, effects if self.denoise else -effects)
                 sums += part["sums"]
@@ -125,7 +125,7 @@ class Scorer:
             size = _UNIT_VECTORS * (1 if port.kind in ("mlp", "logits") else graph.n_heads)
             yield from ((port, chosen[at : at + size]) for at in range(0, len(chosen), size))
 
-    def _patch(self, chunk: Chunk, port: Port, edges: list[list[int]]) -> Tensor:
+    def _patch(self, chunk: PairRuns, port: Port, edges: list[list[int]]) -> Tensor:
         """[runs, edges] effects."""
         source, target = (chunk.clean, chunk.corrupt)[:: 1 if self.denoise else -1]
         readers: dict[int, list[int]] = {}
@@ -178,7 +178,7 @@ def edge_edits(
     )
 
 
-def _summed(chunk: Chunk, effects: Tensor) -> dict[str, Tensor]:
+def _summed(chunk: PairRuns, effects: Tensor) -> dict[str, Tensor]:
     """From [runs, edges] effects: the `sums` of `Scores`, and each pair's unpatched `ends`."""
     effects, ends = chunk.by_pair(effects), chunk.ends()
     gap = ends[:, 0] - ends[:, 1]

@@ -14,10 +14,11 @@ from lenstap.core.errors import InputError, first_line
 from lenstap.instrument.hooks.hooks import Hooks, hooked_by_others
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.rounding import is_rounding, relative_error
+from lenstap.instrument.model.running import reads_whole_prompt
 from lenstap.instrument.model.sites import FINAL, block_site, find_site
 from lenstap.interventions.circuits.graph import Graph, Port
-from lenstap.interventions.engine.edits import Outputs, Prompt, Recording, pick
-from lenstap.interventions.engine.engine import Engine
+from lenstap.interventions.engine.edits import Outputs, Recording, pick
+from lenstap.interventions.engine.engine import Engine, PromptLike
 
 #: Some tokens of a recording: their prompts [n] and their positions [n].
 Where = tuple[Tensor, Tensor]
@@ -38,7 +39,7 @@ class Wiring:
     A model that does not work so on the given prompt is refused, with the reason.
     """
 
-    def __init__(self, engine: Engine, prompt: Prompt) -> None:
+    def __init__(self, engine: Engine, prompt: PromptLike) -> None:
         self.engine, self._anatomy = engine, engine.anatomy
         anatomy, layers = engine.anatomy, range(engine.anatomy.n_layers)
         kinds = ("resid_pre", "head", "attn_out", "mlp_out")
@@ -49,6 +50,8 @@ class Wiring:
             raise self._refusal("it reads text in both directions")
         if hooked_by_others(anatomy.model):
             raise self._refusal("an open patch or a hook of yours may change what its parts write")
+        if reads_whole_prompt(anatomy):
+            raise self._refusal("its adapter is active only at some tokens")
         if any(block.mlp is None or "ln1" not in block.parts for block in anatomy.blocks):
             remedy = ", unless lt.adapt is given ln1, ln2 and mlp among its parts" * anatomy.adapted
             raise self._refusal(f"its blocks are not a norm, attention and one MLP module{remedy}")
@@ -153,19 +156,20 @@ class Wiring:
             return self.engine.rerun(baseline, start, at_sites)
 
     def _norm(self, port: Port) -> Callable[[Tensor], Tensor]:
-        """As `forward`, so that the hooks of a run that is under way do not fire."""
+        """The port's norm as a bare `forward`, so that the hooks of a running batch do not fire."""
         if port.kind == "logits":
             return (self._anatomy.final_norm or nn.Identity()).forward
         parts = self._anatomy.blocks[port.layer].parts
         return parts["ln2" if port.kind == "mlp" and "ln2" in parts else "ln1"].forward
 
-    def _check(self, prompt: Prompt) -> None:
+    def _check(self, prompt: PromptLike) -> None:
         run = self.engine.record([prompt], [*self.sites, *receiving_sites(self._anatomy)])
+        token_ids = run.prompts[0].token_ids
         self._final_device = run.activations[FINAL].device
         where = torch.zeros(len(prompt), dtype=torch.long), torch.arange(len(prompt))
 
         def same(actual: Tensor, expected: Tensor) -> bool:
-            return is_rounding(self._anatomy, relative_error(actual, expected), prompt)
+            return is_rounding(self._anatomy, relative_error(actual, expected), token_ids)
 
         def misread(port: Port) -> float:
             stream = self.stream(run, port, where)
@@ -195,7 +199,7 @@ class Wiring:
         self.graph = replace(self.graph, parallel=True)
         self.graph = replace(self.graph, parallel=misread(first_mlp) < in_sequence)
         for port in self.graph.ports:
-            if not is_rounding(self._anatomy, misread(port), prompt):
+            if not is_rounding(self._anatomy, misread(port), token_ids):
                 raise self._refusal(f"{self.site(port)} does not follow from the normed stream")
 
     def _refusal(self, reason: str) -> InputError:

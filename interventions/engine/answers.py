@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lenstap.core.errors import InputError, warn
 from lenstap.instrument.model.anatomy import Anatomy
-from lenstap.instrument.text.speller import Prompt, Speller
+from lenstap.instrument.text.prompts import Prompt, Prompts
 
 Answer = tuple[int, ...]
 #: The right answers and the wrong ones.
@@ -20,7 +20,7 @@ Sides = tuple[list[Answer], list[Answer]]
 
 
 def read_answers(
-    anatomy: Anatomy, speller: Speller, given: Any, prompts: Sequence[Prompt], *, paired: bool
+    anatomy: Anatomy, reader: Prompts, given: Any, prompts: Sequence[Prompt], *, paired: bool
 ) -> list[Sides]:
     """For each prompt, a (right, wrong) pair or, if not `paired`, the right side alone.
 
@@ -39,7 +39,7 @@ def read_answers(
     for number, (prompt, item) in enumerate(zip(prompts, listed, strict=True), 1):
         if paired and not (isinstance(item, list) and len(item) == 2):
             raise InputError(f"answer {number} must be {shape}; got {item!r}")
-        read = partial(read_side, anatomy, speller, prompt, name=f"an answer of prompt {number}")
+        read = partial(read_side, anatomy, reader, prompt, name=f"an answer of prompt {number}")
         sides.append((read(item[0]), read(item[1])) if paired else (read(item), []))
     for number, (prompt, item) in enumerate(zip(prompts, listed, strict=True), 1):
         if anatomy.predicts == "next" and _lacks_space(prompt.text, item):
@@ -52,7 +52,7 @@ def read_answers(
 
 
 def read_side(
-    anatomy: Anatomy, speller: Speller, prompt: Prompt, side: Any, *, name: str
+    anatomy: Anatomy, reader: Prompts, prompt: Prompt, side: Any, *, name: str
 ) -> list[Answer]:
     """The tokens, or the class, of each answer on one side.
 
@@ -64,9 +64,9 @@ def read_side(
     if has_classes(anatomy):
         answers: list[Answer] = [(answer_class(anatomy, one, name),) for one in members]
     elif anatomy.predicts == "mask":
-        answers = [(speller.token(one, name, after=prompt),) for one in members]
+        answers = [(reader.token(one, name, after=prompt),) for one in members]
     else:
-        answers = [tuple(speller.answer(prompt, one, name)) for one in members]
+        answers = [tuple(reader.answer(prompt, one, name)) for one in members]
     return list(dict.fromkeys(answers))
 
 

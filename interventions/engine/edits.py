@@ -10,8 +10,20 @@ from torch import Tensor
 from lenstap.core.devices import to_device
 from lenstap.instrument.model.sites import BLOCK_SITES
 from lenstap.instrument.model.unembedding import Unembedding
+from lenstap.instrument.text.prompts import Prompt
 
-Prompt = Sequence[int]
+
+def shared_prefix(one: Prompt, other: Prompt) -> int:
+    """At how many first tokens a causal model has the same states for both prompts."""
+    pictures = [prompt.media and prompt.media.digest for prompt in (one, other)]
+    if pictures[0] != pictures[1] or one.per_token.keys() != other.per_token.keys():
+        return 0
+    tokens = (
+        zip(prompt.token_ids, *(prompt.per_token[name] for name in one.per_token), strict=True)
+        for prompt in (one, other)
+    )
+    differing = (at for at, (a, b) in enumerate(zip(*tokens, strict=False)) if a != b)
+    return next(differing, min(len(one), len(other)))
 
 
 def pick(tensor: Tensor, *index: Tensor) -> Tensor:
@@ -81,10 +93,10 @@ class Recording:
 
     def lookup(self, prompts: Sequence[Prompt]) -> "Recording | None":
         """The same runs in another order, without keys and values, if all are here."""
-        places = {tuple(prompt): place for place, prompt in enumerate(self.prompts)}
-        if any(tuple(prompt) not in places for prompt in prompts):
+        places = {prompt: place for place, prompt in enumerate(self.prompts)}
+        if any(prompt not in places for prompt in prompts):
             return None
-        order = torch.tensor([places[tuple(prompt)] for prompt in prompts])
+        order = torch.tensor([places[prompt] for prompt in prompts])
         activations = {site: pick(tensor, order) for site, tensor in self.activations.items()}
         return Recording(prompts, activations, self.outputs[order])
 

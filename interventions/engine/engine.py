@@ -10,23 +10,20 @@ from lenstap.core import private
 from lenstap.core.errors import InputError, warn
 from lenstap.instrument.hooks.hooks import hooked_by_others
 from lenstap.instrument.model.anatomy import Anatomy
-from lenstap.instrument.model.running import require_head
+from lenstap.instrument.model.running import reads_whole_prompt, require_head
 from lenstap.instrument.model.sites import find_site
 from lenstap.instrument.model.unembedding import Unembedding
 from lenstap.instrument.text.batching import by_length
-from lenstap.interventions.engine.edits import (
-    Edits,
-    Outputs,
-    Patches,
-    Prompt,
-    Recording,
-    one_after_another,
-)
+from lenstap.instrument.text.prompts import Prompt
+from lenstap.interventions.engine.edits import Edits, Outputs, Patches, Recording, one_after_another
 from lenstap.interventions.engine.execution import Execution
 from lenstap.interventions.engine.hooked import HookedRunner, SiteHook
 from lenstap.interventions.engine.journal import Journal
 from lenstap.interventions.engine.replay import ReplayRunner
 from lenstap.interventions.engine.self_check import replay_objection
+
+#: Token ids stand for a prompt that has no other inputs.
+PromptLike = Prompt | Sequence[int]
 
 # Larger batches are no faster, and only delay progress and checkpoints.
 _USEFUL_TOKENS = {"cpu": 1024, "cuda": 32768}
@@ -53,20 +50,26 @@ class Engine:
     def __init__(
         self,
         anatomy: Anatomy,
-        prompts: Sequence[Prompt],
+        prompts: Sequence[PromptLike],
         how: Execution | None = None,
         *,
         sites: Sequence[str] = (),
         tail: int = 1,
         mask_token_id: int | None = None,
     ) -> None:
-        how = how or Execution()
+        how, every = how or Execution(), _as_prompts(prompts)
         require_head(anatomy)
         self.anatomy, self._tail, self._how = anatomy, tail, how
-        self._witnesses = max(prompts, key=len), prompts[0], prompts[-1]
+        self._witnesses = max(every, key=len), every[0], every[-1]
         self._other_hooks = hooked_by_others(anatomy.trunk)
         #: Whether a token's activations depend on the tokens up to it, and on nothing else.
-        self.is_causal = anatomy.causal and not (self._other_hooks or anatomy.depends_on_batch)
+        self.is_causal = anatomy.causal and not (
+            self._other_hooks
+            or anatomy.depends_on_batch
+            or reads_whole_prompt(anatomy)
+            # Token types beside a picture may let its tokens attend in both directions.
+            or any(prompt.media and prompt.per_token for prompt in every)
+        )
         self._budget = how.device_bytes(anatomy.device)
         self._vector_bytes = anatomy.d_model * anatomy.dtype.itemsize
         self._useful_tokens = _USEFUL_TOKENS.get(anatomy.device.type, _USEFUL_TOKENS["cpu"])
@@ -82,11 +85,11 @@ class Engine:
         self.fallback: str | None = None
         head = _head(anatomy)
         self._hooked = HookedRunner(anatomy, head, tail, mask_token_id, self._other_hooks)
-        reads_the_end = {len(prompt) - self._hooked.last_read(prompt) for prompt in prompts} == {1}
+        reads_the_end = {len(prompt) - self._hooked.last_read(prompt) for prompt in every} == {1}
         self._skips_unread = self.is_causal and reads_the_end and head is not None
         self._runner: HookedRunner | ReplayRunner = self._hooked
         if how.fast and reads_the_end and anatomy.causal and not anatomy.adapted:
-            self._try_replay(prompts, sites)
+            self._try_replay(every, sites)
         if self.fallback:
             warn(self.caveats[0])
 
@@ -110,7 +113,7 @@ class Engine:
 
     @cached_property
     def journal(self) -> Journal:
-        """For the experiment's units. It knows the model by its outputs on a few prompts too."""
+        """The journal for this model, which it also knows by its outputs on three prompts."""
         return self._how.journal(
             self.anatomy,
             lambda: torch.cat([self.forward([one], []).rows for one in self._witnesses]),
@@ -135,23 +138,23 @@ class Engine:
         return int(self._budget / 2 / self._kept_bytes(n_sites))
 
     def record(
-        self, prompts: Sequence[Prompt], sites: Sequence[str], noise: Tensor | None = None
+        self, prompts: Sequence[PromptLike], sites: Sequence[str], noise: Tensor | None = None
     ) -> Recording:
         """Unpatched runs. `noise` [prompt, position, width] is added to the embeddings."""
-        return self._runner.record(prompts, sites, noise)
+        return self._runner.record(_as_prompts(prompts), sites, noise)
 
-    def forward(self, prompts: Sequence[Prompt], hooks: Sequence[SiteHook]) -> Outputs:
+    def forward(self, prompts: Sequence[PromptLike], hooks: Sequence[SiteHook]) -> Outputs:
         """One ordinary forward, padded on the right, with gradients if they are enabled."""
-        return self._hooked.forward(prompts, hooks)
+        return self._hooked.forward(_as_prompts(prompts), hooks)
 
     def starts(self, baseline: Recording, unchanged: Tensor) -> Tensor:
-        """Where `rerun` may begin each prompt, if so many of its first tokens stay as they are."""
+        """Where `rerun` may begin each prompt, given its count of unchanged first tokens."""
         if not isinstance(self._runner, ReplayRunner):
             return torch.zeros_like(unchanged)
         return unchanged.minimum(baseline.lengths - self._tail).clamp_min(0)
 
     def rerun(self, baseline: Recording, start: Tensor, hooks: Sequence[SiteHook]) -> Outputs:
-        """As `forward` on a baseline with state 0, but each row holds its prompt from `start`."""
+        """Run a baseline's prompts again from `start` on, with hooks. It must hold state 0."""
         if isinstance(self._runner, ReplayRunner):
             return self._runner.rerun(baseline, start, hooks)
         return self.forward(baseline.prompts, hooks)
@@ -222,7 +225,7 @@ class Engine:
         return [caveat]
 
     def _in_reach(self, baseline: Recording, site: str, edits: Edits) -> Edits:
-        """Past the last attention, nothing moves to the tokens that are read."""
+        """Drop the edits that no later attention can carry to a token that is read."""
         found = find_site(self.anatomy, site)
         attends_later = found.layer < self.anatomy.n_layers - 1 or found.kind in _REACH_OTHER_TOKENS
         if attends_later or not self._skips_unread:
@@ -243,11 +246,16 @@ class Engine:
             self.fallback = "its attention kernel is not known to take a 4-D mask"
         elif self.anatomy.depends_on_batch:
             self.fallback = "its quantisation depends on the batch, so each run goes alone"
+        elif reads_whole_prompt(self.anatomy):
+            self.fallback = "its adapter looks for its invocation in the whole prompt"
         else:
             replay = ReplayRunner(self._hooked)
-            self.fallback = replay_objection(
-                replay, prompts, sites, self.batch_tokens, other_hooks=self._other_hooks
+            longest_of_a_kind = {tuple(p.other_inputs): p for p in sorted(prompts, key=len)}
+            objections = (
+                replay_objection(replay, p, sites, self.batch_tokens, other_hooks=self._other_hooks)
+                for p in longest_of_a_kind.values()
             )
+            self.fallback = next(filter(None, objections), None)
             if self.fallback is None:
                 self._runner = replay
 
@@ -264,6 +272,10 @@ def takes_4d_mask(anatomy: Anatomy) -> bool:
         "sdpa",
         "flex_attention",
     )
+
+
+def _as_prompts(prompts: Sequence[PromptLike]) -> list[Prompt]:
+    return [one if isinstance(one, Prompt) else Prompt(tuple(one)) for one in prompts]
 
 
 def _changing(baseline: Recording, site: str, edits: Edits) -> Edits:

@@ -15,11 +15,11 @@ from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.running import read_position, run_model, run_trunk
 from lenstap.instrument.model.sites import FINAL
 from lenstap.instrument.model.unembedding import Unembedding
-from lenstap.instrument.text.batching import by_length, pad_for, pad_right
+from lenstap.instrument.text.batching import by_length, collate
+from lenstap.instrument.text.prompts import Prompt
 from lenstap.interventions.engine.edits import (
     Outputs,
     Patches,
-    Prompt,
     Recording,
     by_token,
     first_positions,
@@ -30,7 +30,7 @@ from lenstap.interventions.engine.edits import (
 
 SiteHook = tuple[str, Callable[..., Tensor | None]]
 #: Rows and slots of a batch.
-Places = tuple[Tensor, Tensor]
+ReadSlots = tuple[Tensor, Tensor]
 
 
 def run_hooked(anatomy: Anatomy, hooks: Sequence[SiteHook], forward: Callable[[], Any]) -> Any:
@@ -94,10 +94,10 @@ class HookedRunner:
             yield cells, replace(self.forward(prompts, hooks, noise), place=place)
 
     def last_read(self, prompt: Prompt) -> int:
-        return read_position(self.anatomy, prompt, self.mask_token_id)
+        return read_position(self.anatomy, prompt.token_ids, self.mask_token_id)
 
-    def read_at(self, row: Tensor, first: Tensor, last: Tensor) -> Places:
-        """What is read of runs that begin at the slots `first`, and are read up to `last`."""
+    def read_at(self, row: Tensor, first: Tensor, last: Tensor) -> ReadSlots:
+        """The rows and slots of each run's last `tail` tokens, from `first` at the earliest."""
         if self.tail == 1:
             return row, last
         slot = (last[:, None] + torch.arange(1 - self.tail, 1)).maximum(first[:, None])
@@ -111,27 +111,28 @@ class HookedRunner:
         cache: Any = None,
     ) -> Outputs:
         anatomy = self.anatomy
-        batch = (
-            pad_right(prompts, anatomy.device) if self.exact_width else pad_for(anatomy, prompts)
-        )
+        batch = collate(anatomy, prompts, max(map(len, prompts)) if self.exact_width else None)
         last = torch.tensor([self.last_read(prompt) for prompt in prompts])
         read = self.read_at(torch.arange(len(prompts)), torch.zeros_like(last), last)
         with Hooks() as noising:
             if noise is not None:
-                added = fitted(noise.mT, batch[0].shape[1]).mT
-                noising.after(anatomy.embedding, lambda _, output: output + added.to(output))
+                added = fitted(noise.mT, batch["input_ids"].shape[1]).mT
+                if any(prompt.media for prompt in prompts):  # Pictures join after the embedding.
+                    noising.before(anatomy.trunk, partial(_add_to_inputs, added))
+                else:
+                    noising.after(anatomy.embedding, lambda _, output: output + added.to(output))
             if self.head is None:
                 return Outputs(self._own_logits(batch, hooks, read), None)
             kept: dict[str, Tensor] = {}
             inputs = {} if cache is None else with_cache(cache)
-            forward = partial(run_trunk, anatomy, *batch, **inputs)
+            forward = partial(run_trunk, anatomy, **batch, **inputs)
             run_hooked(anatomy, [*hooks, keeper(kept, FINAL)], forward)
         return Outputs(pick(kept[FINAL], *read), self.head)
 
     def _own_logits(
-        self, batch: tuple[Tensor, Tensor], hooks: Sequence[SiteHook], read: Places
+        self, batch: dict[str, Tensor], hooks: Sequence[SiteHook], read: ReadSlots
     ) -> Tensor:
-        anatomy, grid, narrowed = self.anatomy, batch[0].shape, []
+        anatomy, grid, narrowed = self.anatomy, batch["input_ids"].shape, []
 
         def narrow(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             if args and args[0].shape[:-1] == grid:
@@ -142,7 +143,7 @@ class HookedRunner:
         with Hooks() as narrowing:
             if anatomy.unembedding is not None and anatomy.predicts != "classes":
                 narrowing.before(anatomy.unembedding, narrow)
-            logits: Tensor = run_hooked(anatomy, hooks, partial(run_model, anatomy, *batch))
+            logits: Tensor = run_hooked(anatomy, hooks, partial(run_model, anatomy, **batch))
         if anatomy.predicts == "classes":
             return logits
         if narrowed:
@@ -150,6 +151,11 @@ class HookedRunner:
         if logits.shape[:-1] != grid:
             raise LenstapError(f"{anatomy.name} must return logits for every token to be patched")
         return pick(logits, *read)
+
+
+def _add_to_inputs(noise: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    embeds = kwargs["inputs_embeds"]
+    return args, kwargs | {"inputs_embeds": embeds + noise.to(embeds)}
 
 
 def with_cache(cache: Any) -> dict[str, Any]:

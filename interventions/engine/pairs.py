@@ -8,14 +8,14 @@ from scipy.cluster.hierarchy import DisjointSet
 
 from lenstap.core.errors import InputError, warn
 from lenstap.instrument.model.anatomy import Anatomy
-from lenstap.instrument.text.speller import Prompt, Speller
+from lenstap.instrument.text.prompts import Prompt, Prompts
 from lenstap.interventions.engine.answers import Sides, read_answers
 
 
 @dataclass(frozen=True, eq=False)
 class Pairs:
     anatomy: Anatomy
-    speller: Speller
+    reader: Prompts
     #: The clean and the corrupt prompt of each pair.
     prompts: Sequence[tuple[Prompt, Prompt]]
     answers: Sequence[Sides] | None
@@ -36,19 +36,19 @@ class Pairs:
         `with_wrong` says whether each prompt has a (right, wrong) pair, or a right answer alone.
         """
         anatomy = Anatomy.of(model)
-        speller = Speller(model, anatomy, tokenizer, bos)
-        clean = speller.read_all(clean, "clean")
-        corrupt = clean if corrupt is None else speller.read_all(corrupt, "corrupt")
+        reader = Prompts(model, anatomy, tokenizer, bos)
+        clean = reader.read_all(clean, "clean")
+        corrupt = clean if corrupt is None else reader.read_all(corrupt, "corrupt")
         if len(clean) != len(corrupt):
             raise InputError(f"got {len(clean)} clean prompts and {len(corrupt)} corrupt ones")
         if answers is not None:
-            answers = read_answers(anatomy, speller, answers, clean, paired=with_wrong)
+            answers = read_answers(anatomy, reader, answers, clean, paired=with_wrong)
         prompts = list(zip(clean, corrupt, strict=True))
         for number, pair in enumerate(prompts if anatomy.predicts == "next" else (), 1):
             if any((prompt.text or "").endswith(" ") for prompt in pair):
                 warn(f"pair {number}: a prompt ends with a space, so the metric is read after it")
                 break
-        return Pairs(anatomy, speller, prompts, answers)
+        return Pairs(anatomy, reader, prompts, answers)
 
     @property
     def n_pairs(self) -> int:
@@ -60,7 +60,7 @@ class Pairs:
 
     def groups(self, labels: Iterable[Hashable] | None = None) -> list[list[int]]:
         """The pairs that a split must keep together: copies, mirrors, and those with one label."""
-        keys: list[Sequence[Hashable]] = [[frozenset(pair) for pair in self._identities]]
+        keys: list[Sequence[Hashable]] = [[frozenset(pair) for pair in self.prompts]]
         if labels is not None:
             keys.append(labels := [labels] if isinstance(labels, str) else list(labels))
             if len(labels) != self.n_pairs:
@@ -76,13 +76,9 @@ class Pairs:
     def n_repeats(self) -> int:
         """How many pairs have the prompts and the answers of an earlier one."""
         answers = map(repr, self.answers or [None] * self.n_pairs)
-        return self.n_pairs - len(set(zip(self._identities, answers, strict=True)))
+        return self.n_pairs - len(set(zip(self.prompts, answers, strict=True)))
 
     @property
     def contents(self) -> list[Any]:
         """The prompts and answers as plain values, for a hash."""
-        return [self._identities, self.answers]
-
-    @property
-    def _identities(self) -> list[tuple[Hashable, ...]]:
-        return [tuple(tuple(prompt.token_ids) for prompt in pair) for pair in self.prompts]
+        return [[[prompt.digest for prompt in pair] for pair in self.prompts], self.answers]

@@ -23,11 +23,11 @@ from lenstap.instrument.hooks.hooks import Hooks
 from lenstap.instrument.model.running import run_trunk
 from lenstap.instrument.model.sites import FINAL, block_site, find_site
 from lenstap.instrument.text.batching import pad_right, padded_width
+from lenstap.instrument.text.prompts import Prompt
 from lenstap.interventions.engine.edits import (
     Edits,
     Outputs,
     Patches,
-    Prompt,
     Recording,
     first_positions,
     fitted,
@@ -37,7 +37,7 @@ from lenstap.interventions.engine.edits import (
 )
 from lenstap.interventions.engine.hooked import (
     HookedRunner,
-    Places,
+    ReadSlots,
     SiteHook,
     keeper,
     run_hooked,
@@ -55,7 +55,7 @@ from lenstap.interventions.engine.shortcuts import (
 LayerCache = dict[int, tuple[Tensor, Tensor]]
 
 
-class _Recorder(DynamicCache):
+class _RecordingCache(DynamicCache):
     def __init__(self) -> None:
         super().__init__()
         self.recorded: LayerCache = {}
@@ -65,7 +65,7 @@ class _Recorder(DynamicCache):
         return keys, values
 
 
-class _Prefix(DynamicCache):
+class _PrefixCache(DynamicCache):
     """Puts the baseline's keys and values before each row's own, and keeps nothing."""
 
     def __init__(self, recorded: LayerCache, row_prompt: Tensor, length: int) -> None:
@@ -108,7 +108,7 @@ class ReplayRunner:
         self, prompts: Sequence[Prompt], sites: Sequence[str], noise: Tensor | None = None
     ) -> Recording:
         needed = list(dict.fromkeys([*sites, *(self._entry(site)[0] for site in sites)]))
-        cache = _Recorder()
+        cache = _RecordingCache()
         with Hooks() as hooks, standing_in(self._fused):
             for layer, block in enumerate(self.anatomy.blocks):
                 hooks.after(block.module, partial(self._note_output, layer))
@@ -120,7 +120,7 @@ class ReplayRunner:
     def run(
         self, baseline: Recording, patches: Patches, max_tokens: int, *, apart: bool = False
     ) -> Iterator[tuple[Tensor, Outputs]]:
-        """With `apart`, no cell writes at more than one site."""
+        """Batches of cells and their outputs. `apart` promises that each cell has one site."""
         if any(map(is_pattern, patches)) and len(patches) > 1 and not apart:
             # Another patch may change the values that the pattern mixes.
             return self.hooked.run(baseline, patches, max_tokens)
@@ -195,7 +195,7 @@ class ReplayRunner:
         joining: Sequence[tuple[str, int]],
         slots: Slots,
         writes: Sequence[SiteHook],
-        read: Places,
+        read: ReadSlots,
     ) -> Tensor:
         anatomy, sites = self.anatomy, [site for site, _ in writes]
         entry, counts = joining[0][0], Counter(site for site, _ in joining)
@@ -208,10 +208,10 @@ class ReplayRunner:
         forward = partial(
             run_trunk,
             anatomy,
-            pick(pad_right(baseline.prompts, anatomy.device)[0], *where),
+            pick(pad_right([p.token_ids for p in baseline.prompts], anatomy.device)[0], *where),
             slots.mask(prefix, anatomy.dtype, anatomy.device),
             position_ids=to_device(slots.position, anatomy.device),
-            **with_cache(_Prefix(baseline.cache, row_prompt, prefix)),
+            **with_cache(_PrefixCache(baseline.cache, row_prompt, prefix)),
         )
         kept: dict[str, Tensor] = {}
         hooks = [(entry, lambda tensor, hook: stream), *writes, keeper(kept, FINAL)]
@@ -220,7 +220,7 @@ class ReplayRunner:
         return pick(kept[FINAL], *read)
 
     def _shortcuts(
-        self, first_blocks: Sequence[int], sites: Sequence[str], read: Places
+        self, first_blocks: Sequence[int], sites: Sequence[str], read: ReadSlots
     ) -> AbstractContextManager[None]:
         blocks, forwards = self.anatomy.blocks, dict(self._fused)
         for layer, block in enumerate(blocks):

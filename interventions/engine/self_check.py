@@ -7,12 +7,13 @@ from torch import Tensor
 
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.rounding import is_rounding, relative_error
+from lenstap.instrument.model.running import IMAGE_EMBEDS
 from lenstap.instrument.model.sites import block_site, find_site
-from lenstap.instrument.text.batching import by_length
+from lenstap.instrument.text.batching import by_length, collate
+from lenstap.instrument.text.prompts import Prompt
 from lenstap.interventions.engine.edits import (
     Edits,
     Patches,
-    Prompt,
     Recording,
     is_pattern,
     one_after_another,
@@ -27,18 +28,18 @@ _OTHER_HOOKS = "an open patch or hook may depend on where each token lies in its
 
 def replay_objection(
     replay: ReplayRunner,
-    prompts: Sequence[Prompt],
+    longest: Prompt,
     sites: Sequence[str],
     max_tokens: int,
     *,
     other_hooks: bool,
 ) -> str | None:
-    """Why replay cannot be trusted on these prompts and sites, or None if it can.
+    """Why replay cannot be trusted on prompts like this one and at these sites, or None if it can.
 
     Somebody else's hook may act on any one token, so with `other_hooks` every position is tried.
     """
-    anatomy, longest = replay.anatomy, max(prompts, key=len)
-    if objection := _window_objection(replay, len(longest)):
+    anatomy = replay.anatomy
+    if objection := _window_objection(replay, len(longest)) or _input_objection(anatomy, longest):
         return objection
     if other_hooks and anatomy.dtype.itemsize < 4:  # Rounding would hide a misplaced patch.
         return _OTHER_HOOKS
@@ -64,7 +65,11 @@ def _objection(
     every_position: bool = False,
     waiting: str | None = None,
 ) -> str | None:
-    """With a site at which one more cell is `waiting`, all run in one staggered batch."""
+    """Patch the prompt both ways, and say how replay failed, if it did.
+
+    `waiting` tries staggering too: it names a late site for one more cell, and all cells then
+    share one batch.
+    """
     anatomy, last = replay.anatomy, len(prompt) - 1
     positions = torch.arange(last + 1) if every_position else torch.tensor([last // 2, last])
     chosen = dict.fromkeys(sites, positions)
@@ -83,9 +88,19 @@ def _objection(
     error = relative_error(
         torch.cat(fast), _plain_finals(replay.hooked, prompt, trials, max_tokens)
     )
-    if is_rounding(anatomy, error, prompt):
+    if is_rounding(anatomy, error, prompt.token_ids):
         return None
     return f"replayed states differ from an ordinary forward's by {error:.1e} of their length"
+
+
+def _input_objection(anatomy: Anatomy, prompt: Prompt) -> str | None:
+    """Replay has only state 0, the mask and the positions, so other inputs must end at state 0."""
+    harmless = ("token_type_ids", "mm_token_type_ids") if prompt.media is None else ()
+    for name in prompt.per_token.keys() - harmless:
+        return f"the prompts' {name} may change positions or what attends to what"
+    if prompt.media and IMAGE_EMBEDS not in collate(anatomy, [prompt]):
+        return f"the prompts' {', '.join(prompt.media.inputs)} reach more than the embeddings"
+    return None
 
 
 def _window_objection(replay: ReplayRunner, longest: int) -> str | None:

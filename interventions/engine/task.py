@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 from lenstap.core.errors import InputError, require_choice, warn
+from lenstap.core.statistics import Array, ratio_interval, recovery
 from lenstap.instrument.model.provenance import make_manifest
+from lenstap.instrument.text.prompts import Prompt
 from lenstap.interventions.engine.answers import (
     Continuation,
     answer_table,
@@ -18,7 +20,7 @@ from lenstap.interventions.engine.answers import (
     has_classes,
     has_sigmoid,
 )
-from lenstap.interventions.engine.edits import Outputs, Prompt
+from lenstap.interventions.engine.edits import Outputs, shared_prefix
 from lenstap.interventions.engine.engine import Engine
 from lenstap.interventions.engine.execution import Execution
 from lenstap.interventions.engine.journal import Journal
@@ -30,7 +32,6 @@ from lenstap.interventions.engine.metrics import (
     call_metric,
 )
 from lenstap.interventions.engine.pairs import Pairs
-from lenstap.interventions.statistics import Array, ratio_interval, recovery
 
 METRICS = ("logit_diff", "kl", "prob_diff", "prob")
 _FEW_PAIRS = 10
@@ -84,7 +85,7 @@ class Task(Pairs):
                 f"{metric}; pass metric=lambda logits, pair: logits[:, 0]"
             )
         if task.tail > 1:
-            task.speller.checked(max(task.every_run, key=len), "a prompt with its answer")
+            task.reader.checked(max(task.every_run, key=len).token_ids, "a prompt with its answer")
         return task
 
     @cached_property
@@ -94,12 +95,12 @@ class Task(Pairs):
 
     @cached_property
     def clean(self) -> list[Prompt]:
-        """The token ids of each clean run."""
-        return [[*self.prompts[pair][0].token_ids, *after.tokens] for pair, after in self._runs]
+        """Each clean run: a prompt, and the tokens of an answer that follow it."""
+        return [self.prompts[pair][0].extended(after.tokens) for pair, after in self._runs]
 
     @cached_property
     def corrupt(self) -> list[Prompt]:
-        return [[*self.prompts[pair][1].token_ids, *after.tokens] for pair, after in self._runs]
+        return [self.prompts[pair][1].extended(after.tokens) for pair, after in self._runs]
 
     @property
     def every_run(self) -> list[Prompt]:
@@ -112,7 +113,7 @@ class Task(Pairs):
     def engine(self, how: Execution, sites: Sequence[str]) -> Engine:
         """An engine for these runs, checked at the sites that will be patched."""
         masked = self.anatomy.predicts == "mask"
-        mask = self.speller.tokenizer.mask_token_id if masked else None
+        mask = self.reader.tokenizer.mask_token_id if masked else None
         return Engine(
             self.anatomy, self.every_run, how, sites=sites, tail=self.tail, mask_token_id=mask
         )
@@ -134,6 +135,10 @@ class Task(Pairs):
         return lambda outputs, place: answer_score(
             outputs, token_ids[place], weights[place], in_logs=in_logs, sigmoid=sigmoid
         )
+
+    def agreed(self, run: int) -> int:
+        """How many first tokens a run's clean and corrupt prompts share."""
+        return shared_prefix(self.clean[run], self.corrupt[run])
 
     def by_pair(self, values: Tensor) -> Tensor:
         """[runs, ...] values of the metric, summed to [pairs, ...] in float64."""
@@ -174,14 +179,42 @@ class Task(Pairs):
 
     def manifest(self, **settings: Any) -> dict[str, Any]:
         metric = self.metric
+        others = sorted({name for prompt in self.every_run for name in prompt.other_inputs})
         return make_manifest(
             self.anatomy,
             self.contents,
             metric=metric if isinstance(metric, str) else getattr(metric, "__name__", "custom"),
             pairs=self.n_pairs,
-            bos=self.speller.added_bos,
+            bos=self.reader.added_bos,
+            **{"other_inputs": others} if others else {},
             **settings,
         )
+
+    def caveats(
+        self,
+        engine: Engine,
+        clean: Array,
+        corrupt: Array | None,
+        patched: Array,
+        *,
+        seed: int = 0,
+        warn_of_all: bool = False,
+    ) -> list[str]:
+        """What a reader must know of these metrics of each pair. The grave ones are warnings."""
+        grave, mild = _gap_caveats(clean, corrupt, patched, seed), []
+        if 1 < len(clean) < _FEW_PAIRS:
+            mild.append(f"Intervals from only {len(clean)} pairs are rough, and too narrow.")
+        if repeats := self.n_repeats:
+            mild.append(
+                f"{repeats} of {self.n_pairs} pairs repeat an earlier one. Each counts again, so "
+                "intervals are too narrow."
+            )
+        for caveat in grave + mild if warn_of_all else grave:
+            warn(caveat)
+        if self.anatomy.dtype.itemsize < 4 and self.metric not in ("prob", "prob_diff"):
+            gap = float((clean if corrupt is None else clean - corrupt).mean())
+            mild += engine.precision_caveats(engine.forward(self.clean[:1], []), gap)
+        return [*engine.caveats, *grave, *mild]
 
     @cached_property
     def _runs(self) -> list[tuple[int, Continuation]]:
@@ -198,42 +231,20 @@ class Task(Pairs):
         return answer_table([after for _, after in self._runs], self.tail)
 
 
-def gap_caveats(
-    pairs: Pairs,
-    clean: Array,
-    corrupt: Array | None,
-    patched: Array,
-    seed: int,
-    *,
-    warn_of_all: bool = False,
-) -> list[str]:
-    """What a reader must know of each pair's metrics. The grave ones are also warnings."""
-    caveats = []
+def _gap_caveats(clean: Array, corrupt: Array | None, patched: Array, seed: int) -> list[str]:
     if not all(np.isfinite(part).all() for part in (clean, corrupt, patched) if part is not None):
-        caveats.append(
+        return [
             "The metric is not finite in some runs, so their cells are empty. If the model "
             "overflows, use float32."
-        )
-    elif corrupt is not None:
-        means = clean.mean(keepdims=True), corrupt.mean(keepdims=True)
-        low, high = ratio_interval((clean - corrupt)[None], np.ones(1), seed)
-        if np.isnan(recovery(means[0], *means)).any():
-            caveats.append(
-                "The clean and corrupt runs have the same mean metric: recovery is empty."
-            )
-        elif low[0] <= 0 <= high[0]:
-            caveats.append(
-                "The interval of the gap between the clean and corrupt runs includes zero, so "
-                "recovery is unstable: read effect instead."
-            )
-    grave = len(caveats)
-    if 1 < len(clean) < _FEW_PAIRS:
-        caveats.append(f"Intervals from only {len(clean)} pairs are rough, and too narrow.")
-    if repeats := pairs.n_repeats:
-        caveats.append(
-            f"{repeats} of {pairs.n_pairs} pairs repeat an earlier one. Each counts again, so "
-            "intervals are too narrow."
-        )
-    for caveat in caveats if warn_of_all else caveats[:grave]:
-        warn(caveat)
-    return caveats
+        ]
+    if corrupt is None:
+        return []
+    means = clean.mean(keepdims=True), corrupt.mean(keepdims=True)
+    if np.isnan(recovery(means[0], *means)).any():
+        return ["The clean and corrupt runs have the same mean metric: recovery is empty."]
+    low, high = ratio_interval((clean - corrupt)[None], np.ones(1), seed)
+    unstable = (
+        "The interval of the gap between the clean and corrupt runs includes zero, so recovery is "
+        "unstable: read effect instead."
+    )
+    return [unstable] if low[0] <= 0 <= high[0] else []

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from lenstap.core.errors import InputError, require_choice, warn
-from lenstap.instrument.model.indices import Indices
-from lenstap.instrument.model.sites import listed
-from lenstap.instrument.text.speller import Prompt
+from lenstap.instrument.model.indices import Indices, Positions
+from lenstap.instrument.text.prompts import Prompt
 
 Pair = tuple[Prompt, Prompt]
 # A column mixes roles when at least this share of its pairs is unlike the rest.
@@ -53,20 +52,31 @@ class Columns:
         require_choice("span_tokens", span_tokens, ("last", "all"))
         whole = positions is None and not apart
         names: list[Any]
-        if spans := _chosen_spans(pairs, positions):
-            every = whole or span_tokens == "all"
-            slots = [list(_span_slots(pair, spans, every, whole)) for pair in pairs]
-            present = {slot.column for own in slots for slot in own}
-            axis, names, from_end = "span", [name for name in spans if name in present], True
-            caveats = _uneven_spans(pairs, spans) if every else []
-        else:
-            chosen = Indices.of(slice(None) if positions is None else positions)
-            from_end = _aligns_at_end(align, pairs, chosen)
-            slots = [list(_position_slots(pair, chosen, from_end)) for pair in pairs]
+        wanted = Positions.of(slice(None) if positions is None else positions)
+        spans = _chosen_spans(pairs, wanted.names if positions is not None else None)
+        slots: list[list[Slot]] = [[] for _ in pairs]
+        axis, names, from_end, caveats = "position", [], True, []
+        if wanted.indices is not None and not (spans and positions is None):
+            from_end = _aligns_at_end(align, pairs, wanted.indices)
+            slots = [list(_position_slots(pair, wanted.indices, from_end)) for pair in pairs]
             found = {int(slot.column) for own in slots for slot in own}
-            chosen.all_among(max(min(_lengths(pair)) for pair in pairs), "positions")
-            axis, names = "position", sorted(found, key=lambda at: (at < 0, at))
+            wanted.indices.all_among(max(min(map(len, pair)) for pair in pairs), "positions")
+            names = sorted(found, key=lambda at: (at < 0, at))
             caveats = _mixed_roles(pairs, slots) if apart else []
+        if spans:
+            # No one token stands for a picture, so it is always patched whole.
+            pictures = ["image"] if any(clean.media for clean, _ in pairs) else []
+            every = [s for s in spans if whole or span_tokens == "all" or s in pictures]
+            slots = [
+                [
+                    *_span_slots(pair, spans, every, whole),
+                    *(s._replace(column=str(s.column)) for s in own),
+                ]
+                for pair, own in zip(pairs, slots, strict=True)
+            ]
+            present = {slot.column for own in slots for slot in own}
+            axis, names = "span", [name for name in (*spans, *map(str, names)) if name in present]
+            caveats += _uneven_spans(pairs, every)
         if not names:
             raise InputError(f"the span {spans[0]!r} is empty in every pair")
         if not apart:
@@ -74,42 +84,49 @@ class Columns:
         return cls(axis, names, slots, from_end, whole, caveats)
 
 
-def _chosen_spans(pairs: Sequence[Pair], positions: Any) -> list[str]:
-    """In the prompts' order. None are chosen where the user gave numbers."""
-    named = list(dict.fromkeys(name for clean, _ in pairs for name in clean.spans))
-    chosen = named if positions is None else listed(positions)
-    if not all(isinstance(name, str) for name in chosen):
-        return []
-    if unknown := [name for name in chosen if name not in named]:
-        raise InputError(f"no span is called {unknown[0]!r}; the prompts have {named or 'none'}")
-    for number, (clean, corrupt) in enumerate(pairs if named else (), 1):
-        if not clean.spans or set(clean.spans) != set(corrupt.spans):
+def _chosen_spans(pairs: Sequence[Pair], given: Sequence[str] | None) -> list[str]:
+    """The spans that get a column, in the prompts' order. By default, the parts of a dict."""
+    named = list(dict.fromkeys(name for clean, _ in pairs for name in _spans(clean)))
+    if given is None:
+        parts = (clean.spans for clean, _ in pairs if clean.in_parts)
+        chosen = list(dict.fromkeys(name for spans in parts for name in spans))
+    elif unknown := [name for name in given if name not in named]:
+        raise InputError(f"no span is called {unknown[0]!r}; the prompts have {named}")
+    else:
+        chosen = [name for name in named if name in given]
+    for number, pair in enumerate(pairs if chosen else (), 1):
+        clean, corrupt = (_spans(prompt).keys() & chosen for prompt in pair)
+        if clean != corrupt or (given is None and not clean):
             raise InputError(
                 f"both prompts of pair {number} must name the same spans; got "
-                f"{list(clean.spans)} and {list(corrupt.spans)}"
+                f"{list(pair[0].spans)} and {list(pair[1].spans)}"
             )
-    return [name for name in named if name in chosen]
+    return chosen
 
 
-def _span_slots(pair: Pair, names: list[str], every: bool, whole: bool) -> Iterator[Slot]:
-    """Spans are matched from their last tokens backwards."""
-    clean, corrupt = (_with_special_tokens(one) if whole else one.spans for one in pair)
+def _spans(prompt: Prompt) -> dict[Any, Sequence[int]]:
+    return {**prompt.spans, "prompt": prompt.spans.get("prompt", range(len(prompt)))}
+
+
+def _span_slots(pair: Pair, names: list[str], every: list[str], whole: bool) -> Iterator[Slot]:
+    """Each span's last token, or all tokens of those in `every`, matched from the end."""
+    clean, corrupt = map(_with_special_tokens if whole else _spans, pair)
     for name in clean if whole else names:
         matched = zip(reversed(clean.get(name, ())), reversed(corrupt.get(name, ())), strict=False)
         for back, places in enumerate(matched):
-            if every or not back:
+            if whole or name in every or not back:
                 yield Slot(name, *places, (name, back))
 
 
-def _with_special_tokens(prompt: Prompt) -> dict[Any, range]:
-    spans = list(prompt.spans.values())
-    around = {0: range(spans[0].start), -1: range(spans[-1].stop, len(prompt.token_ids))}
+def _with_special_tokens(prompt: Prompt) -> dict[Any, Sequence[int]]:
+    inside = [position for span in prompt.spans.values() for position in span]
+    around = {0: range(min(inside)), -1: range(max(inside) + 1, len(prompt))}
     return {**prompt.spans, **around}
 
 
 def _uneven_spans(pairs: Sequence[Pair], names: list[str]) -> list[str]:
     uneven = sum(
-        any(len(clean.spans.get(n, ())) != len(corrupt.spans.get(n, ())) for n in names)
+        any(len(_spans(clean).get(n, ())) != len(_spans(corrupt).get(n, ())) for n in names)
         for clean, corrupt in pairs
     )
     caveat = (
@@ -124,7 +141,7 @@ def _aligns_at_end(align: str | None, pairs: Sequence[Pair], chosen: Indices) ->
         return align == "end"
     if chosen.most is not None:  # Each position says by its sign where it counts from.
         return all(run.start < 0 for run in chosen.runs)
-    for number, (one, other) in enumerate(map(_lengths, pairs), 1):
+    for number, (one, other) in enumerate((map(len, pair) for pair in pairs), 1):
         if one != other:
             warn(
                 f"the prompts of pair {number} have {one} and {other} tokens, so "
@@ -135,7 +152,7 @@ def _aligns_at_end(align: str | None, pairs: Sequence[Pair], chosen: Indices) ->
 
 
 def _position_slots(pair: Pair, chosen: Indices, from_end: bool) -> Iterator[Slot]:
-    clean, corrupt = _lengths(pair)
+    clean, corrupt = map(len, pair)
     shared = min(clean, corrupt)
     columns: dict[int, None] = {}
     for run in chosen.runs:
@@ -144,19 +161,13 @@ def _position_slots(pair: Pair, chosen: Indices, from_end: bool) -> Iterator[Slo
     return (Slot(at, at % clean, at % corrupt, at) for at in columns)
 
 
-def _lengths(pair: Pair) -> tuple[int, int]:
-    return len(pair[0].token_ids), len(pair[1].token_ids)
-
-
 def _mixed_roles(pairs: Sequence[Pair], slots: list[list[Slot]]) -> list[str]:
     """A token's role, as far as ids can tell: whether it is changed, the first, or the last."""
     roles: dict[int | str, Counter[tuple[bool, ...]]] = defaultdict(Counter)
     for (clean, corrupt), own in zip(pairs, slots, strict=True):
         for slot in own:
             changed = clean.token_ids[slot.clean] != corrupt.token_ids[slot.corrupt]
-            roles[slot.column][
-                changed, slot.clean == 0, slot.clean == len(clean.token_ids) - 1
-            ] += 1
+            roles[slot.column][changed, slot.clean == 0, slot.clean == len(clean) - 1] += 1
     mixed = sorted(at for at, n in roles.items() if max(n.values()) <= (1 - _MIXED) * n.total())
     if not mixed:
         return []

@@ -11,7 +11,7 @@ from torch import Tensor
 from lenstap.core.errors import InputError
 from lenstap.instrument.model.indices import Indices, IndicesLike
 from lenstap.instrument.model.sites import Site, block_site
-from lenstap.interventions.engine.edits import Prompt
+from lenstap.instrument.text.prompts import Prompt
 from lenstap.interventions.engine.task import Task
 from lenstap.interventions.sweeps.columns import Columns, Slot
 
@@ -99,7 +99,7 @@ class Grid:
         numbers = {name: number for number, name in enumerate(self.columns.names)}
         rows = []
         for place, run in enumerate(runs):
-            agreed = _agreement(self.task.clean[run], self.task.corrupt[run])
+            agreed = self.task.agreed(run)
             for slot in self._slots(run):
                 ends = (slot.clean, slot.corrupt) if self.denoise else (slot.corrupt, slot.clean)
                 same = slot.clean == slot.corrupt < agreed
@@ -118,12 +118,7 @@ class Grid:
         pair = self.task.pair[run]
         if not self.columns.whole:
             return self.columns.slots[pair]
-        clean, corrupt = (len(prompt.token_ids) for prompt in self.task.prompts[pair])
+        clean, corrupt = map(len, self.task.prompts[pair])
         steps = range(len(self.task.clean[run]) - clean)
         answer = [Slot("", clean + step, corrupt + step, (None, step)) for step in steps]
         return [*self.columns.slots[pair], *answer]
-
-
-def _agreement(one: Prompt, other: Prompt) -> int:
-    differing = (at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
-    return next(differing, min(len(one), len(other)))

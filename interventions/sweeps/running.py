@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from lenstap.core.devices import to_device
+from lenstap.core.statistics import Array
 from lenstap.instrument.model.sites import find_sites
+from lenstap.instrument.text.prompts import Prompt
 from lenstap.interventions.engine.edits import (
     Edits,
-    Outputs,
-    Prompt,
     Recording,
     by_token,
     fitted,
@@ -24,7 +24,6 @@ from lenstap.interventions.engine.edits import (
 from lenstap.interventions.engine.engine import Engine
 from lenstap.interventions.engine.hooked import SiteHook
 from lenstap.interventions.engine.metrics import Readout
-from lenstap.interventions.statistics import Array
 from lenstap.interventions.sweeps.grid import Grid, PatchedTokens
 from lenstap.interventions.sweeps.subspaces import Bases, confined
 from lenstap.interventions.sweeps.tables import SweepValues
@@ -34,7 +33,7 @@ Noise = Callable[[Sequence[tuple[int, int]]], Tensor]
 
 
 @dataclass(frozen=True, eq=False)
-class _Chunk:
+class _Baselines:
     items: list[int]
     tokens: PatchedTokens
     source: Recording
@@ -47,7 +46,7 @@ class _Chunk:
 
 @dataclass(eq=False)
 class GridRunner:
-    """An item is one run of the task or, with noise, one sample of it."""
+    """Measures every cell of a grid. An item is one run of the task, or one noised sample of it."""
 
     engine: Engine
     grid: Grid
@@ -57,7 +56,7 @@ class GridRunner:
     noise: Noise | None = None
     samples: int = 1
     bases: Bases | None = None
-    _chunk: _Chunk | None = None
+    _chunk: _Baselines | None = None
 
     def measure(self, settings: Any) -> SweepValues:
         grid, task = self.grid, self.grid.task
@@ -79,16 +78,6 @@ class GridRunner:
         clean, corrupt = by_pair(ends)
         return SweepValues(grid, clean, corrupt, by_pair(patched))
 
-    def precision_caveats(self, gap: float) -> list[str]:
-        if self.engine.anatomy.dtype.itemsize >= 4:
-            return []
-        return self.engine.precision_caveats(self._some_outputs(), gap)
-
-    def _some_outputs(self) -> Outputs:
-        if self._chunk is None:
-            return self.engine.record(self.grid.targets[:1], []).outputs
-        return self._chunk.target.outputs
-
     @cached_property
     def _chunks(self) -> list[list[int]]:
         grid, anatomy = self.grid, self.engine.anatomy
@@ -102,7 +91,7 @@ class GridRunner:
         return self.engine.chunks(lengths, vectors, copies=2 if self.exact else 12)
 
     def _groups(self, items: list[int]) -> list[list[int]]:
-        """Layers go together where one layer's cells would leave a batch mostly empty."""
+        """The layers of each unit: several, where one layer's cells would not fill a batch."""
         grid, size = self.grid, 1
         if self.engine.staggers and grid.window == 1:
             runs = [item // self.samples for item in items]
@@ -139,7 +128,7 @@ class GridRunner:
         patched = values.view(len(layers), len(items), -1).transpose(0, 1)
         return {"ends": chunk.ends, "patched": patched}
 
-    def _prepare(self, items: list[int]) -> _Chunk:
+    def _prepare(self, items: list[int]) -> _Baselines:
         grid, engine = self.grid, self.engine
         runs = [item // self.samples for item in items]
         noise = self.noise and self.noise([divmod(item, self.samples) for item in items])
@@ -152,16 +141,16 @@ class GridRunner:
         read, every = grid.task.readout(runs, clean.outputs), torch.arange(len(items))
         ends = torch.stack([read(run.outputs, every) for run in (clean, corrupt)], dim=1).cpu()
         slopes = None if self.exact else _gradients(engine, target, grid.sites, read)
-        return _Chunk(items, self._live_tokens(runs, noise), source, target, read, ends, slopes)
+        return _Baselines(items, self._live_tokens(runs, noise), source, target, read, ends, slopes)
 
     def _record_once(self, prompts: Sequence[Prompt], sites: Sequence[str]) -> Recording:
-        distinct = list(dict.fromkeys(map(tuple, prompts)))
+        distinct = list(dict.fromkeys(prompts))
         recording = self.engine.record(distinct, sites).lookup(prompts)
         assert recording is not None
         return recording
 
     def _live_tokens(self, runs: list[int], noise: Tensor | None) -> PatchedTokens:
-        """While two runs agree, so do their activations, but for rounding."""
+        """The patched tokens, less those at which both runs still have the same activations."""
         tokens = self.grid.tokens(runs)
         if self.ablate or not self.engine.is_causal:
             return tokens
@@ -170,7 +159,7 @@ class GridRunner:
             keep |= noise.any(-1).cumsum(1).bool().cpu()[tokens.run, tokens.written]
         return PatchedTokens(*(field[keep] for field in vars(tokens).values()))
 
-    def _edits(self, chunk: _Chunk, site: str) -> Edits:
+    def _edits(self, chunk: _Baselines, site: str) -> Edits:
         """Cells in the order [item, column, part]."""
         grid, tokens = self.grid, chunk.tokens
         chosen = torch.tensor(grid.parts.chosen)
@@ -224,7 +213,7 @@ class GridRunner:
 def _gradients(
     engine: Engine, baseline: Recording, sites: Sequence[str], readout: Readout
 ) -> dict[str, Tensor]:
-    """Of each prompt's metric, [prompt, position, width] by site."""
+    """The gradient of each prompt's metric, [prompt, position, width] by site."""
     nudges: dict[str, Tensor] = {}
 
     def nudging(site: str) -> SiteHook:

@@ -12,14 +12,14 @@ import torch
 from torch import nn
 
 from lenstap.core.errors import InputError, require_choice, require_count, warn
-from lenstap.core.result import Result
+from lenstap.core.result import Result, table_or_result
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.running import cpu_by_default, evaluating
 from lenstap.instrument.model.sites import BLOCK_SITES, block_site, find_site
 from lenstap.interventions.engine.engine import Engine
 from lenstap.interventions.engine.execution import Execution, ExecutionOptions, execution_options
 from lenstap.interventions.engine.metrics import UserMetric
-from lenstap.interventions.engine.task import Task, gap_caveats
+from lenstap.interventions.engine.task import Task
 from lenstap.interventions.sweeps.columns import Columns
 from lenstap.interventions.sweeps.grid import Grid, Parts, some_of
 from lenstap.interventions.sweeps.running import GridRunner
@@ -39,6 +39,7 @@ class SweepResult(Result):
     patching_pairs: pd.DataFrame
 
 
+@table_or_result
 @execution_options()
 @cpu_by_default()
 def sweep(
@@ -65,7 +66,7 @@ def sweep(
     bos: bool | None = None,
     seed: int = 0,
     **options: Unpack[ExecutionOptions],
-) -> Any:
+) -> pd.DataFrame | SweepResult:
     """Patch each cell from one run into the other, or ablate it, and read the logits.
 
         table = lt.sweep(model, clean, corrupt, answers=[(" Mary", " John"), ...])
@@ -74,8 +75,8 @@ def sweep(
     each pair's values. `lt.save` draws either.
 
     Args:
-        clean, corrupt: Texts, dicts of named spans, token ids or a tokenizer's output, pair by
-            pair. An ablation needs no corrupt prompts.
+        clean, corrupt: Texts, chats, dicts of named spans, token ids, or a tokenizer's or
+            processor's output, pair by pair. An ablation needs no corrupt prompts.
         answers: A (right, wrong) pair for each prompt, or one for all. Each side is a text, an id,
             a classifier's label or a list of them.
         site: "resid_pre", "resid_mid", "resid_post", "attn_out", "mlp_out", "neurons", "head",
@@ -86,12 +87,12 @@ def sweep(
         metric: "logit_diff", "prob_diff", "prob", "kl" from the clean run, or `metric(logits,
             pair)`, from float32 logits [n, vocabulary] and each row's pair [n] to [n] values.
         method: "exact", or "attribution" for a first-order estimate from one gradient.
-        positions: Numbers and slices, or names of spans.
+        positions: Numbers, slices and names of spans, such as "user" or "image".
         heads, neurons: Those that get a cell each. By default all heads, and no single neuron.
         subspace: Patch only within the span of a vector [width] or of some rows [rank, width]. A
             dict gives one for each (layer, position or span).
         by_position: One cell for each position or span, or all at once, as heads default to.
-        span_tokens: Patch a span at its "last" token, or at "all".
+        span_tokens: Patch a span at its "last" token, or at "all". A picture is patched whole.
         align: Count positions from the "start" or, as negative numbers, from the "end".
     """
     site = _short_name(site)
@@ -142,21 +143,18 @@ def conclude(
     notes: list[str],
     *,
     details: bool,
-) -> Any:
+) -> pd.DataFrame | SweepResult:
     """The result, or its plain table. A table shows no caveats, so then each is a warning."""
     grid, seed = runner.grid, settings["seed"]
     paired = runner.ablate is None or not np.isnan(values.corrupt).all()
     for caveat in grid.columns.caveats:
         warn(caveat)
     corrupt = values.corrupt if paired else None
-    gaps = gap_caveats(
-        grid.task, values.clean, corrupt, values.patched, seed, warn_of_all=not details
+    gaps = grid.task.caveats(
+        runner.engine, values.clean, corrupt, values.patched, seed=seed, warn_of_all=not details
     )
     for note in () if details else notes:
         warn(note)
-    gap = values.clean - values.corrupt if paired else values.clean
-    in_logits = grid.task.metric not in ("prob", "prob_diff")
-    rounding = runner.precision_caveats(float(gap.mean())) if in_logits else []
     manifest = grid.task.manifest(
         site=grid.site,
         **settings,
@@ -168,7 +166,7 @@ def conclude(
         patching=values.summary(seed),
         patching_pairs=values.per_pair() if details else pd.DataFrame(),
         manifest=manifest,
-        caveats=(*runner.engine.caveats, *grid.columns.caveats, *gaps, *notes, *rounding),
+        caveats=(*grid.columns.caveats, *gaps, *notes),
     )
     table = result.plain_table("patching")
     return replace(result, patching=table) if details else table

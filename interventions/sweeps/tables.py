@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from lenstap.core.statistics import Array, ratio_interval, recovery
 from lenstap.instrument.model.sites import block_site
-from lenstap.interventions.statistics import Array, ratio_interval, recovery
 from lenstap.interventions.sweeps.grid import Grid
 
 
@@ -66,7 +66,7 @@ class SweepValues:
         for pair in sorted(range(task.n_pairs), key=lambda pair: -len(slots[pair])):
             for slot in slots[pair]:
                 token_ids.setdefault(slot.column, task.prompts[pair][0].token_ids[slot.clean])
-        return {column: task.speller.spell(token_id) for column, token_id in token_ids.items()}
+        return {column: task.reader.spell(token_id) for column, token_id in token_ids.items()}
 
     @cached_property
     def _effect(self) -> Array:

@@ -4,25 +4,30 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any, Unpack
 
+import pandas as pd
 import torch
 from torch import Tensor, nn
 from transformer_lens.utilities.statistics import derive_generator
 
 from lenstap.core.devices import to_device
 from lenstap.core.errors import InputError, require_choice, require_count
+from lenstap.core.result import table_or_result
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.running import cpu_by_default
+from lenstap.instrument.model.sites import block_site
+from lenstap.interventions.engine.edits import pick
 from lenstap.interventions.engine.engine import Engine
 from lenstap.interventions.engine.execution import Execution, ExecutionOptions, execution_options
 from lenstap.interventions.engine.task import Task
 from lenstap.interventions.sweeps.columns import Columns
 from lenstap.interventions.sweeps.grid import Grid, Parts, some_of
 from lenstap.interventions.sweeps.running import GridRunner
-from lenstap.interventions.sweeps.sweep import conclude, engine_for
+from lenstap.interventions.sweeps.sweep import SweepResult, conclude, engine_for
 
 SITES = ("resid_post", "resid_pre", "resid_mid", "mlp_out", "attn_out")
 
 
+@table_or_result
 @execution_options()
 @cpu_by_default()
 def causal_trace(
@@ -45,7 +50,7 @@ def causal_trace(
     bos: bool | None = None,
     seed: int = 0,
     **options: Unpack[ExecutionOptions],
-) -> Any:
+) -> pd.DataFrame | SweepResult:
     """Add noise to a span's embeddings, restore each cell, and read the answer's probability.
 
         facts = [{"start": "The", "subject": " Eiffel Tower", "relation": " is in"}]
@@ -55,14 +60,15 @@ def causal_trace(
     here are as in `lt.sweep`.
 
     Args:
-        clean: Prompts as dicts of named spans.
+        clean: Prompts with named spans: dicts of parts, chats, or prompts with a picture.
+        span: The span to hide, such as "subject", "user" or "image".
         answers: One for each prompt, of any number of tokens.
         site: "resid_post", "resid_pre", "resid_mid", "mlp_out" or "attn_out".
         window: How many blocks, around the cell's own, are restored together.
         noise: In standard deviations of the embeddings of the span's tokens, over all prompts.
         samples: Draws of the noise for each prompt. Their probabilities are averaged.
         known_only: Leave out prompts whose answer does not begin with the model's top token.
-        positions: By default each span has a cell. `slice(None)` gives one to each token.
+        positions: By default each part of a dict has a cell. `slice(None)` gives one to each token.
     """
     require_choice("site", site, SITES)
     for name, count, least in (("window", window, 1), ("samples", samples, 1), ("seed", seed, 0)):
@@ -81,7 +87,7 @@ def causal_trace(
         return Grid(task, site, layers, columns, Parts(), denoise=True, window=window)
 
     with engine_for(grid_of(task), how) as engine:
-        scale = noise * _embedding_deviation(task, span)
+        scale = noise * _embedding_deviation(engine, task, span)
         known = _known(engine, task)
         kept = known if known_only else list(range(task.n_pairs))
         notes = _unknown_notes(task.n_pairs, len(known), left_out=known_only)
@@ -90,12 +96,12 @@ def causal_trace(
         runner = GridRunner(engine, grid_of(task), noise=draw, samples=samples)
         settings = {"direction": "denoise", "method": "trace", "span": span, "window": window}
         settings |= {"noise": noise, "samples": samples, "seed": seed}
-        spans = [[pair[0].spans[span].start, len(pair[0].spans[span])] for pair in task.prompts]
+        spans = [prompt.spans[span] for prompt, _ in task.prompts]
         # Devices round the deviation differently, and must still share a journal.
         values = runner.measure([settings, spans, kept, f"{scale:.4g}"])
         settings |= {"noise_std": scale, "span_tokens": span_tokens}
         result = conclude(runner, values, settings, notes, details=details)
-    if details:
+    if isinstance(result, SweepResult):
         result.patching_pairs["pair"] = result.patching_pairs.pair.map(kept.__getitem__)
     return result
 
@@ -109,17 +115,23 @@ def _require_span(task: Task, span: str) -> None:
             )
 
 
-def _embedding_deviation(task: Task, span: str) -> float:
-    anatomy = task.anatomy
-    hidden = [one.token_ids[at] for one, _ in task.prompts for at in one.spans[span]]
-    embedded = anatomy.embedding(to_device(torch.tensor([hidden]), anatomy.device))
-    return float(embedded.float().std())
+def _embedding_deviation(engine: Engine, task: Task, span: str) -> float:
+    anatomy, embedded = task.anatomy, []
+    for prompt, _ in task.prompts:
+        hidden = torch.tensor(prompt.spans[span])
+        if prompt.media:  # The embedding module knows only a picture's placeholders.
+            first = block_site("resid_pre", 0)
+            embedded.append(pick(engine.record([prompt], [first]).activations[first][0], hidden))
+        else:
+            token_ids = torch.tensor(prompt.token_ids)[None, hidden]
+            embedded.append(anatomy.embedding(to_device(token_ids, anatomy.device))[0])
+    return float(torch.cat(embedded).float().std())
 
 
 def _known(engine: Engine, task: Task) -> list[int]:
     """The prompts after which the model's top token begins the answer."""
     assert task.answers is not None
-    prompts, known = [prompt.token_ids for prompt, _ in task.prompts], []
+    prompts, known = [prompt for prompt, _ in task.prompts], []
     for chunk in engine.chunks([len(prompt) for prompt in prompts], 0):
         logits = engine.forward([prompts[pair] for pair in chunk], []).logits()
         top = logits.view(len(chunk), task.tail, -1)[:, -1].argmax(-1).tolist()
@@ -148,12 +160,12 @@ def _draw(
     seed: int,
     items: Sequence[tuple[int, int]],
 ) -> Tensor:
-    """Each prompt and sample has a generator of its own, so batching changes no draw."""
+    """The noise of some (run, sample) items. Each has its own generator, so batching is moot."""
     width = next(task.anatomy.embedding.parameters()).shape[1]
     noise = torch.zeros(len(items), max(len(task.clean[run]) for run, _ in items), width)
     for row, (run, sample) in enumerate(items):
         hidden = task.prompts[task.pair[run]][0].spans[span]
         generator = derive_generator(seed, "noise", numbers[task.pair[run]], sample)
         drawn = torch.randn(len(hidden), width, generator=generator)
-        noise[row, hidden.start : hidden.stop] = scale * drawn
+        noise[row, list(hidden)] = scale * drawn
     return to_device(noise, task.anatomy.device)

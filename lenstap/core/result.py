@@ -3,12 +3,16 @@
 import hashlib
 import html
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal, ParamSpec, Protocol, TypeVar, cast, overload
 
 import pandas as pd
 
 from lenstap.core.errors import InputError
+
+P = ParamSpec("P")
+R_co = TypeVar("R_co", bound="Result", covariant=True)
 
 _ORIGIN = "table_of"
 
@@ -66,6 +70,18 @@ class Result:
             for index, (name, table) in enumerate(self.tables.items())
         )
         return f"<div><b>{type(self).__name__}</b>{tables}<ul>{caveats}</ul></div>"
+
+
+class _TableOrResult(Protocol[P, R_co]):
+    @overload
+    def __call__(self, *args: Any, details: Literal[True], **kwargs: Any) -> R_co: ...
+    @overload
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> pd.DataFrame: ...
+
+
+def table_or_result(study: Callable[P, pd.DataFrame | R_co]) -> _TableOrResult[P, R_co]:
+    """Tell type checkers that a study returns a table or, with `details=True`, its result."""
+    return cast(_TableOrResult[P, R_co], study)
 
 
 def digest(value: object) -> str:
