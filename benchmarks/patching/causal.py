@@ -32,7 +32,7 @@ def contexts(count: int) -> pd.DataFrame:
 
 def report(setting: Setting) -> None:
     table = contexts(16)
-    ours = partial(lt.causal, setting.plain, table, contrast=CONTRAST)
+    ours = partial(lt.causal, setting.plain, table, contrast=CONTRAST, placebos=False)
     pairs = ours().causal_pairs
     tokens = setting.ids(list(table.text))
     assert tokens.shape[1] == 32

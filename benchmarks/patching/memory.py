@@ -33,9 +33,8 @@ def _measure(name: str, device: str, kind: str, count: int) -> int:
         model(clean[:1, :2])
     if kind == "sweep":
         return _peak(lambda: sweep(model, clean, corrupt, answers=answers, memory_mb=BUDGET_MB))
-    return _peak(
-        lambda: test(model, causal.contexts(count), tokenizer=tokenizer, memory_mb=BUDGET_MB)
-    )
+    options = {"tokenizer": tokenizer, "placebos": False, "memory_mb": BUDGET_MB}
+    return _peak(lambda: test(model, causal.contexts(count), **options))
 
 
 def _peak(work: Callable[[], object]) -> int:

@@ -239,6 +239,7 @@ def test_spans_keep_a_subjects_whole_effect_where_positions_blur_it(tokenizer):
     options = {"metric": "kl", "tokenizer": tokenizer, "layers": [0]}
     with warnings.catch_warnings():
         warnings.simplefilter("error", lt.LenstapWarning)
+        warnings.filterwarnings("ignore", "8 of 10 pairs repeat")
         table = lt.sweep(tiny_model(), clean, corrupt, **options).set_index("span")
     assert table.n.to_dict() == {"start": 5, "subject": 10, "rest": 10}
     assert table.recovery.to_list() == pytest.approx([0, 1, 0], abs=1e-4)
@@ -411,7 +412,7 @@ def test_a_trace_opens_with_the_hidden_span_and_not_with_what_any_model_shows():
     first, second, *_ = page(
         {"patching": table.assign(recovery=last + 0.3 * early)}, table.attrs
     ).findings
-    assert "block 1 at the span 'subject' restores 30%" in first
+    assert "state 2 at the span 'subject' restores 30%" in first
     assert "100% of the gap. That is so in any model" in second
 
 
