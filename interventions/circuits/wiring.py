@@ -15,7 +15,7 @@ from lenstap.instrument.hooks.hooks import Hooks, hooked_by_others
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.rounding import is_rounding, relative_error
 from lenstap.instrument.model.running import reads_whole_prompt
-from lenstap.instrument.model.sites import FINAL, block_site, find_site
+from lenstap.instrument.model.sites import FINAL, block_site, find_site, find_sites
 from lenstap.interventions.circuits.graph import Graph, Port
 from lenstap.interventions.engine.edits import Outputs, Recording, pick
 from lenstap.interventions.engine.engine import Engine, PromptLike
@@ -30,7 +30,12 @@ EMBEDDING = block_site("resid_pre", 0)
 def receiving_sites(anatomy: Anatomy) -> list[str]:
     """Where the engine takes over from an edge, in every block."""
     kinds, layers = ("q", "k", "v", "mlp_out"), range(anatomy.n_layers)
-    return [*(block_site(kind, layer) for layer in layers for kind in kinds), FINAL]
+    sites = [*(block_site(kind, layer) for layer in layers for kind in kinds), FINAL]
+    try:
+        find_sites(anatomy, sites)
+    except InputError as error:
+        raise _refusal(anatomy, str(error).removesuffix(".")) from None
+    return sites
 
 
 class Wiring:
@@ -47,17 +52,21 @@ class Wiring:
         self.sites = [block_site(kind, layer) for layer in layers for kind in kinds]
         self.sites.append(block_site("resid_post", layers[-1]))
         if not anatomy.causal:
-            raise self._refusal("it reads text in both directions")
+            raise _refusal(anatomy, "it reads text in both directions")
         if hooked_by_others(anatomy.model):
-            raise self._refusal("an open patch or a hook of yours may change what its parts write")
+            raise _refusal(
+                anatomy, "an open patch or a hook of yours may change what its parts write"
+            )
         if reads_whole_prompt(anatomy):
-            raise self._refusal("its adapter is active only at some tokens")
+            raise _refusal(anatomy, "its adapter is active only at some tokens")
         if any(block.mlp is None or "ln1" not in block.parts for block in anatomy.blocks):
             remedy = ", unless lt.adapt is given ln1, ln2 and mlp among its parts" * anatomy.adapted
-            raise self._refusal(f"its blocks are not a norm, attention and one MLP module{remedy}")
+            raise _refusal(
+                anatomy, f"its blocks are not a norm, attention and one MLP module{remedy}"
+            )
         kv_heads = {find_site(anatomy, block_site("k", layer)).heads for layer in layers}
         if len(kv_heads) > 1:
-            raise self._refusal("its blocks differ in their number of heads")
+            raise _refusal(anatomy, "its blocks differ in their number of heads")
         self.graph = Graph(len(layers), anatomy.n_heads, kv_heads.pop(), False, anatomy.d_model)
         self._check(prompt)
 
@@ -163,7 +172,8 @@ class Wiring:
         return parts["ln2" if port.kind == "mlp" and "ln2" in parts else "ln1"].forward
 
     def _check(self, prompt: PromptLike) -> None:
-        run = self.engine.record([prompt], [*self.sites, *receiving_sites(self._anatomy)])
+        anatomy = self._anatomy
+        run = self.engine.record([prompt], [*self.sites, *receiving_sites(anatomy)])
         token_ids = run.prompts[0].token_ids
         self._final_device = run.activations[FINAL].device
         where = torch.zeros(len(prompt), dtype=torch.long), torch.arange(len(prompt))
@@ -176,7 +186,7 @@ class Wiring:
             try:
                 values = self.response(port, self.receiver(port, stream)(stream[None]))
             except TypeError as error:
-                raise self._refusal(f"an MLP cannot run alone ({first_line(error)})") from error
+                raise _refusal(anatomy, f"an MLP cannot run alone ({first_line(error)})") from error
             expected = run.activations[self.site(port)][where]
             return relative_error(values.transpose(0, 1).flatten(1), expected)
 
@@ -186,13 +196,13 @@ class Wiring:
             _, bias = _affine_map(find_site(self._anatomy, mixer).module, heads)
             attention = self.writes(mixer, heads).sum(0) + bias
             if not same(attention, _at(run, "attn_out", layer, where)):
-                raise self._refusal(
-                    f"block {layer} normalises or changes its heads' sum before adding it"
+                raise _refusal(
+                    anatomy, f"block {layer} normalises or changes its heads' sum before adding it"
                 )
             total = self.stream(run, before, where) + attention + _at(run, "mlp_out", layer, where)
             if not same(total, self.stream(run, after, where)):
-                raise self._refusal(
-                    f"block {layer}'s input, heads and MLP do not add up to its output"
+                raise _refusal(
+                    anatomy, f"block {layer}'s input, heads and MLP do not add up to its output"
                 )
         first_mlp = next(port for port in self.graph.ports if port.kind == "mlp")
         in_sequence = misread(first_mlp)
@@ -200,13 +210,14 @@ class Wiring:
         self.graph = replace(self.graph, parallel=misread(first_mlp) < in_sequence)
         for port in self.graph.ports:
             if not is_rounding(self._anatomy, misread(port), token_ids):
-                raise self._refusal(f"{self.site(port)} does not follow from the normed stream")
+                raise _refusal(anatomy, f"{self.site(port)} does not follow from the normed stream")
 
-    def _refusal(self, reason: str) -> InputError:
-        return InputError(
-            f"{self._anatomy.name} has no edges to patch: {reason}. lt.sweep patches whole heads "
-            "and MLPs in any model"
-        )
+
+def _refusal(anatomy: Anatomy, reason: str) -> InputError:
+    return InputError(
+        f"{anatomy.name} has no edges to patch: {reason}. lt.sweep patches whole heads and MLPs "
+        "in any model"
+    )
 
 
 def _at(run: Recording, kind: str, layer: int, where: Where) -> Tensor:

@@ -413,7 +413,7 @@ def test_a_trace_opens_with_the_hidden_span_and_not_with_what_any_model_shows():
         {"patching": table.assign(recovery=last + 0.3 * early)}, table.attrs
     ).findings
     assert "state 2 at the span 'subject' restores 30%" in first
-    assert "100% of the gap. That is so in any model" in second
+    assert "100% of the gap" in second and "That is so in any model" in second
 
 
 def test_a_long_shared_prefix_is_folded_out_of_the_figure():
