@@ -28,7 +28,7 @@ _pauses = 0
 def evaluating(model: Anatomy | nn.Module) -> Iterator[None]:
     """The block in which a study runs a model: `undisturbed`, once it is known to be sound."""
     if isinstance(model, Anatomy):
-        module, objection, device = outermost(model), model.needs_wrapper, model.device
+        module, objection, device = model.outermost, model.needs_wrapper, model.device
     else:
         module, objection, device = model, learned_prompt(model), next(model.parameters()).device
     if objection or device.type == "mps":
@@ -164,7 +164,7 @@ def can_end_early(anatomy: Anatomy) -> bool:
 
     Sharded models free what they gathered, and PEFT removes an activated adapter's hooks.
     """
-    outer, fsdp = outermost(anatomy), sys.modules.get("torch.distributed.fsdp")
+    outer, fsdp = anatomy.outermost, sys.modules.get("torch.distributed.fsdp")
     parts = (outer, anatomy.model, anatomy.trunk, anatomy.blocks[0].module)
     if fsdp and any(isinstance(m, fsdp.FSDPModule | fsdp.FullyShardedDataParallel) for m in parts):
         return False
@@ -175,13 +175,8 @@ def can_end_early(anatomy: Anatomy) -> bool:
 
 def reads_whole_prompt(anatomy: Anatomy) -> bool:
     """Whether a wrapper looks through the token ids, so that it must be given all of them."""
-    adapters = getattr(outermost(anatomy), "peft_config", {}).values()
+    adapters = getattr(anatomy.outermost, "peft_config", {}).values()
     return any(getattr(adapter, "alora_invocation_tokens", None) for adapter in adapters)
-
-
-def outermost(anatomy: Anatomy) -> nn.Module:
-    module: nn.Module = getattr(anatomy, "outermost", None) or anatomy.model
-    return module
 
 
 def run_trunk(
@@ -191,7 +186,7 @@ def run_trunk(
 
     The head is skipped, or asked for one token's logits where the forward must run to its end.
     """
-    if anatomy.trunk is outermost(anatomy):
+    if anatomy.trunk is anatomy.outermost:
         return run_whole(anatomy, input_ids, attention_mask, **inputs)
     ends_early, outputs = can_end_early(anatomy), []
     if not ends_early and "logits_to_keep" in parameters_of(anatomy.model):
@@ -240,7 +235,7 @@ def run_whole(
     """Whatever the model's outermost forward returns. Every study runs the model through here."""
     if anatomy.needs_wrapper:
         raise InputError(anatomy.needs_wrapper)
-    module = outermost(anatomy)
+    module = anatomy.outermost
     with ExitStack() as stack:
         if IMAGE_EMBEDS in inputs:
             merge = partial(_merge_images, inputs.pop(IMAGE_EMBEDS), inputs.pop(IMAGE_SLOTS))

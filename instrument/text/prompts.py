@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from difflib import SequenceMatcher
 from functools import cached_property
-from itertools import accumulate, pairwise
+from itertools import accumulate, compress, pairwise
 from operator import index
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -33,7 +33,10 @@ Spans = Mapping[str, tuple[int, ...]]
 
 # Arguments of a forward that change no state.
 _IDLE = ("input_ids", "attention_mask", "labels", "use_cache", "return_dict", "logits_to_keep")
-_UNCARRIED = ("inputs_embeds", "past_key_values", "mm_encoder_outputs", "adapter_names", "task_ids")
+_UNCARRIED = (
+    *("inputs_embeds", "past_key_values", "mm_encoder_outputs", "adapter_names", "task_ids"),
+    *("cu_seq_lens_q", "seq_idx"),
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -158,25 +161,22 @@ class Prompts:
     def read_all(self, given: Any, name: str) -> list[Prompt]:
         """One prompt, or any collection of them. `name` is for errors: "clean", "the"."""
         if _is_encoded(given):
-            return self._unpadded(given, name)
+            return self._unpadded(given, "the input" if name == "the" else name)
         listed = _listed(given)
         if not isinstance(listed, list | str | Mapping | Chat | Prompt):
             raise InputError(f"{name} prompts must be texts, chats or token ids; got {given!r}")
         if isinstance(listed, list) and not listed:
             raise InputError(f"{name} prompts are an empty list; give at least one")
-        if (
-            not isinstance(listed, list)
-            or isinstance(listed[0], int)
-            or as_chat(listed, pictures=True)
-        ):
+        several = isinstance(listed, list) and not isinstance(listed[0], int)
+        if not several or as_chat(listed, pictures=True):
             listed = [listed]
         prompts = []
         for number, item in enumerate(listed, 1):
             called = f"{name} prompt {number}"
-            several = _is_encoded(item)
-            prompts += self._unpadded(item, called) if several else [self.read(item, called)]
+            rows = _is_encoded(item)
+            prompts += self._unpadded(item, called) if rows else [self.read(item, called)]
         if all(isinstance(item, list) and isinstance(item[0], int) for item in listed):
-            self._warn_of_padding(prompts, name)
+            self._warn_of_padding(prompts, f"{name} prompts")
         return prompts
 
     def read(self, given: Any, name: str) -> Prompt:
@@ -197,7 +197,7 @@ class Prompts:
             return self._from_spans(given, name)
         listed = _listed(given)
         if isinstance(listed, list) and [type(item) for item in listed] == [str, str]:
-            return self._unpadded(self.tokenizer(*listed), name, own=True)[0]
+            return self._from_pair(listed, name)
         return self._from_ids(listed, name)
 
     def answer(self, after: Prompt | str | None, given: Any, name: str) -> list[int]:
@@ -258,9 +258,17 @@ class Prompts:
 
     def _from_text(self, encoded: Encoded, name: str) -> Prompt:
         token_ids = tuple(self.checked(encoded.token_ids, name))
-        mask_id = self.tokenizer.mask_token_id if self._bidirectional else None
-        mask = token_ids.index(mask_id) if token_ids.count(mask_id) == 1 else None
-        return Prompt(token_ids, spans=encoded.roles, text=encoded.text, mask=mask)
+        return Prompt(token_ids, spans=encoded.roles, text=encoded.text, mask=self._mask(token_ids))
+
+    def _from_pair(self, texts: list[str], name: str) -> Prompt:
+        if self._bos is not None:
+            raise InputError("bos= cannot apply to a pair of texts; the tokenizer frames it")
+        [prompt] = self._unpadded(self.tokenizer(*texts, verbose=False), name)
+        return replace(prompt, mask=self._mask(prompt.token_ids))
+
+    def _mask(self, token_ids: tuple[int, ...]) -> int | None:
+        mask_id: Any = self.tokenizer.mask_token_id if self._bidirectional else None
+        return token_ids.index(mask_id) if token_ids.count(mask_id) == 1 else None
 
     @cached_property
     def _processor(self) -> Any:
@@ -312,8 +320,8 @@ class Prompts:
         named = {span: tuple(range(*ends)) for span, ends in spans}
         return replace(prompt, spans=named, in_parts=True)
 
-    def _unpadded(self, encoded: Mapping[str, Any], name: str, own: bool = False) -> list[Prompt]:
-        """The rows of a tokenizer's or processor's output. `own`: we called the tokenizer."""
+    def _unpadded(self, encoded: Mapping[str, Any], name: str) -> list[Prompt]:
+        """The rows of a tokenizer's or processor's output."""
         others = self._other_inputs(encoded, name)
         rows, masks = _listed(encoded["input_ids"]), _listed(encoded.get("attention_mask"))
         if not isinstance(rows, list) or not rows:
@@ -328,13 +336,16 @@ class Prompts:
             per_token = {key: [values] for key, values in per_token.items()}
         whole = {key: value for key, value in others.items() if key not in per_token}
         prompts = []
-        for number, (row, media) in enumerate(
-            zip(rows, self._media(whole, rows, name), strict=True)
-        ):
-            real = [slot for slot in range(len(row)) if masks is None or masks[number][slot]]
-            called, ids = f"{name} prompt {number + 1}", [row[slot] for slot in real]
-            ids = tuple(self.checked(ids, name) if own else self._from_ids(ids, called).token_ids)
-            beside = {key: tuple(v[number][slot] for slot in real) for key, v in per_token.items()}
+        for n, media in enumerate(self._media(whole, rows, name)):
+            called = name if len(rows) == 1 else f"row {n + 1} of {name}"
+            real = [True] * len(rows[n]) if masks is None else masks[n]
+            ids = self._from_ids(list(compress(rows[n], real)), called).token_ids
+            beside = {key: tuple(compress(values[n], real)) for key, values in per_token.items()}
+            if any(b != a + 1 for a, b in pairwise(beside.get("position_ids", ()))):
+                raise InputError(
+                    f"the position_ids of {called} do not rise by one, as in a packed row; give "
+                    "each sequence as a prompt of its own"
+                )
             image = tuple(slot for slot, token in enumerate(ids) if token in self._image_ids)
             prompts.append(Prompt(ids, beside, media, {"image": image} if media and image else {}))
         if masks is None:
@@ -349,13 +360,13 @@ class Prompts:
                 continue
             if key in _UNCARRIED:
                 raise InputError(
-                    f"{name} has {key}, which a study cannot carry; use lt.watch or lt.patch "
+                    f"a study cannot carry the {key} of {name}; use lt.watch or lt.patch "
                     "around your own call"
                 )
             if key in takes:
                 given[key] = value
             elif key.startswith(("pixel_", "input_features")):
-                raise InputError(f"{name} has {key}, which {self._anatomy.name} does not take")
+                raise InputError(f"{self._anatomy.name} does not take the {key} of {name}")
         if "input_ids" not in encoded:
             raise InputError(f"{name} has no input_ids; it has {list(encoded)}")
         return given
@@ -407,7 +418,7 @@ class Prompts:
         )
         if doubled or len(set(ends)) > 1 or len(set(starts)) > 1:
             warn(
-                f"some of {name} prompts begin or end with the pad token ({pad}), and it is read "
+                f"some rows of {name} begin or end with the pad token ({pad}), and it is read "
                 "as text; to leave it out, give the tokenizer's output with its attention_mask"
             )
 

@@ -193,6 +193,7 @@ def test_collections_of_prompts():
         ({"input_ids": [[5]], "inputs_embeds": torch.ones(1, 1, 3)}, "inputs_embeds"),
         ({"input_ids": [[5]], "token_type_ids": [[0, 0]]}, "token_type_ids.*shaped"),
         ([{"input_ids": [5], "token_type_ids": [0]}, [5]], "some prompts have token_type_ids"),
+        ({"input_ids": [5, 6, 7], "position_ids": [0, 1, 0]}, "position_ids.*packed"),
         ([{"role": "user", "content": [{"type": "image"}]}], "processor"),
     ],
 )
@@ -220,7 +221,7 @@ def test_prompts_of_unlike_length_run_apart_and_come_back_in_order():
         assert not found[1][row, n:].any() and not found["pattern", 1][row, :, :, n:].any()
 
 
-def later_an_activated_adapter_acts_and_leaves_no_hook_behind():
+def test_an_activated_adapter_acts_and_leaves_no_hook_behind():
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(
         task_type="CAUSAL_LM",

@@ -15,7 +15,7 @@ from lenstap.instrument.text.batching import pad_for
 from lenstap.instrument.text.chat import as_chat
 from lenstap.instrument.text.encoding import encode, encode_after, spell
 from lenstap.instrument.text.loading import local_tokenizer, tokenizer_for
-from lenstap.instrument.text.speller import Speller
+from lenstap.instrument.text.prompts import Prompts
 from lenstap.instrument.text.stream import token_batches
 from lenstap.instrument.text.words import locate
 from lenstap.readers.contexts import as_contexts
@@ -56,9 +56,9 @@ def sentencepiece():
     return PreTrainedTokenizerFast(tokenizer_object=raw)
 
 
-def speller_for(tokenizer, family="gpt2", bos=None):
+def prompts_for(tokenizer, family="gpt2", bos=None):
     model = tiny_model(family)
-    return Speller(model, Anatomy.of(model), tokenizer, bos)
+    return Prompts(model, Anatomy.of(model), tokenizer, bos)
 
 
 def rows_of(batches):
@@ -77,7 +77,7 @@ def rows_of(batches):
 def test_what_follows_a_text_gets_no_word_start_mark(sentencepiece, before, text, pieces):
     assert sentencepiece.tokenize(text) != pieces
     assert sentencepiece.convert_ids_to_tokens(encode_after(sentencepiece, before, text)) == pieces
-    answer = speller_for(sentencepiece).answer(before or None, text, "it")
+    answer = prompts_for(sentencepiece).answer(before or None, text, "it")
     assert sentencepiece.convert_ids_to_tokens(answer) == pieces
 
 
@@ -85,7 +85,7 @@ def test_an_answer_that_would_merge_with_its_prompt_keeps_its_own_tokens(tokeniz
     assert len(tokenizer.encode(" bank")) == 1
     assert encode_after(tokenizer, "the b", "ank") == tokenizer.encode("ank")
     with pytest.raises(lt.InputError, match=r"one token, but .* \[' light', ' bank'\]"):
-        speller_for(tokenizer).token(" light bank", "it")
+        prompts_for(tokenizer).token(" light bank", "it")
 
 
 def test_labels_keep_spaces_and_tell_bytes_apart(sentencepiece, tokenizer):
@@ -98,29 +98,29 @@ def test_labels_keep_spaces_and_tell_bytes_apart(sentencepiece, tokenizer):
 @pytest.mark.parametrize("bos", [False, True])
 def test_spans_are_encoded_as_one_text(tokenizer, bos):
     spans = {"start": "The", "none": "", "cut": " li", "subject": "ght bank", "end": " approved"}
-    (prompt,) = speller_for(tokenizer, bos=bos).read_all(spans, "clean")
-    assert prompt.token_ids == [0] * bos + tokenizer.encode("The light bank approved")
+    (prompt,) = prompts_for(tokenizer, bos=bos).read_all(spans, "clean")
+    assert list(prompt.token_ids) == [0] * bos + tokenizer.encode("The light bank approved")
     spelled = [tokenizer.decode([prompt.token_ids[i] for i in at]) for at in prompt.spans.values()]
     assert spelled == ["The", "", "", " light bank", " approved"]
 
 
 def test_spans_of_token_ids(tokenizer):
-    speller = speller_for(tokenizer)
-    prompt = speller.read({"a": [5, 6], "b": [], "c": torch.tensor([7])}, "clean")
-    assert (prompt.token_ids, [*map(list, prompt.spans.values())]) == ([5, 6, 7], [[0, 1], [], [2]])
+    prompts = prompts_for(tokenizer)
+    prompt = prompts.read({"a": [5, 6], "b": [], "c": torch.tensor([7])}, "clean")
+    assert (prompt.token_ids, [*map(list, prompt.spans.values())]) == ((5, 6, 7), [[0, 1], [], [2]])
     with pytest.raises(lt.InputError, match="all texts or all lists"):
-        speller.read({"a": [5], "b": "x"}, "clean")
+        prompts.read({"a": [5], "b": "x"}, "clean")
 
 
 def test_an_encoder_gets_both_ends_and_a_causal_model_neither():
     tokenizer = tiny_wordpiece()
-    speller = speller_for(tokenizer, "bert")
-    prompt = speller.read({"start": "the", "rest": " [MASK] bank"}, "clean")
-    assert prompt.token_ids == tokenizer("the [MASK] bank")["input_ids"]
-    assert (prompt.mask, prompt.spans) == (2, {"start": range(1, 2), "rest": range(2, 4)})
-    assert speller.answer(prompt, "light", "it") == tokenizer.convert_tokens_to_ids(["light"])
-    assert speller.prompt("[CLS] the bank [SEP]", "it") == tokenizer("the bank")["input_ids"]
-    assert len(speller_for(tokenizer).prompt("the bank", "it")) == 2
+    prompts = prompts_for(tokenizer, "bert")
+    prompt = prompts.read({"start": "the", "rest": " [MASK] bank"}, "clean")
+    assert list(prompt.token_ids) == tokenizer("the [MASK] bank")["input_ids"]
+    assert (prompt.mask, prompt.spans) == (2, {"start": (1,), "rest": (2, 3)})
+    assert prompts.answer(prompt, "light", "it") == tokenizer.convert_tokens_to_ids(["light"])
+    assert prompts.read("[CLS] the bank [SEP]", "it").digest == tokenizer("the bank")["input_ids"]
+    assert len(prompts_for(tokenizer).read("the bank", "it")) == 2
     assert locate(tokenizer, lt.WordInContext("the bank"), bidirectional=True).last == 2
     batches = token_batches(["the river bank light"], tokenizer, length=4, bidirectional=True)
     assert rows_of(batches) == tokenizer(["the river", "bank light"])["input_ids"]
@@ -134,7 +134,7 @@ def test_chats_go_through_the_template_in_prompts_contexts_and_corpora():
     who = {"user": "human", "assistant": "gpt"}
     shared = {"conversations": [{"from": who[t["role"]], "value": t["content"]} for t in TURNS]}
     for given in (TURNS, [TURNS], shared, [{"messages": TURNS}]):
-        assert speller_for(tokenizer).prompts(given, "clean") == [asked]
+        assert [p.digest for p in prompts_for(tokenizer).read_all(given, "clean")] == [asked]
 
     (marked,) = as_contexts([{"messages": TURNS, "word": "light"}])
     target = locate(tokenizer, marked)
