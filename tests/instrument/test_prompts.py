@@ -9,6 +9,7 @@ import torch
 from transformers import BatchFeature
 
 import lenstap as lt
+from lenstap.instrument.hooks.reading import read_sites
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.running import run_model, run_trunk
 from lenstap.instrument.text.batching import collate
@@ -293,3 +294,26 @@ def test_tf32_is_inherited_again_after_a_study():
         assert backends.cuda.matmul.fp32_precision == "ieee"
     finally:
         backends.fp32_precision = "none"
+
+
+def test_a_sharded_model_finishes_its_forward_and_trains_on(tmp_path):
+    from torch import distributed
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    model, tokens = tiny_model("llama"), random_tokens()
+    anatomy, expected = Anatomy.of(model), model.model(tokens)[0]
+    distributed.init_process_group("gloo", f"file://{tmp_path}/meeting", rank=0, world_size=1)
+    try:
+        for module in (*model.model.layers, model):
+            fully_shard(module, mesh=init_device_mesh("cpu", (1,)))
+        finished = []
+        model.register_forward_hook(lambda *call: finished.append(call[2].logits.shape[1]))
+        with torch.no_grad():
+            torch.testing.assert_close(run_trunk(anatomy, tokens)[0], expected)
+            read_sites(anatomy, [0], lambda: run_trunk(anatomy, tokens), stop_early=True)
+        assert finished == [1, 1]
+        model(tokens, labels=tokens).loss.backward()
+        assert all(parameter.grad is not None for parameter in model.parameters())
+    finally:
+        distributed.destroy_process_group()
