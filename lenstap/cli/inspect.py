@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 @click.option("--reindex", is_flag=True, help="Rebuild the index from the shards that are present.")
 @click.option(
     "--pack",
-    type=click.Path(path_type=Path, readable=False),
+    type=options.INPUT,
     metavar="FILE",
     help="Copy the run into one new .h5 file.",
 )

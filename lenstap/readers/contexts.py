@@ -1,7 +1,6 @@
 """Words in context, from a file, a published data set or objects in memory."""
 
 import os
-import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -14,7 +13,7 @@ from lenstap.instrument.text.chat import CHAT_COLUMNS, Chat
 from lenstap.instrument.text.words import WordInContext
 from lenstap.readers import datasets
 from lenstap.readers.context_set import Contexts, Pair, named
-from lenstap.readers.rows import Row, column_name
+from lenstap.readers.rows import Row, column_name, has_hidden_characters
 from lenstap.readers.table import Columns, Table, as_any_table, require_columns
 
 __all__ = ["FORMATS", "Contexts", "Pair", "as_contexts"]
@@ -33,7 +32,6 @@ _LAYOUTS: dict[str | None, list[Sequence[str]]] = {
     "contexts": [*_PLAIN, *_UNMARKED, _SIDES],
     "rawc": [datasets.RAWC_COLUMNS],
 }
-_ODD_SPACE = re.compile("^ |[\u00a0\u200b\u202f\ufeff]")
 
 
 def as_contexts(
@@ -148,7 +146,7 @@ def _invisible_differences(contexts: Sequence[WordInContext]) -> Iterator[str]:
     odd = [
         context
         for context in contexts
-        if _ODD_SPACE.search(context.text) or not unicodedata.is_normalized("NFC", context.text)
+        if context.text.startswith(" ") or has_hidden_characters(context.text)
     ]
     if odd:
         yield (

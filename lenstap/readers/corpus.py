@@ -33,6 +33,7 @@ from lenstap.readers.text import MAX_LINE_CHARACTERS, read_lines, require_file, 
 Passage = str | Chat | tuple[int, ...]
 
 _ID_COLUMNS = ("input_ids", "tokens")
+_MEDIA = ("pixel_values", "pixel_values_videos", "input_features")
 _TABLES = (".csv", ".tsv", ".json", ".yaml", ".yml")
 # Later passes are compared with the first in stretches of about this many bytes.
 _STRETCH = 2**18
@@ -231,6 +232,9 @@ def _passage(row: Row, column: str, *, is_asked_for: bool) -> Passage:
         return row.text_or_chat(column)
     if any(row.token_ids("token_type_ids") or ()):
         raise row.error("has token_type_ids, which a corpus cannot carry")
+    for name in _MEDIA:
+        if row.values.get(name) is not None:
+            raise row.error(f"has {name}, which a corpus cannot carry")
     mask = row.nested("attention_mask")
     if not isinstance(mask, list):
         return ids
@@ -258,11 +262,16 @@ def _checked(name: str, stream: Stream, skip_bad_rows: bool) -> Corpus:
     bad, tag_types = BadRows(name, skip=skip_bad_rows), TagTypes()
 
     def good() -> Iterator[_Entry]:
+        kinds = set()
         for entry in stream():
             if isinstance(entry, InputError):
                 bad.add(entry)
-            else:
-                yield entry
+                continue
+            if not entry.is_blank:
+                kinds.add(isinstance(entry.text, tuple))
+            if len(kinds) > 1:
+                raise InputError(f"{name} mixes texts and token ids; give one kind")
+            yield entry
 
     for entries, own_digest in _in_stretches(good()):
         stretches.append(own_digest)

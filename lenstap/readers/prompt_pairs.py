@@ -11,7 +11,7 @@ from typing import Any
 from lenstap.core.errors import InputError, warn
 from lenstap.instrument.text.chat import Chat
 from lenstap.instrument.text.words import WordInContext
-from lenstap.readers.rows import Bracketed, Row, column_name
+from lenstap.readers.rows import Bracketed, Row, column_name, has_hidden_characters
 from lenstap.readers.table import Columns, Table, as_any_table, checked_columns, require_columns
 
 #: A text, named spans, a conversation or token ids.
@@ -84,6 +84,13 @@ def read_prompt_pairs(
     table = _where(table, where or {})
     for column in (source[side] for side in ("clean", "corrupt") if side in source):
         table = _with_lists(table, column)
+    for row, column in product(table.rows, source.values()):
+        if has_hidden_characters(_if_text(row, column)):
+            warn(
+                f"{row.origin}: {column} holds a no-break or zero-width space or a decomposed "
+                "accent. It is tokenised as it stands, and so are any later ones"
+            )
+            break
     templates = "subject" in source and _are_templates(table, source)
     return table.parse(lambda row: _pair(row, source, templates), skip_bad_rows=skip_bad_rows)
 

@@ -217,16 +217,16 @@ class _TextLoader(yaml.SafeLoader):
         self._size = self._copied = 0.0
         self._anchored: dict[yaml.Node | None, float] = {}
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+    def compose_node(self, parent: Any, index: Any) -> yaml.Node | None:
         """Adds up what aliases stand for, since a few lines of them can unfold to gigabytes."""
-        event, before = self.peek_event(), self._size  # type: ignore[no-untyped-call]
+        event: Any = self.peek_event()  # type: ignore[no-untyped-call]
+        before = self._size
         node = super().compose_node(parent, index)
         if isinstance(event, yaml.AliasEvent):
             size = self._anchored.get(node, inf)  # It is not there yet if it holds itself.
             self._size, self._copied = self._size + size, self._copied + size
             if self._copied > MAX_BYTES:
-                problem = f"its aliases unfold to over {MAX_BYTES // 2**20} MiB"
-                raise yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)
+                raise yaml.YAMLError(f"its aliases unfold to over {MAX_BYTES // 2**20} MiB")
         else:
             self._size += _VALUE_BYTES + len(getattr(event, "value", ""))
             if event.anchor is not None:

@@ -4,6 +4,7 @@ import ast
 import json
 import math
 import re
+import unicodedata
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -72,6 +73,13 @@ def is_nested(value: object) -> bool:
 def holds_ids(column: str) -> bool:
     """Whether a column's name says that it holds token ids."""
     return bool(_ID_COLUMN.fullmatch(column))
+
+
+def has_hidden_characters(text: str) -> bool:
+    """No-break and zero-width spaces and decomposed accents look ordinary, but change tokens."""
+    return not text.isascii() and bool(
+        re.search("[\u00a0\u200b\u202f\ufeff]", text) or not unicodedata.is_normalized("NFC", text)
+    )
 
 
 def column_name(header: object) -> str:

@@ -85,11 +85,23 @@ def test_token_ids_in_memory():
     assert as_corpus(ids).digest != as_corpus(["[5, 6]", "[7, 8]"]).digest
     for row, cause in [
         ({"input_ids": [5, -100]}, "-100, which is not a token id"),
+        ({"input_ids": [5], "pixel_values": [[0.5]]}, "pixel_values, which a corpus cannot"),
         ({"tokens": ["a", "b"]}, "not a list of token ids"),
         ({"input_ids": [5, 6], "token_type_ids": [0, 1]}, "cannot carry"),
     ]:
         with pytest.raises(InputError, match=cause):
             as_corpus([row])
+
+
+def test_a_corpus_is_of_texts_or_of_token_ids():
+    with pytest.raises(InputError, match="mixes texts and token ids"):
+        as_corpus(["a", [5, 6]])
+
+
+def test_a_no_break_space_in_a_pair_is_kept_and_warned_of(tmp_path):
+    with pytest.warns(LenstapWarning, match="row 2: right holds a no-break"):
+        (pair,) = pairs_of(typed(tmp_path, "clean,right\nAnn met,\u00a0Bo\n"))
+    assert pair.answers == ("\u00a0Bo",)
 
 
 def test_prompts_of_token_ids_have_answers_of_token_ids(saved):
