@@ -1,6 +1,7 @@
 import itertools
 import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -8,6 +9,7 @@ import pandas as pd
 import pytest
 import torch
 from click.testing import CliRunner
+from transformers import AutoTokenizer
 
 import lenstap as lt
 from lenstap.cli import request
@@ -149,3 +151,28 @@ def test_a_wide_range_of_positions_stays_a_range(capture, tmp_path):
     assert run.recipe["positions"] == [{"start": 1, "stop": 1_000_000, "step": 1}]
     assert run.tokens.position.min() == 1
     assert (tmp_path / "run" / "manifest.json").stat().st_size < 10_000
+
+
+def test_rows_and_paths_under_the_home_folder(model_folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "model").symlink_to(model_folder)
+    file, flags = tmp_path / "ids.json", ["--model=~/model", "--states", 1, "--out=~/run"]
+    file.write_text(json.dumps({"train": [[5, 6, 7], [8]], "test": [[9, 10]]}))
+    assert "--rows train" in lenstap("capture", "~/ids.json", *flags, exit_code=2)
+    lenstap("capture", "~/ids.json", "--rows", "test", *flags)
+    assert lt.load(tmp_path / "run").tokens.token_id.to_list() == [9, 10]
+    said = lenstap("capture", "~/ids.json", "--rows", "train", *flags, exit_code=2)
+    assert "for a different rows" in said
+
+
+def test_positions_take_the_name_of_a_role(model_folder, tmp_path):
+    folder = shutil.copytree(model_folder, tmp_path / "model")
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer.chat_template = "{% for m in messages %}{{ m.role }}:{{ m.content }}.{% endfor %}"
+    tokenizer.save_pretrained(folder)
+    turns = [{"role": "user", "content": " bank"}, {"role": "assistant", "content": " lead light"}]
+    (tmp_path / "chats.jsonl").write_text(json.dumps({"messages": turns}))
+    flags = [tmp_path / "chats.jsonl", "--model", folder, "--out", tmp_path / "run"]
+    assert "asistant" in lenstap("capture", *flags, "--positions", "asistant", exit_code=2)
+    lenstap("capture", *flags, "--positions", "assistant")
+    assert tokenizer.decode(lt.load(tmp_path / "run").tokens.token_id.to_list()) == " lead light"
