@@ -5,11 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from scipy import stats
 from torch import Tensor
 
 from lenstap.core.devices import to_device
-from lenstap.core.statistics import ALPHA, Array, recovery
+from lenstap.core.statistics import Array, recovery, student_margin
 from lenstap.interventions.circuits.chunks import PairRuns, split
 from lenstap.interventions.circuits.gradients import integrated_gradients
 from lenstap.interventions.circuits.graph import EdgeSet, Port
@@ -46,10 +45,9 @@ class Scores:
         n, gap = len(self.clean), self.clean - self.corrupt
         total, squares, products = self.sums[:, edges]
         effect, ratio = total / n, recovery(total / n, gap.mean(keepdims=True), np.zeros(1))
-        quantile = stats.t.ppf(1 - ALPHA / 2, n - 1) / np.sqrt(n * (n - 1)) if n > 1 else np.nan
-        margin = quantile * np.sqrt((squares - n * effect**2).clip(0))
+        margin = student_margin(squares - n * effect**2, n)
         residual = squares - 2 * ratio * products + ratio**2 * (gap**2).sum()
-        ratio_margin = quantile * np.sqrt(residual.clip(0)) / (abs(gap.mean()) or np.nan)
+        ratio_margin = student_margin(residual, n) / (abs(gap.mean()) or np.nan)
         share = ratio if denoise else 1 + ratio
         return {
             "effect": effect,

@@ -75,7 +75,7 @@ class Pairs:
     @property
     def n_repeats(self) -> int:
         """How many pairs have the prompts and the answers of an earlier one."""
-        answers = map(repr, self.answers or [None] * self.n_pairs)
+        answers = map(repr, self.answers) if self.answers else [""] * self.n_pairs
         return self.n_pairs - len(set(zip(self.prompts, answers, strict=True)))
 
     @property

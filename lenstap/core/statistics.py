@@ -46,6 +46,14 @@ def ratio_interval(top: Array, bottom: Array, seed: int) -> tuple[Array, Array]:
     return bounds[0].reshape(shape), bounds[1].reshape(shape)
 
 
+def student_margin(squares: Array, n: int) -> Array:
+    """Half of the 95% t interval of a mean of n units, from their summed squared deviations."""
+    if n < 2:
+        return np.full_like(squares, np.nan)
+    margin: Array = stdtrit(n - 1, 1 - ALPHA / 2) * np.sqrt(squares.clip(0) / (n * (n - 1)))
+    return margin
+
+
 def jackknife_error(replicates: Array) -> Array:
     """The standard error, from estimates [..., parts] that each leave out one part of the data."""
     with np.errstate(invalid="ignore"):
