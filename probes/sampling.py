@@ -26,6 +26,14 @@ def token_keys(tokens: Tokens, seed: int) -> Tensor:
     return tokens.once(("token keys", seed), keys)
 
 
+def content_keys(tokens: Tokens, seed: int) -> Tensor:
+    """A key for each occurrence, from its position and its sequence's tokens, however batched."""
+    own = _scrambled((tokens.position << 32) + tokens.token_id) * tokens.keep
+    sequence = tokens.sequence.clamp(0, len(own) - 1)
+    whole = torch.zeros_like(own).index_add_(0, sequence, own)[sequence]
+    return _scrambled(_scrambled(whole + seed) + tokens.position) & NO_KEY
+
+
 def word_keys(tokens: Tokens, seed: int) -> Tensor:
     """A key for each token id, which `token_id_of` gives back."""
 

@@ -30,6 +30,7 @@ from lenstap.readers.corpus import read_corpus
     "--memory-mb",
     "Memory for the probes; less means more passes.  [default: 2000]",
 )
+@click.option("--rotation", is_flag=True, help="Test whether identity is lost or only turned.")
 @options.threshold
 @options.bos
 @options.seed

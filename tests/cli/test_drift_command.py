@@ -88,7 +88,7 @@ def test_the_page_has_no_hole_for_scant_or_odd_input(uses):
     assert not any(hole in text for text in page.findings for hole in ("nan", "<NA>", "None"))
 
 
-def test_the_findings_name_the_block_that_makes_a_state():
+def test_the_findings_count_states():
     result = lt.drift(tiny_model(), "builtin:light", tokenizer=tiny_tokenizer(), detail=0)
 
     def findings(peak, takeover):
@@ -98,7 +98,7 @@ def test_the_findings_name_the_block_that_makes_a_state():
         return " ".join(drift_findings.findings(View(tables, result.manifest)))
 
     inner, outer = findings(2, 1), findings(LAYERS + 1, 0)
-    assert "apart after block 1:" in inner and "reaches 0.500 there and ends at 0.10." in inner
-    assert "Context takes over after block 0:" in inner
-    assert "apart after the final norm:" in outer and "reaches 0.500 there." in outer
+    assert "apart at state 2" in inner and "reaches 0.500 there and ends at 0.10." in inner
+    assert "Context takes over at state 1:" in inner
+    assert "apart at state 4" in outer and "reaches 0.500 there." in outer
     assert "Position, and not context" in outer and "Context takes over" not in outer

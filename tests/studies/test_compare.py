@@ -57,13 +57,68 @@ def test_compare_equals_the_plain_formulas(tokenizer, skip_first, memory_mb, mon
     base = tiny_model().double()
     base.transformer.wpe.weight.data += 1e4  # Sums about zero would lose most of their digits.
     tuned = tuned_copy(base)
-    monkeypatch.setattr("lenstap.studies.compare.streams._BATCH_TOKENS", 40)
+    monkeypatch.setattr("lenstap.studies.sources.BATCH_TOKENS", 40)
     options = {"skip_first": skip_first, "memory_mb": memory_mb, "tokenizer": tokenizer}
     table = lt.compare(base, tuned, TEXTS, **options).similarity
     both = (plain_states(model, tokenizer, int(skip_first)) for model in (base, tuned))
     expected = [plain_measures(a, b) for a, b in zip(*both, strict=True)]
     np.testing.assert_allclose(table[MEASURES], expected, rtol=1e-8)
     assert (table.cosine[:2] > 1 - 1e-12).all() and table.cka[2] < 0.99
+
+
+@pytest.mark.parametrize(("extra_tokens", "memory_mb"), [(0, None), (5, 0.5)])
+def test_loss_and_kl_are_those_of_the_models_own_logits(tokenizer, extra_tokens, memory_mb):
+    base = tiny_model()
+    tuned = tuned_copy(base)
+    tuned.resize_token_embeddings(base.config.vocab_size + extra_tokens, mean_resizing=False)
+    rows = []
+    for text in TEXTS:
+        ids = tokenizer(text, return_tensors="pt").input_ids
+        a, b = (model(ids, labels=ids) for model in (base, tuned))
+        log_a, log_b = (output.logits[0, :-1].double().log_softmax(-1) for output in (a, b))
+        kl = (log_a.exp() * (log_a - log_b[:, : log_a.shape[1]])).sum(-1).mean()
+        rows.append([a.loss.item(), b.loss.item(), kl.item(), len(log_a)])
+    rows = np.array(rows)
+    options = {"tokenizer": tokenizer, "states": [0, 2], "memory_mb": memory_mb, "skip_first": True}
+    found = lt.compare(base, tuned, TEXTS, **options).output.iloc[0]
+    wanted = np.average(rows[:, :3], 0, weights=rows[:, 3])
+    np.testing.assert_allclose([found.loss_a, found.loss_b, found.kl], wanted, rtol=1e-4)
+    others = [np.delete(rows, at, 0) for at in range(len(rows))]
+    left_out = [np.average(part[:, 1] - part[:, 0], weights=part[:, 3]) for part in others]
+    margin = np.std(left_out) * np.sqrt(len(rows) - 1) * stats.t.ppf(0.975, len(rows) - 1)
+    bounds = wanted[1] - wanted[0] + np.array([-margin, 0, margin])
+    np.testing.assert_allclose([found.low, found.difference, found.high], bounds, atol=1e-5)
+    assert found.n == rows[:, 3].sum()
+
+
+def test_a_model_without_a_next_token_has_no_loss_and_says_so(tokenizer):
+    base = tiny_model()
+    result = lt.compare(base.transformer, tuned_copy(base).transformer, TEXTS, tokenizer=tokenizer)
+    assert result.output is None and "does not predict the next token" in " ".join(result.caveats)
+
+
+@pytest.mark.parametrize("keep", ["mean", "last"])
+def test_runs_of_one_row_a_text_must_be_of_the_same_texts(keep, tokenizer, tmp_path):
+    base, texts = tiny_model(), ["the light bank.", "the river bank."]
+    for name, model, own in [
+        ("a", base, texts),
+        ("b", tuned_copy(base), texts),
+        ("c", base, texts[::-1]),
+    ]:
+        lt.capture_corpus(model, own, tmp_path / name, tokenizer=tokenizer, keep=keep)
+    a, b, c = (lt.load(tmp_path / name) for name in "abc")
+    assert lt.compare(a, b).similarity.cosine[0] == pytest.approx(1)
+    with pytest.raises(lt.InputError, match="differ in corpus"):
+        lt.compare(a, c)
+
+
+def test_runs_that_record_no_corpus_and_keep_one_token_are_doubted(tmp_path):
+    model = tiny_model()
+    for name, first in (("a", 1), ("b", 2)):
+        with lt.watch(model, lt.Capture(tmp_path / name), positions=-1):
+            model(torch.tensor([[first, 5, 6], [first, 7, 8]]))
+    with pytest.warns(lt.LenstapWarning, match="could not be checked"):
+        lt.compare(lt.load(tmp_path / "a"), lt.load(tmp_path / "b"))
 
 
 def test_the_token_whose_embedding_was_changed_moved_most(tokenizer):
@@ -144,7 +199,7 @@ def test_only_the_checkpoint_that_reads_the_sense_differs_in_use():
     assert reads.verdict_b == "drives the logits" != reads.verdict_a
     assert 0 < reads.low < reads.effect_b - reads.effect_a < reads.high
     assert same.low == same.high == 0
-    assert "no clearly different effect" in " ".join(lt.show(result).findings)
+    assert "Neither model is shown to use" in " ".join(lt.show(result).findings)
     assert result.manifest["test"]["suffix"] == " then"
 
     def findings(use):
@@ -153,6 +208,16 @@ def test_only_the_checkpoint_that_reads_the_sense_differs_in_use():
 
     assert "senses of 'light' has a larger effect than in the base" in findings(result.use)
     assert "cannot be said" in findings(result.use.assign(by_construction=True))
+
+
+def test_logits_that_only_grew_are_no_change_in_use():
+    test = {"contrast": {"a": "saysa", "b": "saysb"}, "suffix": " then", "detail": False}
+    base, louder = planted_model(read=True), planted_model(read=True)
+    louder.lm_head.weight.data *= 1.02
+    options = {"test": test, "states": [1], "tokenizer": planted_tokenizer()}
+    result = lt.compare(base, louder, contexts=planted_contexts(), **options)
+    assert result.use.low.item() > 0 and abs(result.use.recovery_difference.item()) < 1e-4
+    assert "no clearly different share of the gap" in " ".join(lt.show(result).findings)
 
 
 def test_contexts_without_a_readout_of_their_own_are_refused():

@@ -189,11 +189,11 @@ def test_a_small_budget_reads_the_corpus_more_often_and_changes_no_result(tokeni
     with counting_blocks(model) as once:
         wanted = lt.corpus(model, TEXTS, **options)
     with counting_blocks(model) as thrice:
-        assert_same(lt.corpus(model, TEXTS, memory_mb=5, **options), wanted, check_exact=True)
+        assert_same(lt.corpus(model, TEXTS, memory_mb=6.5, **options), wanted, check_exact=True)
     # Beside the survey, states 0 and 1 stop before the last block, and the other two passes do not.
     batches = once.count(0) // 2
     assert (thrice.count(0), thrice.count(2)) == (4 * batches, 3 * batches)
-    with pytest.raises(lt.InputError, match="one state of width 32 needs 3 MB"):
+    with pytest.raises(lt.InputError, match="one state of width 32 needs 4 MB"):
         lt.corpus(model, TEXTS, memory_mb=1, **options)
 
 
@@ -208,7 +208,7 @@ def test_a_gpu_stays_within_the_budget_and_gives_the_cpus_tables(tokenizer):
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     result = lt.corpus(model, texts, memory_mb=budget, **options)
-    assert 0.5 < (torch.cuda.max_memory_allocated() - before) / (1e6 * budget) <= 1
+    assert 0.5 < (torch.cuda.max_memory_allocated() - before) / (2**20 * budget) <= 1
     assert_same(result, wanted, atol=1e-4)
 
 
@@ -219,7 +219,7 @@ def test_the_default_plan_for_a_7b_model_fits_2_gb_and_names_the_budget_for_one_
     assert [state for group in passes.groups for state in group] == list(range(34))
     tables = TABLE_BYTES * 4096 * max(map(len, passes.groups))
     assert passes.working_bytes >= lt.Probe.bytes_per_number * 2048 * 4096
-    assert tables + passes.working_bytes <= 2e9
+    assert tables + passes.working_bytes <= 2000 * 2**20
     once = int(str(heard[0].message).split("memory_mb=")[1].split()[0])
     assert (len(plan(once).groups), len(plan(once - 1).groups)) == (1, 2)
 

@@ -7,6 +7,7 @@ import pandas as pd
 
 from lenstap.report.page import Chart, Page, Table
 from lenstap.report.style import COLORS, new_figure, state_axis
+from lenstap.report.text import is_flat
 
 
 def page(tables: Mapping[str, pd.DataFrame], manifest: Mapping[str, Any]) -> Page:
@@ -34,12 +35,12 @@ def page(tables: Mapping[str, pd.DataFrame], manifest: Mapping[str, Any]) -> Pag
             "stored, and were not computed again."
         )
     figures = []
-    if identity is not None and not identity.empty:
+    if identity is not None and identity["identity"].notna().any():
         lowest = identity.sort_values("identity").iloc[0]
-        findings.append(
-            f"Tokens are least like their own embedding at state {lowest['state']}, of those "
-            f"stored, with a mean cosine of {lowest['identity']:.3f}."
-        )
+        where = f"least like their own embedding at state {lowest['state']}, of those stored"
+        if is_flat(identity["identity"]):
+            where = "as much like their own embedding at every stored state"
+        findings.append(f"Tokens are {where}, with a mean cosine of {lowest['identity']:.3f}.")
         figures.append(_identity_chart(identity, manifest["n_layers"]))
         stored = stored.merge(identity[["state", "identity"]], how="left")
     return Page(

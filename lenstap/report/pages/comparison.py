@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from lenstap.report.page import Chart, Page, Table
 from lenstap.report.pages.drift_geometry import draw_identity
 from lenstap.report.pages.drift_view import featured_words, sense_colors, which_words
-from lenstap.report.style import color, label, new_figure
+from lenstap.report.style import color, label, legend_below, legend_under, new_figure
 
 #: Where the state after the final norm is drawn, since it has the depth of the one before it.
 NORM_DEPTH = 1.1
@@ -40,19 +40,22 @@ def _findings(models: pd.DataFrame, marked: bool) -> Iterator[str]:
     word, senses = ("A word", "Senses") if marked else ("The last token", "Labels")
     for column, opening, measure in (
         ("peak_separation", f"{senses} lie furthest apart", "separation {:.3g}"),
-        ("half_life", f"{word} stops resembling its own embedding", "after {:.3g} blocks"),
+        ("half_life", f"{word} stops resembling its own embedding", "state {:.3g}"),
         ("lowest_context", f"{word} differs most from text to text", "cosine {:.3g}"),
     ):
         known = models.dropna(subset=column)[["model", f"{column}_depth", column]]
-        if column == "half_life":  # The final norm is no block.
-            known[column] = known[column].clip(upper=models["n_layers"])
+        is_separation = column == "peak_separation"
         places = [
             f"{depth:.0%} of the way through {name} ({measure.format(value)})"
-            for name, depth, value in known.to_numpy()
+            for name, depth, value in known.dropna().to_numpy()
+            if value > 0 or not is_separation
         ]
-        if places:
-            yield f"{opening} {', '.join(places[:-1])}{' and ' * (len(places) > 1)}{places[-1]}."
-        if places and column == "peak_separation":
+        if not places:
+            continue
+        doubt = ", which could be chance: each model's own report tests it" * is_separation
+        listed = f"{', '.join(places[:-1])}{' and ' * (len(places) > 1)}{places[-1]}"
+        yield f"{opening} {listed}{doubt}."
+        if is_separation:
             noun = senses.lower().removesuffix("s")
             yield f"Separation is how much higher the cosine is within a {noun} than between two."
 
@@ -68,13 +71,13 @@ def _overlay(table: pd.DataFrame) -> Chart:
         depth_axis(ax)
     for ax in axes.flat[len(measures) :]:
         ax.remove()
-    axes[0, 0].legend()
+    legend_below(figure, *figure.axes)
     return Chart("models_by_depth", figure, "Each measure against the share of blocks passed.")
 
 
 def _by_word(table: pd.DataFrame) -> Chart:
     words, models = featured_words(table), table["model"].unique()
-    figure, axes = new_figure(len(words), len(models), sharey=True)
+    figure, axes = new_figure(len(words), len(models), height=3.8 * len(words), sharey=True)
     for row, word in zip(axes, words, strict=True):
         for ax, model in zip(row, models, strict=True):
             rows = table[(table["word"] == word) & (table["model"] == model)]
@@ -82,7 +85,7 @@ def _by_word(table: pd.DataFrame) -> Chart:
             ax.set_title(f"{label(word, 16)} in {_short(model)}")
             depth_axis(ax)
         row[0].set_ylabel("cosine")
-        row[0].legend(loc="center right")
+        legend_under(row[0])
     caption = f"Identity and context for each word and model.{which_words(table)}"
     return Chart("models_identity", figure, caption)
 

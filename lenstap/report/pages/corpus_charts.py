@@ -12,7 +12,15 @@ from matplotlib.lines import Line2D
 
 from lenstap.report.page import Chart
 from lenstap.report.pages.comparison import NORM_DEPTH, depth_axis
-from lenstap.report.style import GREY, color, label, new_figure, state_axis
+from lenstap.report.style import (
+    GREY,
+    color,
+    label,
+    legend_below,
+    legend_under,
+    new_figure,
+    state_axis,
+)
 
 MEASURES = {
     "self_similarity": "Self-similarity",
@@ -21,6 +29,13 @@ MEASURES = {
 }
 _BREAKDOWNS = {"piece": "By word piece", "frequency": "By frequency", "position": "By position"}
 _CONTEXTS = {"context": "Raw", "context_adjusted": "Adjusted", "context_z_scored": "Z-scored"}
+_MAPS = {
+    "rotated": ("after a rotation", "o-", color(0)),
+    "linear": ("after a linear map", "s-", color(1)),
+    "unseen": ("the same, on new ids", "--", color(1)),
+    "unmapped": ("with no map", "o-", GREY),
+    "shuffled": ("fitted to random tokens", ":", GREY),
+}
 _SINKS = ("without sinks", "all tokens")
 
 
@@ -33,10 +48,30 @@ class Charts:
         yield from (self._anisotropy(), self._norms())
         if len(self._tables["contextuality"]):
             yield self._contextuality()
-        if "half_life" in self._tables:
+        if len(self._tables.get("half_life", ())):
             yield from (self._identity(), self._half_life_breakdowns())
             if len(self._tables["context"]):
                 yield self._context()
+        if len(self._tables.get("rotation", ())):
+            yield self._rotation()
+
+    def _rotation(self) -> Chart:
+        models = list(self._tables["rotation"].groupby("model", sort=False))
+        figure, axes = new_figure(len(models), 2, height=0.9 + 3 * len(models), sharey=True)
+        for (left, right), (model, rows) in zip(axes, models, strict=True):
+            left.plot(rows["state"], rows["cosine"], "o-", color="black")
+            left.set(title=f"Cosine in {label(model, 28)}", ylabel="mean cosine, or share found")
+            for column, (name, style, ink) in _MAPS.items():
+                right.plot(rows["state"], rows[column], style, color=ink, label=name)
+            right.set_title("Tokens found from their states")
+            for ax in (left, right):
+                state_axis(ax, self._models[model]["n_layers"])
+        legend_below(figure, axes[0, 1])
+        caption = (
+            "Left: the cosine of a token's state with its own embedding. Right: how often that "
+            "embedding is the nearest candidate, after a map that was fitted on other texts."
+        )
+        return Chart("rotation", figure, caption)
 
     def _anisotropy(self) -> Chart:
         figure, [[left, right]] = new_figure(1, 2, height=3.7)
@@ -91,7 +126,9 @@ class Charts:
     def _half_life_breakdowns(self) -> Chart:
         table = self._tables["half_life"]
         shown = [by for by in _BREAKDOWNS if (table["by"] == by).any()]
-        figure, axes = new_figure(len(self._models), len(shown), sharey=True)
+        figure, axes = new_figure(
+            len(self._models), len(shown), height=4 * len(self._models), sharey=True
+        )
         for row, (model, about) in zip(axes, self._models.items(), strict=True):
             for ax, by in zip(row, shown, strict=True):
                 groups = table[(table["model"] == model) & (table["by"] == by)]
@@ -102,8 +139,7 @@ class Charts:
                     ax.plot(curve["state"], curve["reached"], "o-", color=ink, label=name)
                 state_axis(ax, about["n_layers"])
                 ax.set(title=_BREAKDOWNS[by], ylim=(0, 1.03))
-                if len(groups):
-                    ax.legend(ncols=1 + (groups["group"].nunique() > 5))
+                legend_under(ax)
             row[0].set_ylabel(f"{label(model, 32)}\nshare past half-life")
         caption = (
             "The share of tokens whose identity has fallen below the threshold by each state. "

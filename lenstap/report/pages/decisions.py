@@ -9,7 +9,7 @@ from matplotlib.ticker import PercentFormatter
 
 from lenstap.report.page import Chart, Page, Table
 from lenstap.report.pages import decisions_findings
-from lenstap.report.style import GREY, color, heat_map, label, new_figure, state_axis
+from lenstap.report.style import GREY, color, heat_map, label, legend_below, new_figure, state_axis
 from lenstap.studies.decisions import baselines
 from lenstap.studies.decisions.systems import CORRECTED
 
@@ -85,7 +85,7 @@ def _readout(readout: pd.DataFrame, scores: pd.DataFrame, n_layers: int) -> Char
     above.set(title="Separation of the labels", ylabel="cosine separation", xlabel="")
     below.set(title="What can be read from each state", ylabel="accuracy", ylim=(-0.03, 1.03))
     below.yaxis.set_major_formatter(PercentFormatter(1))
-    figure.legend(*below.get_legend_handles_labels(), loc="outside lower center", ncols=4)
+    legend_below(figure, below)
     caption = (
         f"States at the last token of the prompt, for {readout['n'].iloc[0]} distinct messages, "
         "with 95% intervals. Each is classified by the nearest label mean of the other folds. "
@@ -122,7 +122,7 @@ def _confusion(confusion: pd.DataFrame, labels: list[str]) -> Chart:
 
 
 def _calibration(scores: pd.DataFrame, bins: pd.DataFrame) -> Chart:
-    figure, axes = new_figure(width=4.8, height=4)
+    figure, axes = new_figure(width=4.8, height=4.6)
     ax = axes[0, 0]
     ax.plot([0, 1], [0, 1], ":", color=GREY, label="calibrated")
     for index, system in enumerate(scores["system"]):
@@ -131,7 +131,7 @@ def _calibration(scores: pd.DataFrame, bins: pd.DataFrame) -> Chart:
             area = 12 + 300 * own["n"] / own["n"].sum()
             ax.scatter(own["confidence"], own["accuracy"], area, color=color(index))
     ax.set(title="Calibration", xlabel="confidence", ylabel="accuracy")
-    ax.legend()
+    legend_below(figure, ax)
     caption = "Accuracy in each tenth of confidence. Larger dots hold more messages."
     return Chart("calibration", figure, caption)
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from lenstap.report.text import is_flat
 from lenstap.studies.decisions.systems import CHOICE, CORRECTED, GENERATION
 
 _ALPHA = 0.05
@@ -147,12 +148,15 @@ def _confidence(scores: pd.DataFrame, bins: pd.DataFrame) -> Iterator[str]:
 
 def _readout(readout: pd.DataFrame, n_layers: int) -> Iterator[str]:
     separated = readout[readout["separation_p"] < _ALPHA]
-    best = readout.loc[readout["accuracy"].idxmax()]
-    yield (
-        f"A simple classifier that reads the model's states gets {best['accuracy']:.1%} of "
-        f"held-out messages right at its best (state {best['state']} of {n_layers + 1}), and "
-        f"{readout['accuracy'].iloc[-1]:.1%} at the last state."
-    )
+    if len(accuracy := readout.set_index("state")["accuracy"].dropna()):
+        where = "every state" if is_flat(accuracy) else f"its best (state {accuracy.idxmax()})"
+        yield (
+            f"A simple classifier that reads the model's states gets {accuracy.max():.1%} of "
+            f"held-out messages right at {where}, and {accuracy.iloc[-1]:.1%} at state "
+            f"{accuracy.index[-1]} of {n_layers + 1}."
+        )
+    if readout["separation_p"].isna().all():
+        return
     if separated.empty:
         yield "At no state are messages of one label clearly more alike than messages of two."
     else:

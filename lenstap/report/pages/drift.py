@@ -49,20 +49,22 @@ def _tables(view: View) -> Iterator[Table]:
 def _each_context(view: View) -> Table:
     summary = view.tables["summary"]
 
-    def after(column: str) -> list[str]:
-        return ["never" if pd.isna(state) else view.after(state) for state in summary[column]]
+    def at(column: str) -> list[str]:
+        return ["never" if pd.isna(state) else f"state {state:.0f}" for state in summary[column]]
 
     table = pd.DataFrame(
         {
             view.sense: summary["sense"],
             "id": summary["id"],
-            "identity lost after": after("half_life"),
-            "context takes over after": after("context_dominance"),
+            "half-life": at("half_life"),
+            "context takes over": at("context_dominance"),
             "final identity": summary["final_identity"],
             "lowest context": summary["lowest_context"],
         }
     )
-    note = "The CSV files count states: 0 is the embedding, and block b makes state b + 1."
+    note = (
+        "State 0 is the embedding, state N follows N blocks, and the last is after the final norm."
+    )
     return Table("Each text", table, note)
 
 
@@ -73,9 +75,9 @@ def _by_depth(view: View) -> Table:
     means = means.join(view.cosine.groupby("state")[columns].mean())
     for name, column, table in mechanism.score_curves(view):
         means[name if column in means else column] = table[column]
-    means = means.dropna(axis=1, how="all").rename(index=view.after).rename_axis("after")
-    # The findings name depths from first to last, so the terminal cuts none.
-    return Table("Means by depth", means.reset_index(), named=tuple(range(len(means))))
+    means = means.dropna(axis=1, how="all")
+    # The findings name states from first to last, so the terminal cuts none.
+    return Table("Means by state", means.reset_index(), named=tuple(range(len(means))))
 
 
 def _next_tokens(view: View) -> Table:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 import pandas as pd
+from scipy.special import bdtrc
 
 from lenstap.report.pages.drift_mechanism import (
     STEP_NAMES,
@@ -12,6 +13,7 @@ from lenstap.report.pages.drift_mechanism import (
     score_curves,
 )
 from lenstap.report.pages.drift_view import LEVEL, View
+from lenstap.report.text import is_flat
 
 _SAME = 1e-9
 #: Three contexts of each of two senses can be shuffled in only ten ways.
@@ -25,20 +27,22 @@ def findings(view: View) -> list[str]:
 
 def _scores(view: View) -> Iterator[str]:
     for name, column, table in score_curves(view):
-        if (values := table[column]).notna().any():
-            best, aside = values.idxmax(), ""
-            if "spearman_noun" in table and "spearman_verb" in table:
-                aside = f"; on nouns alone it reaches {table['spearman_noun'].max():.3f}"
-            if "majority" in table:
-                aside = (
-                    f"; always giving the commonest answer scores {table['majority'].mean():.3f}"
-                )
+        values, aside = table[column].dropna(), ""
+        if "spearman_verb" in table and (nouns := table.get("spearman_noun")) is not None:
+            aside = f"; on nouns alone it reaches {nouns.max():.3f}" * int(nouns.notna().any())
+        if "majority" in table and pd.notna(majority := table["majority"].mean()):
+            aside = f"; always giving the commonest answer scores {majority:.3f}"
+            aside += ", which is as good" * int(majority >= values.max())
+        if is_flat(values):
+            yield f"{name} is {values.max():.3f} at every state{aside}."
+        else:
             end = "" if values.iloc[-1] == values.max() else f", and ends at {values.iloc[-1]:.3f}"
-            yield f"{name} is best {view.when(best)}, at {values.max():.3f}{end}{aside}."
+            yield f"{name} is best at state {values.idxmax()}, at {values.max():.3f}{end}{aside}."
 
 
 def _separation(view: View) -> Iterator[str]:
     if (cosine := view.cosine).empty:
+        yield f"Separation is left out: it needs two {view.sense}s, and two texts that share one."
         return
     mean, words = cosine.groupby("state")["separation"].mean(), cosine["word"].unique()
     owner = f"“{words[0]}”" if len(words) == 1 else f"{len(words)} words"
@@ -46,33 +50,40 @@ def _separation(view: View) -> Iterator[str]:
     if mean.max() <= _SAME:
         yield f"{subject} never lie further apart than texts of one {view.sense} do."
         return
+    clear = cosine[(cosine["p"] < LEVEL) & (cosine["separation"] > 0)]
+    count, shuffled, doubt = clear["word"].nunique(), f"shuffling the {view.sense}s", ""
+    if clear.empty and (cosine["n"].max() <= _TOO_FEW or cosine["p"].isna().all()):
+        doubt = (
+            f", but that could be chance, which {cosine['n'].max()} texts are too few to rule out"
+        )
+    elif clear.empty:
+        doubt = f", but that could be chance: {shuffled} can give as much"
+        doubt += f" (p = {cosine['p'].min():.2f})"
+    elif min(bdtrc(count - 1, len(words), LEVEL), clear["p"].min() * len(words)) >= LEVEL:
+        doubt = ", but that could be chance among so many words"
+    where = "equally far apart at every state"
+    where = where if is_flat(mean) else f"furthest apart at state {mean.idxmax()}"
     end = "" if mean.iloc[-1] == mean.max() else f" and ends at {mean.iloc[-1]:#.2g}"
     yield (
-        f"{subject} lie furthest apart {view.when(mean.idxmax())}: their separation, which is how "
-        f"much higher the cosine is within a {view.sense} than between two, reaches "
-        f"{mean.max():#.3g} there{end}."
+        f"{subject} lie {where}{doubt}. Their separation, which is how much higher the cosine is "
+        f"within a {view.sense} than between two, reaches {mean.max():#.3g} there{end}."
     )
-    clear = cosine[(cosine["p"] < LEVEL) & (cosine["separation"] > 0)]
-    shuffled = f"shuffling the {view.sense}s"
-    if clear.empty and cosine["n"].max() <= _TOO_FEW:
-        yield f"That could be chance, which {cosine['n'].max()} texts are too few to rule out."
-    elif clear.empty:
-        yield f"That could be chance: {shuffled} can give as much (p = {cosine['p'].min():.2f})."
-    elif len(words) > 1:
-        count = clear["word"].nunique()
+    if count and len(words) > 1:
         yield f"For {count} of the words, that is more than {shuffled} gives (p < {LEVEL})."
-    else:
+    elif count:
         yield (
             f"That is more than chance: it beats {shuffled} (p < {LEVEL}) at {len(clear)} of the "
-            f"{len(mean)} depths, first {view.when(clear['state'].min())}."
+            f"{len(mean)} states, first at state {clear['state'].min()}."
         )
 
 
 def _identity(view: View) -> Iterator[str]:
     summary, threshold = view.tables["summary"], view.manifest["threshold"]
     subject, end = view.word.capitalize(), summary["final_identity"].mean()
+    if pd.isna(end):
+        return
     identity = "its identity, the cosine with that embedding,"
-    if (lost := _typically(view, summary["half_life"])) is None:
+    if (lost := _typically(summary["half_life"])) is None:
         yield (
             f"{subject} never loses its likeness to its own embedding: {identity} stays above "
             f"{threshold:g} and ends at {end:.3f}."
@@ -86,16 +97,21 @@ def _identity(view: View) -> Iterator[str]:
 
 def _context(view: View) -> Iterator[str]:
     summary = view.tables["summary"].dropna(subset="lowest_context")
-    if summary.empty:
+    mean = view.tables["identity"].groupby("state")["context"].mean().dropna()
+    if summary.empty or mean.empty:
         return
-    mean = view.tables["identity"].groupby("state")["context"].mean()
+    if is_flat(mean):
+        yield f"The cosine between texts is {mean.max():.3f} at every state."
+        return
     end = "" if mean.iloc[-1] == mean.min() else f", and is back at {mean.iloc[-1]:.3f} in the end"
     yield (
-        f"{view.word.capitalize()} differs most from text to text {view.when(mean.idxmin())}: the "
+        f"{view.word.capitalize()} differs most from text to text at state {mean.idxmin()}: the "
         f"cosine between texts goes from {mean.iloc[0]:.3f} to {mean.min():.3f}{end}."
     )
-    raw, adjusted = (_typically(view, summary[f"context_dominance{s}"]) for s in ("", "_adjusted"))
-    if (summary["context_dominance"] == 0).all():
+    raw, adjusted = (_typically(summary[f"context_dominance{s}"]) for s in ("", "_adjusted"))
+    if summary["final_identity"].isna().all():
+        return
+    if summary["context_dominance"].eq(0).fillna(False).all():
         yield (
             f"Position, and not context, sets the texts apart at first: before any block has run, "
             f"{view.word} is less like itself in other texts than like its own embedding."
@@ -126,14 +142,15 @@ def _last_step(view: View) -> Iterator[str]:
     step = str(closer.fillna(0).idxmax())
     owner = "The" if step in ("block", "final_norm") else "The final norm's"
     blame = f"{owner} {STEP_NAMES.get(step)} does most to bring the {view.sense}s back together"
-    span = "from the start of the last block to the end"
+    span = f"from state {view.n_layers - 1} to the end"
     if column == "between":
         if last > first + _SAME:
             yield f"{blame}: {span}, the cosine between them rises from {first:.3f} to {last:.3f}."
     elif first > max(last, 0) + _SAME:
         yield f"{blame}: {span}, separation falls from {first:#.2g} to {last:#.2g}."
-        before, after = view.cosine.groupby("state")["adjusted"].mean().iloc[[-3, -1]]
-        if pd.notna(after):
+        adjusted = view.cosine.groupby("state")["adjusted"].mean()
+        before, after = adjusted.reindex([view.n_layers - 1, view.n_layers + 1])
+        if pd.notna(after - before):
             verdict = "remains" if after < before else "vanishes"
             yield (
                 f"That fall {verdict} once the likeness that all tokens share is discounted: "
@@ -163,6 +180,7 @@ def _sources(view: View) -> Iterator[str]:
     if (sources := main_head(view)) is None:
         return
     top, inner = sources.iloc[0], sources[~sources["in_word"] & (sources["position"] > 0)]
+    inner = inner[inner["attention"] > 0]
     weights = inner.groupby("token")["attention"].sum() / sources["id"].nunique()
     shown = ((str(t).strip() or "␣", w) for t, w in weights.nlargest(3).items())
     if listed := ", ".join(f"“{t}” ({w:.0%})" for t, w in shown):
@@ -175,22 +193,22 @@ def _sources(view: View) -> Iterator[str]:
 
 
 def _lens(view: View) -> Iterator[str]:
-    if (lens := view.tables.get("lens")) is not None:
+    if (lens := view.tables.get("lens")) is not None and lens["output_rank"].notna().any():
         agreeing = (lens["output_rank"] == 1).groupby(lens["state"]).mean()
         settled = max(agreeing.index[agreeing < 0.5], default=-1) + 1
-        when = "only in the last block" if settled >= view.n_layers else view.when(settled)
+        when = f"{'only ' * int(settled >= view.n_layers)}at state {min(settled, view.n_layers)}"
         yield (
             f"The model settles on its next token {when}: from there on, reading the state as if "
             "it were the last gives that token in at least half of the texts."
         )
 
 
-def _typically(view: View, states: "pd.Series[int]") -> str | None:
+def _typically(states: "pd.Series[int]") -> str | None:
     """Where contexts reach something, by the median of those that do. None if none does."""
     reached = states.dropna()
     if reached.empty:
         return None
-    where = view.when(reached.quantile(0.5, interpolation="lower"))
+    where = f"at state {reached.quantile(0.5, interpolation='lower'):.0f}"
     where = where if reached.nunique() == 1 else f"typically {where}"
     if len(reached) < len(states):
         return f"in {len(reached)} of the {len(states)} texts, {where}"

@@ -18,7 +18,7 @@ from lenstap.report.pages.drift_view import (
     senses_of,
     which_words,
 )
-from lenstap.report.style import COLORS, GREY, color, label, new_figure
+from lenstap.report.style import COLORS, GREY, color, label, legend_below, legend_under, new_figure
 
 _MOST_PATHS = 60
 _MOST_NAMED = 4
@@ -94,14 +94,17 @@ def _draw_norms(ax: Axes, view: View, words: list[str]) -> None:
     else:
         _spread(ax, norms, "norm", COLORS[0], f"mean of the {view.sense}s")
     ax.set(title="Length of the state", ylabel="mean norm")
-    ax.legend()
+    legend_under(ax)
 
 
-def identity_chart(view: View) -> Chart:
+def identity_chart(view: View) -> Chart | None:
     tables, threshold = view.tables, view.manifest["threshold"]
     identity = tables["identity"]
+    if identity[["identity", "context"]].isna().all(axis=None):
+        return None
     words = list(identity["word"].unique())
-    figure, axes = new_figure(*_grid(1 if len(words) > MOST_WORDS else len(words)), sharey=True)
+    rows, columns = _grid(1 if len(words) > MOST_WORDS else len(words))
+    figure, axes = new_figure(rows, columns, height=4 * rows, sharey=True)
     if len(words) > MOST_WORDS:
         _spread(axes[0, 0], identity, "identity", COLORS[0], "identity")
         _spread(axes[0, 0], identity, "context", "black", "context")
@@ -114,7 +117,7 @@ def identity_chart(view: View) -> Chart:
     for ax in axes.flat:
         ax.axhline(threshold, color=GREY, linestyle=":", linewidth=1, label="half-life threshold")
         ax.set_ylabel("cosine")
-        ax.legend(loc="center right")
+        legend_under(ax)
         view.depth_axis(ax)
     caption = (
         f"Identity is the cosine between the state of {view.word} and its own embedding. Context "
@@ -153,7 +156,7 @@ def adjusted_chart(view: View) -> Chart | None:
     baseline = tables["baseline"]
     axes[0, 0].plot(baseline["state"], baseline["anisotropy"], ":", c=GREY, label="anisotropy")
     axes[0, 0].plot(means["identity"], "--", color=GREY, label="identity")
-    figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=5)
+    legend_below(figure, axes[0, 0])
     caption = (
         "Anisotropy is the cosine between unrelated tokens. Adjusted cosines are rescaled so that "
         "it counts as 0, and z-scored ones standardise each dimension first. The baseline is "
@@ -174,15 +177,15 @@ def trajectory_chart(view: View) -> Chart | None:
         name = label(word, 20) if view.marked else "The last token"
         for ax, prefix, title in ((whole, "", "path through depth"), (apart, "apart_", "apart")):
             _draw_paths(ax, own, prefix, colors, view)
-            title = "less each depth's mean" if prefix else f"{name}: {title}"
+            title = "less each state's mean" if prefix else f"{name}: {title}"
             ax.set_title(f"{title} ({own[f'{prefix}variance_shown'].iloc[0]:.0%} of variance)")
             ax.set(xlabel="first principal component", ylabel="second principal component")
             ax.grid(False)
             ax.margins(0.1)
-        whole.legend()
+        legend_under(whole)
     caption = (
         "Each line is one text, from its embedding (ring) to the final state (arrowhead), numbered "
-        "by block. Left: the direction of the state, which moves alike in all texts. Right: how "
+        "by state. Left: the direction of the state, which moves alike in all texts. Right: how "
         f"each text departs from the others, with each {view.sense}'s mean in bold. The axes were "
         f"found without the {view.sense}s.{which_words(projection)}"
     )
@@ -215,14 +218,14 @@ def _draw_paths(
         ax.plot(*mean[0], "o", mfc="white", mec=shade, mew=1.5, markersize=9, zorder=4)
         if prefix:
             far = int(np.argmax(np.hypot(*mean.T)))
-            _number(ax, view.tick(far), mean[far])
+            _number(ax, str(far), mean[far])
     if not prefix:
         centre = rows.groupby("state")[columns].mean().to_numpy()
         room, placed = np.ptp(centre, axis=0).max() / 25, centre[:0]
         for state in dict.fromkeys([0, last, *labelled]):
             if (np.hypot(*(placed - centre[state]).T) > room).all():
                 placed = np.vstack([placed, centre[state]])
-                _number(ax, view.tick(state), centre[state])
+                _number(ax, str(state), centre[state])
 
 
 def _number(ax: Axes, name: str, point: "np.ndarray") -> None:

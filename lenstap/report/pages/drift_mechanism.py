@@ -5,7 +5,7 @@ import pandas as pd
 
 from lenstap.report.page import Chart
 from lenstap.report.pages.drift_view import View, featured_words, senses_of
-from lenstap.report.style import COLORS, GREY, color, heat_map, label, new_figure
+from lenstap.report.style import COLORS, GREY, color, heat_map, label, legend_under, new_figure
 
 STEP_NAMES = {
     "block": "last block",
@@ -29,10 +29,9 @@ def last_step_chart(view: View) -> Chart | None:
     if view.tables["last_step"].empty:
         return None
     values, column = last_step_means(view)
-    names = [
-        STEP_NAMES.get(step, view.after(view.n_layers - 1).removeprefix("the "))
-        for step in values.index
-    ]
+    if values.isna().all():
+        return None
+    names = [STEP_NAMES.get(step, f"state {view.n_layers - 1}") for step in values.index]
     norms = view.tables["last_step"].groupby("step", sort=False)["norm"].mean()
     figure, axes = new_figure(1, 2)
     change = values.diff() * (-1 if column == "separation" else 1)
@@ -68,7 +67,7 @@ def lens_chart(view: View) -> Chart | None:
     heat_map(
         axes[0, 0],
         grid["probability"],
-        rows=[view.tick(state) for state in grid["token"].index],
+        rows=list(grid["token"].index),
         columns=view.named(shown),
         value_label="probability",
         diverging=False,
@@ -77,13 +76,13 @@ def lens_chart(view: View) -> Chart | None:
     for (row, column), token in np.ndenumerate(grid["token"].to_numpy()):
         ink = "white" if grid["probability"].iat[row, column] > 0.55 else "black"
         axes[0, 0].text(column, row, _token(token), ha="center", va="center", size=8, color=ink)
-    axes[0, 0].set(title="The top next token at each depth", ylabel="after block")
+    axes[0, 0].set(title="The top next token at each state", ylabel="state")
     axes[0, 1].plot(lens.groupby("state")["kl"].mean(), "o-")
     axes[0, 1].set(title="Distance from the output", ylabel="mean KL divergence (nats)")
     view.depth_axis(axes[0, 1])
     caption = (
         f"The logit lens: the final norm and the unembedding, applied to {view.word} at each "
-        "depth. The last row is the model's own prediction. A leading space is drawn as ␣."
+        "state. The last row is the model's own prediction. A leading space is drawn as ␣."
     )
     return Chart("drift_lens", figure, caption)
 
@@ -103,6 +102,8 @@ def attribution_chart(view: View) -> Chart | None:
     if shares.query("part == 'other'")["identity"].abs().max() < 1e-4:
         shares = shares[shares["part"] != "other"]
     measures = [name for name in ("identity", "separation") if shares[name].notna().any()]
+    if not measures:
+        return None
     figure, axes = new_figure(1, len(measures), width=5.75 * len(measures), height=4.2)
     for ax, measure in zip(axes.flat, measures, strict=True):
         grid = shares.pivot(index="layer", columns="part", values=measure)[shares["part"].unique()]
@@ -195,13 +196,13 @@ def score_curves(view: View) -> list[tuple[str, str, pd.DataFrame]]:
     if "neighbour_accuracy" in view.tables:
         table = view.tables["neighbour_accuracy"].groupby("state").mean(numeric_only=True)
         curves.append((f"Accuracy of taking the nearest text's {view.sense}", "accuracy", table))
-    return curves
+    return [(name, main, table) for name, main, table in curves if table[main].notna().any()]
 
 
 def scores_chart(view: View) -> Chart | None:
     if not (curves := score_curves(view)):
         return None
-    figure, axes = new_figure(1, len(curves))
+    figure, axes = new_figure(1, len(curves), height=4)
     for ax, (name, main, table) in zip(axes.flat, curves, strict=True):
         for index, column in enumerate(c for c in table.columns if main in c):
             form = column.replace(main, "").strip("_").replace("z_", "z-").replace("_", " ")
@@ -209,9 +210,9 @@ def scores_chart(view: View) -> Chart | None:
         if "majority" in table:
             ax.plot(table["majority"], ":", color=GREY, label="always the commonest")
         ax.set(title=label(name, 60), ylabel=main)
-        ax.legend()
+        legend_under(ax)
         view.depth_axis(ax)
-    caption = "The data set's usual score, from the cosines at each depth."
+    caption = "The data set's usual score, from the cosines at each state."
     return Chart("drift_scores", figure, caption)
 
 

@@ -1,6 +1,5 @@
 """A drift study's tables, and the words in which its report speaks of them."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -18,8 +17,6 @@ LEVEL = 0.05
 
 @dataclass(frozen=True, eq=False)
 class View:
-    """The report counts blocks and not states, since it names heads by their block."""
-
     tables: Mapping[str, pd.DataFrame]
     manifest: Mapping[str, Any]
 
@@ -45,28 +42,8 @@ class View:
     def cosine(self) -> pd.DataFrame:
         return self.tables["separation"].query("metric == 'cosine'").dropna(subset="separation")
 
-    def after(self, state: float) -> str:
-        """What a state comes from."""
-        if state > self.n_layers:
-            return "the final norm"
-        return f"block {int(state) - 1}" if state else "the embedding"
-
-    def when(self, state: float) -> str:
-        return f"{'after' if state else 'at'} {self.after(state)}"
-
-    def tick(self, state: float) -> str:
-        return "norm" if state > self.n_layers else str(int(state) - 1) if state else "emb."
-
     def depth_axis(self, ax: Axes) -> None:
         state_axis(ax, self.n_layers)
-        last, step = self.n_layers + 1, math.ceil((self.n_layers + 1) / 14)
-        inner = [
-            s
-            for s in range(1 if step == 1 else 1 + step, last, step)
-            if last - s > step or last < 9
-        ]
-        ax.set_xticks([0, *inner, last], [self.tick(state) for state in (0, *inner, last)])
-        ax.set_xlabel("after block (emb.: embedding, norm: final norm)")
 
     def named(self, ids: list[str]) -> list[str]:
         """Contexts by their sense, and then their id."""

@@ -1,6 +1,7 @@
 """The page of a windowed probe: state against step."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,9 +14,14 @@ from matplotlib.ticker import MaxNLocator
 from lenstap.report.page import Chart, Page, Table
 from lenstap.report.pages.onsets import onset_chart, onset_findings, onset_table
 from lenstap.report.style import heat_map, label, new_figure
+from lenstap.report.text import is_flat
 
 _MOST_PANELS = 6
 _MOST_STEP_TICKS = 8
+_NEEDS = {
+    "separation": ": it needs two senses or labels, and two contexts that share one",
+    "context": ": it needs one word in two texts",
+}
 _MEANINGS = {
     "identity": "Identity is the cosine between a token's state and its own embedding.",
     "context": "Context is the cosine between one word's states in different texts.",
@@ -28,6 +34,8 @@ _MEANINGS = {
 def page(tables: Mapping[str, pd.DataFrame], manifest: Mapping[str, Any]) -> Page:
     value, keys = manifest["value"], manifest["keys"]
     table = _by_place(tables["windows"]).astype({value: float})
+    if table[value].isna().all():
+        return _without_values(table, tables, manifest)
     groups = table.groupby(keys, sort=False) if keys else [((), table)]
     grids = {
         ", ".join(f"{key} {level}" for key, level in zip(keys, levels, strict=True)): (
@@ -37,14 +45,6 @@ def page(tables: Mapping[str, pd.DataFrame], manifest: Mapping[str, Any]) -> Pag
     }
     shown = dict(list(grids.items())[:_MOST_PANELS])
     title = f"Drift of {value} in {manifest['model']} over training"
-    if not shown or table[value].isna().all():
-        return Page(title, [f"No window has a value of {value} at any state."])
-
-    figure, axes = new_figure(len(shown), 2, height=0.4 + 3.4 * len(shown))
-    for (left, right), (name, grid) in zip(axes, shown.items(), strict=True):
-        _draw_map(left, grid, value)
-        _draw_lines(right, grid, value, manifest["n_layers"])
-        left.set_title(label(name or value, 60))
     caption, caveats = "The same contexts were measured at each step shown.", []
     if manifest["steps"] is not None:
         caption = f"Each point covers {manifest['steps']:,} forward calls, from the step shown."
@@ -54,11 +54,11 @@ def page(tables: Mapping[str, pd.DataFrame], manifest: Mapping[str, Any]) -> Pag
         caveats.append(f"The figure shows the first {len(shown)} of {len(grids)} series.")
     changes = changes.reset_index(drop=True)
     named = tuple(changes["change"].abs().dropna().nlargest(1).index)
-    findings = _findings(changes.loc[list(named)], value, table["step"].min(), table["step"].max())
-    charts = [Chart("state_by_step", figure, caption)]
+    findings = _findings(changes, value, table["step"].min(), table["step"].max())
+    charts = [_chart(shown, value, manifest["n_layers"], caption)]
     ends = changes if keys else changes.drop(columns="of")
     listed = [Table("First and last window", ends, named=named)]
-    if "used" in table:
+    if "used" in table and table["verdict"].notna().any():
         noun = "sense" if manifest["marked"] else "label"
         findings = [*onset_findings(table, noun), *findings]
         charts.insert(0, onset_chart(table, noun, _MOST_PANELS))
@@ -67,12 +67,34 @@ def page(tables: Mapping[str, pd.DataFrame], manifest: Mapping[str, Any]) -> Pag
     return Page(title, findings, charts, listed, caveats)
 
 
+def _without_values(
+    table: pd.DataFrame, tables: Mapping[str, pd.DataFrame], manifest: Mapping[str, Any]
+) -> Page:
+    """Says why, and shows another measure if there is one."""
+    value = manifest["value"]
+    why = f"No window has a value of {value} at any state{_NEEDS.get(value, '')}."
+    for other in _MEANINGS:
+        if other in table and table[other].notna().any():
+            instead = page(tables, {**manifest, "value": other})
+            return replace(instead, findings=[f"{why} This page shows {other}.", *instead.findings])
+    return Page(f"Drift of {value} in {manifest['model']} over training", [why])
+
+
 def _by_place(table: pd.DataFrame) -> pd.DataFrame:
     """In order. Where there are named sites, their names stand for every `state`."""
     table = table.dropna(subset="site").sort_values("state", kind="stable")
     if table["state"].isna().any():
         return table.assign(state=table["site"])
     return table.astype({"state": int})
+
+
+def _chart(grids: Mapping[str, pd.DataFrame], value: str, n_layers: int, caption: str) -> Chart:
+    figure, axes = new_figure(len(grids), 2, height=0.4 + 3.4 * len(grids))
+    for (left, right), (name, grid) in zip(axes, grids.items(), strict=True):
+        _draw_map(left, grid, value)
+        _draw_lines(right, grid, value, n_layers)
+        left.set_title(label(name or value, 60))
+    return Chart("state_by_step", figure, caption)
 
 
 def _draw_map(ax: Axes, grid: pd.DataFrame, value: str) -> None:
@@ -103,18 +125,18 @@ def _changes(grid: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame({"first": first, "last": last, "change": last - first}).reset_index()
 
 
-def _findings(largest: pd.DataFrame, value: str, first_step: int, last_step: int) -> list[str]:
-    """`largest` holds the row that changes most, if any change is known."""
-    if first_step == last_step or largest.empty:
+def _findings(changes: pd.DataFrame, value: str, first_step: int, last_step: int) -> list[str]:
+    if first_step == last_step or changes["change"].isna().all():
         return [f"No state has {value} in both a first and a last window, so no change shows."]
-    most = largest.iloc[0]
+    most = changes.loc[changes["change"].abs().idxmax()]
     place = most["state"] if isinstance(most["state"], str) else f"state {most['state']}"
     where = place + (f" ({most['of']})" if most["of"] else "")
     if most["change"] == 0:
-        return [f"Between steps {first_step:,} and {last_step:,}, {value} did not change anywhere."]
+        return [f"At step {last_step:,}, {value} is everywhere as it was at step {first_step:,}."]
+    extent = "alike everywhere, as" if is_flat(changes["change"]) else "most"
     finding = (
-        f"Between steps {first_step:,} and {last_step:,}, {value} changes most at {where}, where "
-        f"it {'rises' if most['change'] > 0 else 'falls'} from {most['first']:.3g} to "
+        f"Between steps {first_step:,} and {last_step:,}, {value} changes {extent} at {where}, "
+        f"where it {'rises' if most['change'] > 0 else 'falls'} from {most['first']:.3g} to "
         f"{most['last']:.3g}."
     )
     return [finding, _MEANINGS[value]] if value in _MEANINGS else [finding]

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from lenstap.core.errors import InputError, warn
+from lenstap.interventions.engine.execution import MB
 from lenstap.probes.anisotropy import Anisotropy, RogueDimensions
 from lenstap.probes.baseline import Baseline, Moments
 from lenstap.probes.composite import Together
@@ -71,6 +72,26 @@ def half_lives(tokenizer: Any, threshold: float) -> dict[str, Probe]:
     }
 
 
+def state_groups(
+    states: Sequence[int], memory_mb: float | None, fixed: int, each: int, width: int, slots: int
+) -> list[tuple[int, ...]]:
+    """The states of each pass, given the bytes that are `fixed` and those for `each` state."""
+    budget = MB * (memory_mb or DEFAULT_MEMORY_MB)
+    if memory_mb is not None and budget < fixed + each:
+        raise InputError(
+            f"memory_mb is {memory_mb:g}, but one state of width {width:,} needs "
+            f"{math.ceil((fixed + each) / MB):,} MB in batches of {slots:,} tokens"
+        )
+    count = math.ceil(len(states) / max(1, (budget - fixed) // each))
+    if memory_mb is None and count > 1:
+        once = math.ceil((fixed + each * len(states)) / MB)
+        warn(
+            f"the corpus is read {count} times, to keep the probes within {DEFAULT_MEMORY_MB:,} "
+            f"MB; with memory_mb={once} (--memory-mb) it is read once, for the same tables"
+        )
+    return [tuple(group.tolist()) for group in np.array_split(np.array(states), count)]
+
+
 class Passes:
     """Where all states' tables do not fit in the budget, the corpus is read for some at a time."""
 
@@ -86,21 +107,9 @@ class Passes:
         # The half-lives of each token id, and a step's embeddings.
         fixed = 8 * vocabulary * (max(states) + 2) + 4 * slots * d_model
         tables, working = TABLE_BYTES * d_model, Probe.bytes_per_number * slots * d_model
-        budget, least = 1e6 * (memory_mb or DEFAULT_MEMORY_MB), fixed + working + tables
-        if memory_mb is not None and not (memory_mb > 0 and least <= budget < math.inf):
-            raise InputError(
-                f"memory_mb is {memory_mb:g}, but one state of width {d_model:,} needs "
-                f"{math.ceil(least / 1e6):,} MB in batches of {slots:,} tokens"
-            )
-        count = math.ceil(len(states) / max(1, (budget - fixed - working) // tables))
-        if memory_mb is None and count > 1:
-            once = math.ceil((fixed + working + tables * len(states)) / 1e6)
-            warn(
-                f"the corpus is read {count} times, to keep the probes within {budget / 1e6:,.0f} "
-                f"MB; with memory_mb={once} (--memory-mb) it is read once, for the same tables"
-            )
-        #: The states of each pass.
-        self.groups = [tuple(group.tolist()) for group in np.array_split(np.array(states), count)]
+        fixed += tables  # Those of one step, until they are added to the totals.
+        self.groups = state_groups(states, memory_mb, fixed + working, tables, d_model, slots)
+        budget = MB * (memory_mb or DEFAULT_MEMORY_MB)
         self.working_bytes = int(budget - fixed - tables * len(self.groups[0]))
         self._states = tuple(states)
 

@@ -1,6 +1,6 @@
 """The tables of a corpus study."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Self, cast
 
@@ -13,6 +13,7 @@ from lenstap.probes.composite import Together
 from lenstap.probes.context import Context, summarise_words
 from lenstap.probes.splitting import WithoutSinks
 from lenstap.studies.corpus.probes import HALF_LIFE_BY
+from lenstap.studies.sources import LiveSource, StoredSource
 
 _CONTEXTUALITY = ("self_similarity", "intra_sentence", "explainable_variance")
 _COMPARABLE = ("input_hash", "length", "concatenate", "max_tokens", "bos", "threshold")
@@ -23,7 +24,7 @@ _FEW_TOKENS, _FEW_WORDS = 2000, 30
 class CorpusResult(Result):
     """Each table starts with `model`. `depth` is the share of the blocks passed.
 
-    `sinks` is "included" or "excluded". The last four tables are None without embeddings.
+    `sinks` is "included" or "excluded". Without embeddings, `identity` to `half_life` are None.
     """
 
     kind = "corpus"
@@ -39,6 +40,8 @@ class CorpusResult(Result):
     words: pd.DataFrame | None = None
     #: The distribution for each `group` of each breakdown, which `by` names.
     half_life: pd.DataFrame | None = None
+    #: With `rotation=True`: the share of held-out tokens that each map finds from their states.
+    rotation: pd.DataFrame | None = None
 
     @classmethod
     def join(cls, results: Iterable[Self]) -> Self:
@@ -67,7 +70,7 @@ class CorpusResult(Result):
         return cls(**tables, manifest=manifest, caveats=tuple(caveats))
 
 
-class Readings:
+class ProbeTables:
     """What each probe has measured, pass after pass."""
 
     def __init__(self) -> None:
@@ -89,15 +92,14 @@ class Readings:
 
 
 def corpus_result(
-    readings: Readings,
-    tokenizer: Any,
+    source: LiveSource | StoredSource,
     manifest: dict[str, Any],
-    states: Sequence[int],
-    n_tokens: int,
-    caveats: list[str],
+    measured: ProbeTables,
+    rotation: pd.DataFrame | None,
 ) -> CorpusResult:
-    tables = _tables(readings, tokenizer, len(states), manifest["threshold"])
-    caveats = [*caveats, *_caveats(tables, manifest["model"], tokenizer, states, n_tokens)]
+    tables = _tables(measured, source.tokenizer, len(source.states), manifest["threshold"])
+    tables |= {} if rotation is None else {"rotation": rotation}
+    caveats = list(_caveats(tables, manifest["model"], source))
     own = ("n_layers", "revision", "dtype", "bos", "length")
     about = {key: manifest[key] for key in own if key in manifest}
     about["n_tokens"] = int(tables["norms"]["n"].max())
@@ -107,40 +109,45 @@ def corpus_result(
 
 
 def _tables(
-    readings: Readings, tokenizer: Any, n_states: int, threshold: float
+    measured: ProbeTables, tokenizer: Any, n_states: int, threshold: float
 ) -> dict[str, pd.DataFrame]:
     tables = {
-        "anisotropy": readings["anisotropy"],
-        "rogue_dimensions": _both_ways(readings, "rogue_dimensions"),
-        "norms": readings["norms"],
-        "contextuality": pd.concat([_contextuality(readings, name) for name in _CONTEXTUALITY]),
+        "anisotropy": measured["anisotropy"],
+        "rogue_dimensions": _both_ways(measured, "rogue_dimensions"),
+        "norms": measured["norms"],
+        "contextuality": pd.concat([_contextuality(measured, name) for name in _CONTEXTUALITY]),
     }
-    if "identity" not in readings:
+    if "identity" not in measured:
         return tables
-    words = summarise_words(readings["by_token"], n_states, threshold)
+    words = summarise_words(measured["by_token"], n_states, threshold)
     if tokenizer is not None:
         words.insert(1, "token", spell(tokenizer, words["token_id"].tolist()))
     return tables | {
-        "identity": _both_ways(readings, "identity"),
-        "context": readings["context"],
+        "identity": _both_ways(measured, "identity"),
+        "context": measured["context"],
         "words": words,
-        "half_life": pd.concat(_half_lives(readings)),
+        "half_life": pd.concat(_half_lives(measured)),
     }
 
 
 def _caveats(
-    tables: dict[str, pd.DataFrame],
-    model: str,
-    tokenizer: Any,
-    states: Sequence[int],
-    n_tokens: int,
+    tables: dict[str, pd.DataFrame], model: str, source: LiveSource | StoredSource
 ) -> Iterator[str]:
+    if isinstance(source, LiveSource):
+        yield from source.caveats()
+    elif len(source.states) < source.n_layers + 2:
+        yield "The run holds only some states, so a half-life is the first among those."
+    if "rotation" in tables and (fitted := tables["rotation"].n_fitted.max()) < 5 * source.d_model:
+        yield (
+            f"The maps of {model} were fitted on {fitted:,} tokens, which is few for a width of "
+            f"{source.d_model:,}, so they find fewer tokens than they could."
+        )
     if "identity" not in tables:
         yield f"{model} gave no embeddings of its states' width, so identity is left out."
-    if tokenizer is None:
+    if source.tokenizer is None:
         yield f"No tokenizer was at hand for {model}, so word pieces are left out."
     counted = tables["norms"].set_index("state")["n"]
-    if broken := [state for state in states if counted.get(state, 0) < n_tokens]:
+    if broken := [state for state in source.states if counted.get(state, 0) < source.n_tokens]:
         yield (
             f"State {broken[0]} of {model} holds NaN or infinity. Such tokens are left out of that "
             "state and of the half-lives. If the model ran in half precision, use float32."
@@ -152,22 +159,22 @@ def _caveats(
         yield f"Fewer than {_FEW_WORDS} sampled words occur in five or more sequences."
 
 
-def _both_ways(readings: Readings, name: str) -> pd.DataFrame:
+def _both_ways(measured: ProbeTables, name: str) -> pd.DataFrame:
     parts = {"included": name, "excluded": f"{name}_without_sinks"}
-    return pd.concat(readings[key].assign(sinks=sinks) for sinks, key in parts.items())
+    return pd.concat(measured[key].assign(sinks=sinks) for sinks, key in parts.items())
 
 
-def _contextuality(readings: Readings, name: str) -> pd.DataFrame:
+def _contextuality(measured: ProbeTables, name: str) -> pd.DataFrame:
     names = {name: "value", "n_words": "n", "n_sequences": "n"}
-    table = _both_ways(readings, name).rename(columns=names).assign(measure=name)
+    table = _both_ways(measured, name).rename(columns=names).assign(measure=name)
     columns = ["state", "site", "measure", "sinks", "value", "minus_baseline", "n"]
     return table[columns].astype({"state": int, "value": float, "minus_baseline": float, "n": int})
 
 
-def _half_lives(readings: Readings) -> Iterable[pd.DataFrame]:
+def _half_lives(measured: ProbeTables) -> Iterable[pd.DataFrame]:
     for by in HALF_LIFE_BY:
-        if f"half_life_{by}" in readings:
-            table = readings[f"half_life_{by}"]
+        if f"half_life_{by}" in measured:
+            table = measured[f"half_life_{by}"]
             group = "all" if by == "all" else table[by].astype(str)
             yield table.assign(by=by, group=group)[["by", "group", "state", "site", "share", "n"]]
 

@@ -1,29 +1,30 @@
 """Anisotropy, contextuality and half-lives over a whole corpus, in one stream."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 from lenstap.core import ranks
 from lenstap.core.errors import InputError, require_count
-from lenstap.core.result import digest
-from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.running import cpu_by_default
 from lenstap.instrument.store.run import Run
-from lenstap.interventions.engine.journal import make_folder
+from lenstap.interventions.engine.execution import Execution, ExecutionOptions, execution_options
 from lenstap.probes.formulas import HALF_LIFE_THRESHOLD
+from lenstap.probes.probe import Probe
 from lenstap.readers.corpus import as_corpus
 from lenstap.studies.corpus.probes import Passes, Survey, by_state, half_lives
-from lenstap.studies.corpus.result import CorpusResult, Readings, corpus_result
-from lenstap.studies.corpus.streams import Audience, Stored, Texts
+from lenstap.studies.corpus.result import CorpusResult, ProbeTables, corpus_result
+from lenstap.studies.corpus.rotation import Rotation
 from lenstap.studies.corpus.tally import Tally
+from lenstap.studies.sources import BATCH_TOKENS, Audience, LiveSource, StoredSource
 
 # Raise this when saved totals come to mean something else: old ones are then left unread.
 _FORMAT = 1
 
 
+@execution_options("memory_mb", "checkpoint", "split_ranks", "progress")
 @cpu_by_default()
 def corpus(
     model: Any,
@@ -33,15 +34,13 @@ def corpus(
     length: int | None = None,
     concatenate: bool = False,
     max_tokens: int | None = None,
-    batch_tokens: int = 2048,
+    batch_tokens: int = BATCH_TOKENS,
     threshold: float = HALF_LIFE_THRESHOLD,
     bos: bool | None = None,
     seed: int = 0,
     columns: Mapping[str, str] | None = None,
-    memory_mb: float | None = None,
-    checkpoint: str | os.PathLike[str] | None = None,
-    split_ranks: bool = False,
-    progress: bool = False,
+    rotation: bool = False,
+    **options: Unpack[ExecutionOptions],
 ) -> CorpusResult:
     """Run the corpus probes over a file or a list of texts, or over a stored run.
 
@@ -54,71 +53,84 @@ def corpus(
         max_tokens: Read only the first tokens of the corpus.
         threshold: Identity below this marks a token's half-life.
         columns: Another name for the table's text column, as in {"text": "body"}.
+        rotation: Also fit maps from each state back to the token's embedding, and test them on
+            other texts. This takes one more pass.
         memory_mb: What the probes may take, 2,000 by default. With less than their tables need,
             the corpus is read several times, for some states each. The results are the same.
-        checkpoint: A folder for the totals so far. The same call resumes from it.
-        split_ranks: Share the batches among torch.distributed's ranks, which must all call this.
     """
     require_count("seed", seed, least=0)
-    stream: Texts | Stored
+    how = Execution(**options)
+    source: LiveSource | StoredSource
     if isinstance(model, Run):
         if concatenate or any(x is not None for x in (texts, length, max_tokens, bos, columns)):
             raise InputError(
                 "a stored run has its own tokens, so it takes no texts, length, concatenate, "
                 "max_tokens, bos or columns"
             )
-        stream = Stored(model, tokenizer)
+        if rotation:
+            raise InputError("rotation needs the whole embedding table, which a stored run lacks")
+        source = StoredSource(model, tokenizer)
     elif texts is None:
         raise InputError("give texts, as a path or a list, or a stored run in place of the model")
     else:
-        batching = {
-            "concatenate": concatenate,
-            "max_tokens": max_tokens,
-            "batch_tokens": batch_tokens,
-        }
-        read = as_corpus(texts, columns=columns)
-        stream = Texts(Anatomy.of(model), read, tokenizer, length=length, bos=bos, **batching)
+        source = LiveSource.of(
+            model,
+            as_corpus(texts, columns=columns),
+            tokenizer,
+            length=length,
+            bos=bos,
+            concatenate=concatenate,
+            max_tokens=max_tokens,
+            batch_tokens=batch_tokens,
+        )
 
-    passes = Passes(stream.states, stream.d_model, stream.slots, stream.tokenizer, memory_mb)
+    passes = Passes(source.states, source.d_model, source.slots, source.tokenizer, how.memory_mb)
+    maps = None
+    if rotation and isinstance(source, LiveSource):
+        maps = Rotation(source, how.memory_mb, seed)
     folder = None
-    if checkpoint is not None:
-        name = digest([_FORMAT, stream.identity(), float(threshold), int(seed)])[:24]
-        folder = make_folder(Path(checkpoint).expanduser() / name)
-    readings = _Study(stream, folder, split_ranks, progress).read(passes, threshold, seed)
-    manifest = stream.manifest(threshold=threshold, seed=seed)
-    caveats = list(stream.caveats())
-    return corpus_result(
-        readings, stream.tokenizer, manifest, stream.states, stream.n_tokens, caveats
-    )
+    if how.folder or how.split_ranks:
+        folder = how.journal(None).folder([_FORMAT, source.identity(), float(threshold), int(seed)])
+    feeder = Feeder(how, folder)
+    measured = _measure(source, feeder, passes, threshold, seed)
+    manifest = source.manifest(baseline=True, threshold=threshold, seed=seed)
+    return corpus_result(source, manifest, measured, maps.table(feeder.fill) if maps else None)
 
 
 @dataclass(frozen=True)
-class _Study:
-    stream: Texts | Stored
-    folder: Path | None
-    split_ranks: bool
-    progress: bool
+class Feeder:
+    """Shows a source to probes, sharing the work among ranks and saving it as it goes."""
 
-    def read(self, passes: Passes, threshold: float, seed: int) -> Readings:
-        across_states = half_lives(self.stream.tokenizer, threshold)
-        survey = Survey()
-        survey.working_bytes = passes.working_bytes
-        (survey,) = self._show([(survey, self.stream.states)], "baseline", survey=True)
-        each_state = by_state(survey.baseline(), survey.has_embeddings, seed)
-        readings, count = Readings(), len(passes.groups)
-        audiences = passes.audiences(each_state, across_states if survey.has_embeddings else {})
-        for number in range(1, count + 1):
-            label = "corpus" if count == 1 else f"pass {number} of {count}"
-            # Nothing may name a pass's probes while the next pass fills its own.
-            readings.add(self._show(next(audiences), label, survey=False))
-        return readings
+    how: Execution
+    folder: Path | None = None
 
-    def _show(self, audience: Audience, label: str, *, survey: bool) -> list[Any]:
+    def show(self, source: LiveSource | StoredSource, audience: Audience, stage: str) -> list[Any]:
         """The probes, once they hold the whole stream."""
         states = audience[0][1]
-        name = label if survey else f"states-{states[0]}-{states[-1]}"
-        file = None if self.folder is None else self.folder / f"{name}.npz"
-        tally = Tally([probe for probe, _ in audience], file, split_ranks=self.split_ranks)
-        bar = {"desc": label, "disable": not self.progress or ranks.rank() > 0}
-        self.stream.show(audience, tally, bar, survey=survey)
+        name = stage if stage == "baseline" else f"{stage}-{states[0]}-{states[-1]}"
+        file = self.folder and self.folder / f"{name}.npz"
+        tally = Tally([probe for probe, _ in audience], file, split_ranks=self.how.split_ranks)
+        quiet = not self.how.progress or ranks.rank() > 0
+        units: Iterable[Any] = source.units(opening=stage == "baseline", desc=name, disable=quiet)
+        source.feed(audience, tally.own_share(units))
         return tally.whole()
+
+    def fill(
+        self, source: LiveSource | StoredSource, probe: Probe, states: Sequence[int], stage: str
+    ) -> Any:
+        return self.show(source, [(probe, states)], stage)[0]
+
+
+def _measure(
+    source: LiveSource | StoredSource, feeder: Feeder, passes: Passes, threshold: float, seed: int
+) -> ProbeTables:
+    across_states = half_lives(source.tokenizer, threshold)
+    survey = Survey()
+    survey.working_bytes = passes.working_bytes
+    survey = feeder.fill(source, survey, source.states, "baseline")
+    each_state, measured = by_state(survey.baseline(), survey.has_embeddings, seed), ProbeTables()
+    audiences = passes.audiences(each_state, across_states if survey.has_embeddings else {})
+    for _ in passes.groups:
+        # Nothing may name a pass's probes while the next pass fills its own.
+        measured.add(feeder.show(source, next(audiences), "states"))
+    return measured

@@ -8,8 +8,8 @@ from typing import TypeVar
 import numpy as np
 
 from lenstap.core import ranks
-from lenstap.core.errors import LenstapError, warn
-from lenstap.core.files import sealed
+from lenstap.core.errors import warn
+from lenstap.interventions.engine.journal import write_arrays
 from lenstap.probes.probe import Probe
 from lenstap.probes.totals import Within
 
@@ -76,12 +76,7 @@ class Tally:
                 probe.hand_to_first_rank()
             arrays |= {f"probe{number}.{name}": array for name, array in probe.arrays().items()}
         if self._rank == 0:
-            try:
-                with sealed(self._file) as file:
-                    np.savez(file, **arrays)  # type: ignore[arg-type]
-            except OSError as error:
-                message = f"cannot write {self._file}: {error}. Earlier work is kept."
-                raise LenstapError(message) from error
+            write_arrays(self._file, arrays)
         now = time.monotonic()
         self._due = now + max(SAVE_EVERY, _WORK_PER_SAVE * (now - started))
         return done
