@@ -26,7 +26,7 @@ from lenstap.studies.builtin import load_contexts
 @options.columns
 @options.bos
 @options.skip_bad_rows
-@options.count("--memory-mb", "Memory for the sums; less means more passes.  [default: 2048]")
+@options.memory_mb
 @options.output
 def command(
     inputs: tuple[Path, ...],

@@ -26,10 +26,7 @@ from lenstap.readers.corpus import read_corpus
 @options.max_tokens
 @options.batch_tokens(2048)
 @options.columns
-@options.count(
-    "--memory-mb",
-    "Memory for the probes; less means more passes.  [default: 2000]",
-)
+@options.memory_mb
 @click.option("--rotation", is_flag=True, help="Test whether identity is lost or only turned.")
 @options.threshold
 @options.bos
