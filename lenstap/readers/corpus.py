@@ -281,4 +281,5 @@ def _checked(name: str, stream: Stream, skip_bad_rows: bool) -> Corpus:
                 tag_types.add(entry.cells)
                 count += 1
     skipped = bad.settle(count)
+    tag_types.warn_of_mixed_columns(name)
     return Corpus(name, digest.hexdigest(), skipped, count, stream, tuple(stretches), tag_types)

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
+from lenstap.core.errors import warn
 from lenstap.readers.rows import MAYBE_THOUSANDS, NO_NUMBER, BareNull, DecimalComma, is_nested
 
 Tag = bool | int | float | str
@@ -14,10 +15,11 @@ Tag = bool | int | float | str
 # Only as a program would write them, so that 007 and an id of twenty digits stay text.
 _WHOLE = re.compile(r"0|-?[1-9][0-9]{0,17}")
 _DECIMAL = re.compile(r"-?(0|[1-9][0-9]*)\.[0-9]+([eE][+-]?[0-9]+)?|-?[1-9][eE][+-][0-9]+")
+_INFINITE = ("inf", "-inf", "Inf", "-Inf")
 
 
-class _Gap:
-    """The kind of NA: a missing number among numbers, and otherwise a text."""
+class _NamedNumber:
+    """The kind of NA and inf: a number among numbers, and otherwise a text."""
 
 
 class _DecimalOrThousands:
@@ -30,6 +32,8 @@ class TagTypes:
     def __init__(self) -> None:
         self._kinds: defaultdict[str, set[type]] = defaultdict(set)
         self._filled: Counter[str] = Counter()
+        self._first_text: dict[str, str] = {}
+        self._texts: Counter[str] = Counter()
         self._rows = 0
 
     def add(self, cells: Mapping[str, object]) -> None:
@@ -38,6 +42,18 @@ class TagTypes:
             if (kind := _kind(value)) is not None:
                 self._kinds[name].add(kind)
                 self._filled[name] += 1
+            if kind in (str, _NamedNumber, _DecimalOrThousands):
+                self._texts[name] += 1
+                if (
+                    kind is not _NamedNumber and not str(value).isdigit()
+                ):  # 007 is surely meant as text.
+                    self._first_text.setdefault(name, str(value)[:40])
+
+    def warn_of_mixed_columns(self, source: str) -> None:
+        """One stray cell turns a column of numbers into text."""
+        for name, text in self._first_text.items():
+            if self._types.get(name) is str and 2 * self._texts[name] <= self._filled[name]:
+                warn(f"{source}: {name} is mostly numbers, but is kept as text for its {text!r}")
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -54,7 +70,7 @@ class TagTypes:
         tags: dict[str, Tag] = {}
         for name, kind in self._types.items():
             own = _kind(value := cells.get(name))
-            if own is None or (own is _Gap and kind is float):
+            if own is None or (own is _NamedNumber and kind is float and value not in _INFINITE):
                 tags[name] = math.nan if kind is float else ""
             elif kind is float and isinstance(value, DecimalComma):
                 tags[name] = float(value.replace(",", "."))
@@ -76,7 +92,7 @@ class TagTypes:
                 [types[name]] = kinds
             elif object not in kinds:
                 commas = {DecimalComma, _DecimalOrThousands} if DecimalComma in kinds else set()
-                numeric = kinds != {_Gap} and kinds <= {int, float, _Gap, *commas}
+                numeric = kinds != {_NamedNumber} and kinds <= {int, float, _NamedNumber, *commas}
                 types[name] = float if numeric else str
         return types
 
@@ -91,6 +107,6 @@ def _kind(value: object) -> type | None:
         return bool if isinstance(value, bool) else float
     if isinstance(value, DecimalComma):
         return _DecimalOrThousands if MAYBE_THOUSANDS.fullmatch(value) else DecimalComma
-    if (text := str(value)).strip().casefold() in NO_NUMBER:
-        return _Gap
+    if (text := str(value)).strip().casefold() in NO_NUMBER or text in _INFINITE:
+        return _NamedNumber
     return int if _WHOLE.fullmatch(text) else float if _DECIMAL.fullmatch(text) else str

@@ -126,7 +126,7 @@ def test_patch_reports_skipped_rows_stray_spaces_and_thin_cells(planted, tmp_pat
     result = run("patch", rows, tmp_path, planted, "--skip-bad-rows")
     assert result.exit_code == 0, result.output
     said = " ".join(result.output.split())
-    assert "row 3: a prompt ends with a space" in said
+    assert "pair 2: a prompt ends with a space" in said
     assert "in the one pair that has it" in said
     assert "2 bad row(s) were skipped" in (tmp_path / "out" / "report.html").read_text()
 

@@ -141,10 +141,10 @@ def test_numpys_spelling_of_a_list_is_not_read_as_one_answer(tmp_path):
 @pytest.mark.parametrize(
     ("delimiter", "cells", "tags"),
     [
-        (",", ["0.5", "NA", "2"], [0.5, math.nan, 2.0]),
+        (",", ["0.5", "NA", "2", "-inf"], [0.5, math.nan, 2.0, -math.inf]),
         (";", ["0,5", "", "1,234"], [0.5, math.nan, 1.234]),
-        (";", ["1,234", "5"], None),
-        ("\t", ["3,5", "4"], None),
+        (";", ["1,234"], None),
+        ("\t", ["3,5", "4,1"], None),
         (",", ["NA", "EU"], None),
         (",", ["NA", "none"], None),
         (",", ["007", "NA"], None),
@@ -170,6 +170,13 @@ def test_a_tag_is_a_number_only_among_numbers(tmp_path, delimiter, cells, tags):
 def test_a_subject_fills_its_slot_or_is_a_whole_word(tmp_path, prompt, subject, parts):
     row = {"prompt": prompt, "subject": subject, "answer": " x"}
     assert tuple(pairs_of(typed(tmp_path, json.dumps(row), "t.json"))[0].clean.values()) == parts
+
+
+@pytest.mark.parametrize("stray", ["1,234", "#DIV/0!", "1 200"])
+def test_a_cell_that_turns_numbers_into_text_is_named(tmp_path, stray):
+    path = typed(tmp_path, f"text;x\na;1\nb;{stray}\nc;2\n")
+    with pytest.warns(LenstapWarning, match=f"x is mostly numbers, .* its '{stray}'"):
+        assert [row["x"] for row in lt.read_corpus(path, tags=True).tags()] == ["1", stray, "2"]
 
 
 def test_a_subject_that_is_only_part_of_a_word_is_warned_of(tmp_path):
