@@ -6,13 +6,12 @@ addition is that addition's share. The shares sum to the change with nothing lef
 not depend on the order of the additions.
 """
 
-from collections.abc import Hashable, Sequence
-
 import torch
 from torch import Tensor, nn
 
 from lenstap.probes import separations
 from lenstap.probes.formulas import unit
+from lenstap.probes.separations import Labels
 
 
 def identity_reader(before: Tensor, after: Tensor, embedding: Tensor) -> Tensor:
@@ -23,8 +22,8 @@ def identity_reader(before: Tensor, after: Tensor, embedding: Tensor) -> Tensor:
 def separation_reader(
     before: Tensor,
     after: Tensor,
-    senses: Sequence[Hashable],
-    groups: Sequence[Hashable] | None = None,
+    senses: Labels,
+    groups: Labels | None = None,
 ) -> Tensor:
     """The dot products with `after - before`, summed over rows, are the change in separation.
 

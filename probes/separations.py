@@ -15,6 +15,8 @@ from torch import Tensor
 from lenstap.core.errors import InputError
 from lenstap.probes.formulas import unit
 
+#: One label for each vector.
+Labels = Sequence[Hashable] | Tensor
 METRICS = ("cosine", "euclidean", "unit_euclidean")
 #: Distances are exact up to this many vectors of each sense, and sampled beyond it.
 EXACT_SIZE = 512
@@ -31,9 +33,7 @@ class Gap(NamedTuple):
     exact: bool = True
 
 
-def cosine_separation(
-    vectors: Tensor, senses: Sequence[Hashable], groups: Sequence[Hashable] | None = None
-) -> Gap:
+def cosine_separation(vectors: Tensor, senses: Labels, groups: Labels | None = None) -> Gap:
     """Mean cosine within senses minus mean cosine between them, for [n, d] vectors."""
     sense, group = number_senses_and_groups(senses, groups, len(vectors))
     members = membership(sense)
@@ -42,7 +42,7 @@ def cosine_separation(
 
 
 def euclidean_separation(
-    vectors: Tensor, senses: Sequence[Hashable], *, exact_size: int = EXACT_SIZE, seed: int = 0
+    vectors: Tensor, senses: Labels, *, exact_size: int = EXACT_SIZE, seed: int = 0
 ) -> Gap:
     """Mean distance between senses minus mean distance within them."""
     by_sense, generator = _by_sense(vectors, senses), torch.Generator().manual_seed(seed)
@@ -51,7 +51,7 @@ def euclidean_separation(
 
 
 def unit_euclidean_separation(
-    vectors: Tensor, senses: Sequence[Hashable], *, exact_size: int = EXACT_SIZE, seed: int = 0
+    vectors: Tensor, senses: Labels, *, exact_size: int = EXACT_SIZE, seed: int = 0
 ) -> Gap:
     """Euclidean separation after scaling each vector to length 1."""
     return euclidean_separation(unit(vectors), senses, exact_size=exact_size, seed=seed)
@@ -152,7 +152,7 @@ def distances(a: Tensor, b: Tensor) -> Tensor:
     return torch.cdist(a.double() - origin, b.double() - origin)
 
 
-def number_labels(name: str, labels: Sequence[Hashable], n: int) -> Tensor:
+def number_labels(name: str, labels: Labels, n: int) -> Tensor:
     """Labels as 0, 1, ... in order of first appearance."""
     listed = labels.tolist() if hasattr(labels, "tolist") else list(labels)
     if len(listed) != n or not n:
@@ -162,7 +162,7 @@ def number_labels(name: str, labels: Sequence[Hashable], n: int) -> Tensor:
 
 
 def number_senses_and_groups(
-    senses: Sequence[Hashable], groups: Sequence[Hashable] | None, n: int
+    senses: Labels, groups: Labels | None, n: int
 ) -> tuple[Tensor, Tensor]:
     """Without groups, each vector is its own."""
     sense = number_labels("senses", senses, n)
@@ -174,7 +174,7 @@ def _similarity_gap(sums: Tensor, pairs: Tensor) -> Gap:
     return Gap(within, between, within - between)
 
 
-def _by_sense(vectors: Tensor, senses: Sequence[Hashable]) -> list[Tensor]:
+def _by_sense(vectors: Tensor, senses: Labels) -> list[Tensor]:
     numbers = number_labels("senses", senses, len(vectors))
     return [vectors[numbers == sense] for sense in numbers.unique()]
 

@@ -1,7 +1,5 @@
 """Whether a separation would hold in other contexts: its interval and a permutation test."""
 
-from collections.abc import Hashable, Sequence
-
 import numpy as np
 import pandas as pd
 import torch
@@ -11,7 +9,7 @@ from lenstap.core.errors import InputError, require_choice, require_count
 from lenstap.core.statistics import jackknife_error, jackknife_interval, permutation_p
 from lenstap.probes import separations
 from lenstap.probes.formulas import unit
-from lenstap.probes.separations import METRICS, CosinePairs, TablePairs, within_and_between
+from lenstap.probes.separations import METRICS, CosinePairs, Labels, TablePairs, within_and_between
 
 #: No table of pairs is larger than this on a side.
 TABLE_SIZE = 1024
@@ -24,8 +22,8 @@ _CELLS_AT_ONCE = 2**20
 
 def separation_with_interval(
     vectors: Tensor,
-    senses: Sequence[Hashable],
-    groups: Sequence[Hashable] | None = None,
+    senses: Labels,
+    groups: Labels | None = None,
     *,
     metric: str = "cosine",
     permutations: int = 999,
