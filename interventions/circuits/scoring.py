@@ -23,6 +23,8 @@ _UNIT_VECTORS = 32
 _UNIT_PAIRS = 32
 # What autograd keeps for each token in each block, in vectors of d_model.
 _SAVED_VECTORS = 32
+# What EAP-IG holds for each pair and edge: a few float32 and float64 copies of its score.
+_BYTES_PER_EDGE = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,10 +99,12 @@ class Scorer:
         """EAP-IG (Hanna et al. 2024), at the midpoints of `steps` equal parts of the path."""
         graph = self.wiring.graph
         vectors = _SAVED_VECTORS * graph.n_layers + len(graph.senders)
+        most = self.wiring.engine.how_many(_BYTES_PER_EDGE * graph.edges.size)
 
         def compute(unit: list[int]) -> dict[str, Tensor]:
             sums, ends = torch.zeros(3, graph.edges.size, dtype=torch.float64), []
-            for some in split(self.wiring, self.task, unit, vectors):
+            chunks = split(self.wiring, self.task, unit, vectors)
+            for some in (c[at : at + most] for c in chunks for at in range(0, len(c), most)):
                 chunk = PairRuns.of(self.wiring, self.task, some)
                 effects = integrated_gradients(self.wiring, chunk, steps).flatten(1)
                 part = _summed(chunk, effects if self.denoise else -effects)

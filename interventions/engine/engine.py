@@ -1,5 +1,6 @@
 """The one engine under every patching experiment. Use it inside `evaluating(model)`."""
 
+import math
 from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
 
@@ -31,6 +32,8 @@ _USEFUL_TOKENS = {"cpu": 1024, "cuda": 32768}
 _WORKING_VECTORS = 32
 # Vocabulary-sized float32 rows that a readout holds for each token that it reads.
 _READOUT_ROWS = 8
+# For each entry of replay's mask, with the copies that are made on the way.
+_MASK_ENTRY_BYTES = 12
 _REACH_OTHER_TOKENS = ("resid_pre", "k", "v")
 
 
@@ -45,6 +48,7 @@ class Engine:
         sites: Those that will be patched. The self-check covers one of each kind.
         tail: How many of each prompt's last tokens are read.
         mask_token_id: Where a masked model's logits are read.
+        cells: How many patched runs there will be, if that is known.
     """
 
     def __init__(
@@ -56,6 +60,7 @@ class Engine:
         sites: Sequence[str] = (),
         tail: int = 1,
         mask_token_id: int | None = None,
+        cells: float = math.inf,
     ) -> None:
         how, every = how or Execution(), _as_prompts(prompts)
         require_head(anatomy)
@@ -80,7 +85,7 @@ class Engine:
         self.batch_tokens = self._tokens_within(self._budget / 4, self._working_bytes)
         readout_bytes = _READOUT_ROWS * 4 * anatomy.vocab_size * tail
         #: The most cells whose whole distributions may be held at once.
-        self.readout_rows = max(1, int(self._budget / 4 / readout_bytes))
+        self.readout_rows = self.how_many(readout_bytes)
         #: Why replay is not in use, if it was asked for.
         self.fallback: str | None = None
         head = _head(anatomy)
@@ -88,7 +93,9 @@ class Engine:
         reads_the_end = {len(prompt) - self._hooked.last_read(prompt) for prompt in every} == {1}
         self._skips_unread = self.is_causal and reads_the_end and head is not None
         self._runner: HookedRunner | ReplayRunner = self._hooked
-        if how.fast and reads_the_end and anatomy.causal and not anatomy.adapted:
+        # Under somebody else's hooks, the self-check costs two runs for every token.
+        repays_check = not self._other_hooks or cells > 2 * len(self._witnesses[0])
+        if how.fast and repays_check and reads_the_end and anatomy.causal and not anatomy.adapted:
             self._try_replay(every, sites)
         if self.fallback:
             warn(self.caveats[0])
@@ -132,6 +139,10 @@ class Engine:
             for chunk in by_length(lengths, tokens)
             for at in range(0, len(chunk), self.readout_rows)
         ]
+
+    def how_many(self, n_bytes: int) -> int:
+        """How many things of this size fit in a quarter of the budget; at least one."""
+        return max(1, self._budget // 4 // n_bytes)
 
     def baseline_tokens(self, n_sites: int) -> int:
         """How many tokens of baselines, padding included, the budget can hold at once."""
@@ -249,7 +260,7 @@ class Engine:
         elif reads_whole_prompt(self.anatomy):
             self.fallback = "its adapter looks for its invocation in the whole prompt"
         else:
-            replay = ReplayRunner(self._hooked)
+            replay = ReplayRunner(self._hooked, self.how_many(_MASK_ENTRY_BYTES))
             longest_of_a_kind = {tuple(p.other_inputs): p for p in sorted(prompts, key=len)}
             objections = (
                 replay_objection(replay, p, sites, self.batch_tokens, other_hooks=self._other_hooks)

@@ -7,10 +7,11 @@ model's own forward does the work, while the blocks below a row's patch hand the
 
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -90,7 +91,9 @@ class _PrefixCache(DynamicCache):
 class ReplayRunner:
     """Right for models that mix positions by ordinary attention alone. `Engine` checks that."""
 
-    def __init__(self, hooked: HookedRunner) -> None:
+    def __init__(self, hooked: HookedRunner, mask_entries: int) -> None:
+        """A cell whose own mask would have over `mask_entries` runs the ordinary way."""
+        self.mask_entries = mask_entries
         self.hooked, self.anatomy = hooked, (anatomy := hooked.anatomy)
         self._extra_outputs: dict[int, int | None] = {}
         self._fused = fused_activations(anatomy.trunk)
@@ -129,7 +132,15 @@ class ReplayRunner:
             if is_pattern(site):
                 site, edits = self._as_head_patch(baseline, site, edits, max_tokens)
             plain[site] = edits
-        return self._run(baseline, plain, max_tokens, apart and self.staggers)
+        run = partial(self._run, staggered=apart and self.staggers)
+        lengths = baseline.lengths[prompts_of(plain)]
+        fits = (lengths - first_positions(plain)) * lengths <= self.mask_entries
+        if fits.all():
+            return run(baseline, plain, max_tokens)
+        return chain(
+            _some_cells(run, fits, baseline, plain, max_tokens),
+            _some_cells(self.hooked.run, ~fits, baseline, plain, max_tokens),
+        )
 
     def rerun(self, baseline: Recording, start: Tensor, hooks: Sequence[SiteHook]) -> Outputs:
         rows, length = torch.arange(len(start)), baseline.lengths - start
@@ -247,6 +258,19 @@ class ReplayRunner:
 
     def _note_output(self, layer: int, _: object, output: Any) -> None:
         self._extra_outputs[layer] = None if isinstance(output, Tensor) else len(output) - 1
+
+
+def _some_cells(
+    run: Callable[..., Iterator[tuple[Tensor, Outputs]]],
+    wanted: Tensor,
+    baseline: Recording,
+    patches: Patches,
+    max_tokens: int,
+) -> Iterator[tuple[Tensor, Outputs]]:
+    if len(chosen := wanted.nonzero()[:, 0]):
+        some = {site: edits.cells(chosen) for site, edits in patches.items()}
+        for cells, outputs in run(baseline, some, max_tokens):
+            yield chosen[cells], outputs
 
 
 def _round_up(rows: int) -> int:

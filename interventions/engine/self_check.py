@@ -71,7 +71,8 @@ def _objection(
     share one batch.
     """
     anatomy, last = replay.anatomy, len(prompt) - 1
-    positions = torch.arange(last + 1) if every_position else torch.tensor([last // 2, last])
+    early = max(last // 2, min(len(prompt) - replay.mask_entries // len(prompt), last))
+    positions = torch.arange(last + 1) if every_position else torch.tensor([early, last])
     chosen = dict.fromkeys(sites, positions)
     if waiting is not None:
         chosen.setdefault(waiting, positions[-1:])

@@ -1,5 +1,6 @@
 """Clean and corrupt prompts and a metric: what every patching experiment starts from."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -110,12 +111,18 @@ class Task(Pairs):
     def tail(self) -> int:
         return 1 + max(len(after.tokens) for _, after in self._runs)
 
-    def engine(self, how: Execution, sites: Sequence[str]) -> Engine:
+    def engine(self, how: Execution, sites: Sequence[str], cells: float = math.inf) -> Engine:
         """An engine for these runs, checked at the sites that will be patched."""
         masked = self.anatomy.predicts == "mask"
         mask = self.reader.tokenizer.mask_token_id if masked else None
         return Engine(
-            self.anatomy, self.every_run, how, sites=sites, tail=self.tail, mask_token_id=mask
+            self.anatomy,
+            self.every_run,
+            how,
+            sites=sites,
+            tail=self.tail,
+            mask_token_id=mask,
+            cells=cells,
         )
 
     def runs_of(self, pairs: Sequence[int]) -> list[int]:

@@ -131,9 +131,10 @@ def sweep(
 def engine_for(grid: Grid, how: Execution) -> Iterator[Engine]:
     for site in grid.sites:
         find_site(grid.task.anatomy, site)
+    cells = len(grid.layers) * grid.cells_per_layer * len(grid.targets)
     # Attribution needs gradients, whatever mode the caller is in.
     with torch.inference_mode(False), evaluating(grid.task.anatomy):
-        yield grid.task.engine(how, grid.sites)
+        yield grid.task.engine(how, grid.sites, cells)
 
 
 def conclude(

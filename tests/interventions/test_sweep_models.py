@@ -237,3 +237,30 @@ def test_the_default_budget_follows_free_memory_and_is_kept_on_resuming(stand_in
 
     assert [budget(free) for free in (3000, 40000)] == [1024, 16384]
     assert [budget(free, tmp_path) for free in (4100, 4000, 40000, 2000)] == [2048, 2048, 2048, 512]
+
+
+def test_a_cell_whose_mask_would_not_fit_runs_the_ordinary_way():
+    model, masks = tiny_model("llama"), []
+    clean = torch.arange(1, 121)[None]
+    corrupt = clean.index_fill(1, torch.tensor([0]), 200)
+    options = {"answers": (30, 31), "positions": [1, 60, 115], "layers": [1]}
+    expected = lt.sweep(model, clean, corrupt, **options)
+    forward = model.model.forward
+
+    def noting(*args, **kwargs):
+        masks.extend([] if kwargs["attention_mask"] is None else [kwargs["attention_mask"]])
+        return forward(*args, **kwargs)
+
+    model.model.forward = noting
+    table = lt.sweep(model, clean, corrupt, memory_mb=0.1, **options)
+    assert 0 < max(mask.nbytes for mask in masks if mask.ndim == 4) < 0.1 * 2**20 / 4
+    np.testing.assert_allclose(table.patched, expected.patched, atol=1e-4)
+
+
+def test_a_few_cells_inside_a_patch_are_not_worth_a_trial_of_every_position():
+    model = tiny_model()
+    with lt.patch(model, 1, lambda state: state * 1.1):
+        few = lt.sweep(model, CLEAN, CORRUPT, answers=ANSWERS, positions=-1)
+        every = lt.sweep(model, CLEAN, CORRUPT, answers=ANSWERS, align="end")
+    assert (few.attrs["engine"], every.attrs["engine"]) == ("hooked", "replay")
+    np.testing.assert_allclose(few.patched, every.query("position == -1").patched, atol=1e-4)
