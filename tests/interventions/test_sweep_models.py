@@ -40,10 +40,10 @@ def test_a_sweep_inside_a_patch(position):
     else:
         block = lt.patch(model, 2, lambda state: state + push[0], position=position)
     with block:
-        table = lt.sweep(model, clean, corrupt, answers=(1, 2), layers=[0])
+        table = lt.sweep(model, clean, corrupt, answers=(1, 2))
         gap = lambda tokens: -model(tokens).logits[0, -1, 1:3].diff()  # noqa: E731
         expected = with_each_token_swapped(gap, clean, corrupt)
-    np.testing.assert_allclose(table.patched, expected, atol=1e-4)
+    np.testing.assert_allclose(table.patched[table.layer == 0], expected, atol=1e-4)
     assert position is not None or table.attrs["engine"] == "replay"
 
 
