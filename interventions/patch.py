@@ -1,8 +1,10 @@
 """Change activations for the length of one `with` block."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from numbers import Real
 from typing import Any
 
 import torch
@@ -18,8 +20,8 @@ from lenstap.instrument.hooks.taps import Taps
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.indices import Indices, IndicesLike
 from lenstap.instrument.model.provenance import altering
-from lenstap.instrument.model.sites import Site, SiteName, every_site, find_sites
-from lenstap.interventions.editor import Editor, Value
+from lenstap.instrument.model.sites import Site, SiteName, every_site, find_sites, listed
+from lenstap.interventions.editor import CachedTokens, Editor, Value
 from lenstap.interventions.forwards import Forward, Forwards
 
 
@@ -27,7 +29,7 @@ from lenstap.interventions.forwards import Forward, Forwards
 def patch(
     model: nn.Module | Anatomy,
     site: SiteName | Iterable[SiteName],
-    value: Value | ActivationCache | Mapping[str, Tensor],
+    value: Value | float | ActivationCache | Mapping[str, Tensor],
     *,
     position: int | Sequence[int] | Tensor | slice | None = None,
     positions: IndicesLike = None,
@@ -40,37 +42,32 @@ def patch(
 
     Args:
         site: A state's number, a TransformerLens name, a short name for that site in every
-            block, or a list of these.
+            block, a name from a table of edges ("a5.h5", "a5.h5<q>", "m3", "input"), or a list.
         value: The new activation, or a function from the old one to it. It is shaped as in
             TransformerLens, without the axis of slots if `position` is given; a tensor may be
-            anything that broadcasts. From a result of `lt.cache`, the chosen part is taken.
+            anything that broadcasts, or a number. From a result of `lt.cache`, the chosen part is
+            taken.
         position: One for all rows or one for each, counted over real tokens, so that padding
             and a KV cache do not move it. Negative ones count from each call's last real token.
         positions: In place of `position`, several for every row: numbers or slices. The value
             covers all slots, and only these take it.
-        head: The heads to patch, as a list or slice, or one number to drop the axis of heads.
+        head: The heads to patch, as a list or slice in the value's order, or one number to drop
+            the axis of heads.
     """
     anatomy = Anatomy.of(model)
-    sites, where = find_sites(anatomy, site), _where(position, positions)
-    if not sites:
+    where = _where(position, positions)
+    if isinstance(value, Real):
+        value = torch.tensor(float(value), device="cpu")
+    editors = [_editor(one, heads, value, where) for one, heads in _targets(anatomy, site, head)]
+    if not editors:
         raise InputError("site is empty, so nothing would be patched")
-    one_head = head is not None and not isinstance(head, slice) and not _is_list(head)
-    # A cache of one token for each prompt broadcasts, whatever their lengths.
-    lengths = value.mask.sum(1) if isinstance(value, Cache) and value.mask.shape[1] > 1 else None
-    editors = [
-        Editor(one, own, where, one.choose_heads(head), one_head, own is not value, lengths)
-        for one in sites
-        for own in [_value_at(one, value)]
-    ]
     described = (part for e in editors for part in (e.site.name, e.heads, e.value))
     with altering(anatomy, where, *described), _Patch(anatomy, editors).applied():
         yield
     # Only now, so that no hook waits for the device.
-    if not all(editor.lengths_agree for editor in editors):
-        raise InputError(
-            "the prompts in the cache are not as long as those that were patched, so the results "
-            "are wrong; for one token of each, cache only that, as with positions=-1"
-        )
+    for editor in editors:
+        if editor.cached is not None:
+            editor.cached.require_fit()
     if (missed := next((editor for editor in editors if not editor.reached), None)) is not None:
         asked = where if isinstance(where, Indices) else position
         outcome = f"missed a row that has no token at position {asked}"
@@ -120,7 +117,11 @@ def hook_points(
 
 
 class _Patch:
-    """Its hooks come back for a backward pass that checkpointing needs them in, however late."""
+    """The hooks of one `lt.patch`.
+
+    If `backward` comes after the block and gradient checkpointing repeats a patched forward, the
+    hooks are attached again until that backward pass ends.
+    """
 
     def __init__(self, anatomy: Anatomy, editors: Sequence[Editor]) -> None:
         self._anatomy, self._editors = anatomy, editors
@@ -182,6 +183,35 @@ def _where(position: Any, positions: IndicesLike) -> Tensor | Indices | None:
     if each.ndim > 1 or each.is_floating_point() or each.dtype == torch.bool:
         raise problem
     return each.reshape(-1, 1)
+
+
+def _targets(anatomy: Anatomy, names: Any, head: IndicesLike) -> list[tuple[Site, IndicesLike]]:
+    """Each site once, with the heads that are asked of it."""
+    found: dict[tuple[str, int | None], Site] = {}
+    head = list(head) if isinstance(head, Iterator) else head
+    for name in listed(names):
+        own_head, text = None, name if isinstance(name, str) else ""
+        if match := re.fullmatch(r"a(\d+)\.h(\d+)(?:<([qkv])>)?", text):
+            if head is not None:
+                raise InputError(f"{name} names its head already, so head= cannot be given too")
+            name, own_head = f"blocks.{match[1]}.{match[3] or 'head'}", int(match[2])
+        elif match := re.fullmatch(r"m(\d+)", text):
+            name = f"blocks.{match[1]}.mlp_out"
+        elif text == "input":
+            name = 0
+        found |= {(site.name, own_head): site for site in find_sites(anatomy, name)}
+    return [(site, head if own is None else own) for (_, own), site in found.items()]
+
+
+def _editor(site: Site, head: IndicesLike, value: Any, where: Tensor | Indices | None) -> Editor:
+    heads, own = site.choose_heads(head), _value_at(site, value)
+    if _is_list(head) and not isinstance(head, set | frozenset):
+        heads = tuple(dict.fromkeys(n for one in head for n in site.choose_heads(one) or ()))
+    one_head = head is not None and not isinstance(head, slice) and not _is_list(head)
+    # A cache of one token for each prompt broadcasts, whatever their lengths.
+    kept = value.kept if isinstance(value, Cache) and value.mask.shape[1] > 1 else None
+    cached = kept and CachedTokens(kept, is_pattern=site.kind == "pattern")
+    return Editor(site, own, where, heads, one_head, own is not value, cached)
 
 
 def _is_list(value: Any) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from numbers import Integral
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -28,6 +28,13 @@ from lenstap.instrument.text.batching import collate, pad_right
 from lenstap.instrument.text.prompts import Prompts
 
 
+class KeptTokens(NamedTuple):
+    chosen: Positions
+    #: For each prompt, the positions that were kept, and its whole length.
+    positions: list[list[int]]
+    lengths: list[int]
+
+
 class Cache(ActivationCache):
     """TransformerLens's `ActivationCache`. It also takes a state's number, and `["head", 9]`."""
 
@@ -38,6 +45,8 @@ class Cache(ActivationCache):
         super().__init__(activations, SimpleNamespace(cfg=SimpleNamespace(**sizes)))
         #: [prompts, slots]: each slot's token id, and whether it is a token and not padding.
         self.tokens, self.mask = tokens, mask
+        #: Which tokens `lt.cache` kept, so that a patch can put each in its place.
+        self.kept: KeptTokens | None = None
         self._n_layers = anatomy.n_layers
 
     def __getitem__(self, key: Any) -> Tensor:
@@ -111,7 +120,9 @@ def cache(
                 into[to_device(torch.tensor(rows), into.device)] = part.to(into.device)
     ids = [[p.token_ids[slot] for slot in own] for p, own in zip(read, kept, strict=True)]
     tokens, mask = pad_right(ids, anatomy.device)
-    return Cache(activations, anatomy, tokens.to(device), mask.bool().to(device))
+    result = Cache(activations, anatomy, tokens.to(device), mask.bool().to(device))
+    result.kept = KeptTokens(chosen, kept, lengths)
+    return result
 
 
 def _batches(lengths: Sequence[int], size: int) -> Iterable[list[int]]:

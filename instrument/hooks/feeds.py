@@ -41,6 +41,8 @@ class Feeds(Hooks):
         def due() -> bool:
             return self._is_turn(site) and wanted()
 
+        if not self._added:
+            self.keep_every_token(self._anatomy)
         if site.kind == "pattern":
             listener = lambda fetch: function(fetch())  # noqa: E731
             catch_pattern(self, self._anatomy, site, listener, wanted=due, first=self._first)

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from lenstap.core import private
 from lenstap.core.errors import warn
 from lenstap.instrument.hooks import compiled
-from lenstap.instrument.model.running import open_pauses
+from lenstap.instrument.model.anatomy import Anatomy
+from lenstap.instrument.model.running import open_pauses, parameters_of
 
 
 def _inert(*_: Any) -> None:
@@ -128,6 +129,15 @@ class Hooks:
     ) -> None:
         """Offer the listener `pick(args, output)`."""
         self._add(_ReadingHook(self, module, pick, listener), before=False, always=always)
+
+    def keep_every_token(self, anatomy: Anatomy) -> None:
+        """Make every block read every token.
+
+        Asked for the last logits alone, as in `generate`, Gemma 4 would give the blocks that share
+        keys only the last token. Its head still reads only that one.
+        """
+        if not anatomy.adapted and "logits_to_keep" in parameters_of(anatomy.trunk):
+            self.before(anatomy.trunk, lambda args, kwargs: (args, kwargs | {"logits_to_keep": 0}))
 
     def _add(self, hook: _Hook, *, before: bool, first: bool = False, always: bool = False) -> None:
         # Inside a pause the model runs eagerly, and the compiler is left alone.

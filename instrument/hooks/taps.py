@@ -1,15 +1,17 @@
 """TransformerLens HookPoints, held beside the model and fed by ordinary forward hooks."""
 
 from collections.abc import Iterable
-from typing import Self
+from typing import Any, Self
 
+import torch
 from torch import Tensor, nn
 from transformer_lens.hook_points import HookPoint
 from transformer_lens.HookedRootModule import HookedRootModule
 
+from lenstap.core.errors import InputError
 from lenstap.instrument.hooks.feeds import Feeds
 from lenstap.instrument.model.anatomy import Anatomy
-from lenstap.instrument.model.running import run_model
+from lenstap.instrument.model.running import parameters_of, run_model
 from lenstap.instrument.model.sites import Site, SiteName, find_sites, listed
 
 
@@ -47,9 +49,32 @@ class Taps(HookedRootModule):
             owner.add_module(leaf, HookPoint())
         self.setup()  # type: ignore[no-untyped-call]
 
-    def forward(self, tokens: Tensor, attention_mask: Tensor | None = None) -> Tensor:
-        """The model's logits, for TransformerLens tools that call the hooked module."""
-        return run_model(self.anatomy, tokens, attention_mask)
+    def forward(
+        self, tokens: Tensor, attention_mask: Tensor | None = None, **inputs: Any
+    ) -> Tensor:
+        """The model's logits, for TransformerLens tools that call the hooked module.
+
+        As in TransformerLens, padding on the left does not move a prompt's positions.
+        """
+        mask = attention_mask
+        if mask is not None and mask.ndim == 2 and "position_ids" not in inputs:
+            inputs |= self._true_positions(mask.bool())
+        return run_model(self.anatomy, tokens, mask, **inputs)
+
+    def _true_positions(self, real: Tensor) -> dict[str, Tensor]:
+        anatomy = self.anatomy
+        if anatomy.adapted:
+            if anatomy.causal and (real[:, 1:] > real[:, :-1]).any():
+                raise InputError(f"{anatomy.name} is given no mask, so pad on the right")
+            return {}
+        # RoBERTa skips padding by itself, and a multimodal model may count in three dimensions.
+        own_form = (
+            anatomy.config.model_type == "roberta" or anatomy.model.config is not anatomy.config
+        )
+        if own_form or "position_ids" not in parameters_of(anatomy.model):
+            return {}
+        slot = torch.arange(real.shape[1], device=real.device)
+        return {"position_ids": torch.where(real, real.cumsum(1) - 1, slot)}
 
     def __enter__(self) -> Self:
         # Two sites may share a module, where each hook that goes first passes the earlier ones.

@@ -30,6 +30,8 @@ class Call(NamedTuple):
     past: int | Tensor | None = None
     #: Whether a recurrent cache, which keeps no count, has read something already.
     resumes: bool | Tensor = False
+    #: [sequences + 1]: where each sequence of one flattened row begins, and where the last ends.
+    boundaries: Tensor | None = None
 
 
 class CallReader:
@@ -53,6 +55,7 @@ class CallReader:
             named.get("position_ids"),
             past,
             resumes,
+            named.get("cu_seq_lens_q"),
         )
 
 
@@ -143,6 +146,8 @@ def layout_of(call: Call, hidden: Tensor) -> Layout:
     """For the [rows, slots, ...] activations of this call."""
     (rows, slots), device = hidden.shape[:2], hidden.device
     past, given, mask = call.past, call.position_ids, call.attention_mask
+    if call.boundaries is not None and given is not None and rows == 1:
+        return _flattened(to_device(call.boundaries, device), to_device(given, device), slots)
     if isinstance(past, Tensor):
         past = int(past) if past.ndim == 0 and past.is_cpu else to_device(past, device)
     if mask is not None:
@@ -167,6 +172,14 @@ def layout_of(call: Call, hidden: Tensor) -> Layout:
     if given is None or restarts is None:
         return Layout(None, slot + (0 if past is None else past), None)
     return Layout(None, given.clone(), restarts | (slot == 0))
+
+
+def _flattened(boundaries: Tensor, position_ids: Tensor, slots: int) -> Layout:
+    """Padding-free training and continuous batching. The latter's mask follows a paged cache."""
+    slot = torch.arange(slots, device=boundaries.device)[None]
+    starts = (slot == boundaries[:, None]).any(0, keepdim=True)
+    position = position_ids.reshape(-1, slots)[:1].to(torch.long, copy=True)
+    return Layout(slot < boundaries[-1], position, starts)
 
 
 def _read_mask(

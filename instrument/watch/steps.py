@@ -78,6 +78,7 @@ class Steps:
             hooks = self._hooks = stack.enter_context(Hooks(pausable=True))
             if not open_pauses():
                 stack.enter_context(compiled.relaying_under_ddp())
+            hooks.keep_every_token(anatomy)
             hooks.read_before(anatomy.trunk, self._read_trunk, guard(self._enter_trunk))
             hooks.read_after(anatomy.embedding, _pick_lookup, guard(self._note_lookup))
             hooks.read_before(first_block, CallReader(first_block), guard(self._enter_blocks))

@@ -2,9 +2,11 @@
 
 import pytest
 import torch
+import transformers
 from peft import PrefixTuningConfig, PromptTuningConfig, get_peft_model
 from torch.nn.attention.flex_attention import create_block_mask
 
+import lenstap as lt
 from lenstap.instrument.watch.layout import CallReader, layout_of
 from tests.models import LAYERS, random_tokens, tiny_model
 from tests.watching import assert_equal, record
@@ -142,3 +144,21 @@ def test_a_hand_written_loop_never_guesses_its_tokens():
     recorder = record(model, run)
     recorder.assert_whole([0, 1])
     assert recorder.column("token_id", 0) == recorder.column("token_id", 1) == [-1] * 8
+
+
+def test_continuous_batching_gives_each_token_its_place_in_its_own_text(tmp_path):
+    model, prompts = tiny_model("llama"), [[5, 6, 7], [8, 9, 10, 11]]
+    options = {
+        "generation_config": transformers.GenerationConfig(max_new_tokens=2, eos_token_id=-1),
+        "continuous_batching_config": transformers.ContinuousBatchingConfig(
+            num_blocks=8, max_batch_tokens=32
+        ),
+    }
+    with lt.watch(model, lt.Capture(tmp_path / "run"), states=[0]):
+        done = model.generate_batch(prompts, progress_bar=False, **options).values()
+    texts = [[*one.prompt_ids, *one.generated_tokens][:-1] for one in done]
+    tokens = lt.load(tmp_path / "run").tokens
+    seen = sorted(zip(tokens["position"], tokens["token_id"], strict=True))
+    assert seen == sorted(place for text in texts for place in enumerate(text))
+    # The new tokens stand at 3 and 4, side by side, and are still two sequences.
+    assert tokens[tokens["step"] == tokens["step"].max()]["sequence"].nunique() == 2
