@@ -5,7 +5,7 @@ lean on lenstap's own map.
 """
 
 from collections.abc import Callable
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from unittest import mock
@@ -16,7 +16,6 @@ import torch
 from accelerate import dispatch_model
 from transformers import AttentionInterface
 
-from lenstap.instrument.store.staging import _side_stream
 from tests.models import HEADS, VOCAB, WIDTH, tiny_adapted, tiny_model, tiny_tokenizer
 from tests.multimodal import tiny_multimodal
 from tests.stand_in import installed
@@ -106,14 +105,6 @@ def _with_flash_attention():
     return model
 
 
-@contextmanager
-def _two_devices():
-    _side_stream.cache_clear()
-    with installed():
-        yield
-    _side_stream.cache_clear()
-
-
 def _on_two_devices():
     first = ("model.embed_tokens", "model.rotary_emb", "model.layers.0", "model.layers.1")
     second = ("model.layers.2", "model.norm", "lm_head")
@@ -183,6 +174,6 @@ MODELS = {
     "prompt tuning": _tuned(peft.PromptTuningConfig, num_virtual_tokens=LEARNED_TOKENS),
     "prefix tuning": _tuned(peft.PrefixTuningConfig, num_virtual_tokens=LEARNED_TOKENS),
     "flash attention": Model(_with_flash_attention, needs=_flash_attention),
-    "two devices": Model(_on_two_devices, needs=_two_devices, device="cuda"),
+    "two devices": Model(_on_two_devices, needs=installed, device="cuda"),
     "`lt.adapt`": Model(_hand_written, "module.stack", bare=True),
 }
