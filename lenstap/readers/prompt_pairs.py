@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from itertools import chain, count, product
@@ -11,7 +11,7 @@ from typing import Any
 from lenstap.core.errors import InputError, warn
 from lenstap.instrument.text.chat import Chat
 from lenstap.instrument.text.words import WordInContext
-from lenstap.readers.rows import Bracketed, Row, column_name, has_hidden_characters
+from lenstap.readers.rows import Bracketed, Row, column_name, has_hidden_characters, holds_ids
 from lenstap.readers.table import Columns, Table, as_any_table, checked_columns, require_columns
 
 #: A text, named spans, a conversation or token ids.
@@ -83,14 +83,8 @@ def read_prompt_pairs(
         require_columns(table.name, table.columns, [missing])
     table = _where(table, where or {})
     for column in (source[side] for side in ("clean", "corrupt") if side in source):
-        table = _with_lists(table, column)
-    for row, column in product(table.rows, source.values()):
-        if has_hidden_characters(_if_text(row, column)):
-            warn(
-                f"{row.origin}: {column} holds a no-break or zero-width space or a decomposed "
-                "accent. It is tokenised as it stands, and so are any later ones"
-            )
-            break
+        table = _with_lists(table, column, source["clean"])
+    _warn_of_hidden_characters(table, source.values())
     templates = "subject" in source and _are_templates(table, source)
     return table.parse(lambda row: _pair(row, source, templates), skip_bad_rows=skip_bad_rows)
 
@@ -117,22 +111,35 @@ def _if_text(row: Row, column: str) -> str:
     return cell if isinstance(cell := row.values.get(column), str) else ""
 
 
-def _with_lists(table: Table, column: str) -> Table:
+def _warn_of_hidden_characters(table: Table, columns: Iterable[str]) -> None:
+    for row, column in product(table.rows, columns):
+        if has_hidden_characters(_if_text(row, column)):
+            warn(
+                f"{row.origin}: {column} holds a no-break or zero-width space or a decomposed "
+                "accent. It is tokenised as it stands, and so are any later ones"
+            )
+            return
+
+
+def _with_lists(table: Table, column: str, clean_column: str) -> Table:
     """A CSV's prompts are spans only if all are, since one prompt may just look like a list."""
     cells = [cell for row in table.rows if (cell := _if_text(row, column))]
     if not cells or not all(isinstance(c, Bracketed) and c.value is not c for c in cells):
         return table
     if re.fullmatch(r"\[[\d, ]+\]", cells[0]):
-        if not _HOLDS_IDS.fullmatch(column):
+        if not holds_ids(column):
             warn(f"{table.name}: {column} is read as text; for token ids, name it {column}_ids")
         return table
 
-    def unpacked(row: Row) -> Row:
-        value = getattr(row.values.get(column), "value", None)
-        is_prompt = _spans(value) is not None or (isinstance(value, dict) and "prompt" in value)
-        return replace(row, values={**row.values, column: value}) if is_prompt else row
-
-    return replace(table, rows=tuple(map(unpacked, table.rows)))
+    first = getattr(cells[0], "value", None)
+    if _spans(first) is not None:
+        warn(f"{table.name}: {column} is read as spans; if it is text, save the file as JSON Lines")
+    elif not (isinstance(first, dict) and clean_column in map(column_name, first)):
+        return table
+    rows = (
+        replace(r, values={**r.values, column: r.problem or r.nested(column)}) for r in table.rows
+    )
+    return replace(table, rows=tuple(rows))
 
 
 def _are_templates(table: Table, source: Mapping[str, str]) -> bool:
@@ -165,7 +172,7 @@ def _pair(row: Row, source: Mapping[str, str], templates: bool) -> PromptPair:
     elif templates and isinstance(clean, str) and isinstance(corrupt, str):
         clean, corrupt = (p.replace("{}", row.text(source["subject"])) for p in (clean, corrupt))
     if corrupt is not None and "right" in source and "wrong" not in source:
-        answers = _later_and_earlier_years(row, clean, source["right"])
+        answers = _later_and_earlier_years(row, _if_text(row, source["clean"]), source["right"])
     else:
         sides = (source[side] for side in ("right", "wrong") if side in source)
         answers = tuple(_answer(row, side, after_ids=isinstance(clean, list)) for side in sides)
@@ -256,12 +263,9 @@ def _answer(row: Row, column: str, *, after_ids: bool) -> Answer:
     return one(given[0]) if len(given) == 1 else list(map(one, given))
 
 
-def _later_and_earlier_years(row: Row, prompt: object, column: str) -> tuple[Answer, ...]:
+def _later_and_earlier_years(row: Row, prompt: str, column: str) -> tuple[Answer, ...]:
     """In EAP-IG's greater-than, `correct_idx` is no token id: it is the year to exceed."""
-    match, year = (
-        _GREATER_THAN.fullmatch(prompt if isinstance(prompt, str) else ""),
-        row.integer(column),
-    )
+    match, year = _GREATER_THAN.fullmatch(prompt), row.integer(column)
     if match is None or year != int(match[2]) or year == 99:
         raise row.error("there is no wrong answer, and this is no greater-than prompt")
     years: list[str | int] = [f"{number:02}" for number in range(100)]

@@ -20,6 +20,8 @@ Value = TypeVar("Value")
 
 MAX_ROWS = 1_000_000
 _LISTED = 50
+# Python's parser takes hundreds of bytes for each character.
+_LONGEST_LITERAL = 2**20
 NO_NUMBER = frozenset({"null", "none", "na", "n/a", "#n/a", "nan", "~", "-"})
 _NUMBER = re.compile(r"[+-]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][+-]?[0-9]+)?")
 MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}([.,])[0-9]{3}")
@@ -51,6 +53,8 @@ class Bracketed(str):
         """What JSON or pandas meant by it, and otherwise the text."""
         with suppress(ValueError, RecursionError):
             return json.loads(self)
+        if len(self) > _LONGEST_LITERAL:
+            return self
         with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
             value = ast.literal_eval(self.strip())
             # Python would join NumPy's ['a' 'b'] into ['ab'].
