@@ -224,7 +224,7 @@ class _Kernels(TorchFunctionMode):
             self.used_math_attention = True
             return private.math_attention(query, *args, **kwargs)[0]
         # On a CPU, dropout alone would send attention down that path.
-        without_dropout = {"dropout_p": 0.0} if len(args) < 4 else {}
+        without_dropout: dict[str, Any] = {"dropout_p": 0.0} if len(args) < 4 else {}
         return F.scaled_dot_product_attention(query, *args, **kwargs | without_dropout)
 
 
