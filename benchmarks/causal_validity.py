@@ -29,8 +29,8 @@ from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.running import evaluating
 from lenstap.interventions.causal.contrast import Clues, choose_contrast
 from lenstap.interventions.causal.estimates import estimate
-from lenstap.interventions.causal.experiment import Experiment
 from lenstap.interventions.causal.fits import fit_subspaces
+from lenstap.interventions.causal.patcher import Patcher
 from lenstap.interventions.causal.runs import Chunk, Runs
 from lenstap.interventions.causal.verdicts import DRIVES, SMALL
 from lenstap.interventions.engine.engine import Engine
@@ -39,8 +39,9 @@ from lenstap.readers.contexts import Contexts
 from lenstap.report.style import COLORS, GREY, new_figure, styled
 from lenstap.studies.builtin import load_contexts
 from lenstap.studies.causal.tables import judged
-from lenstap.studies.causal.uses import Reader, Reading
+from lenstap.studies.causal.uses import Excerpt
 from lenstap.studies.causal.words import Sampling, prepare_words
+from lenstap.studies.contexts import ContextReader
 
 MODELS = {
     "pythia-70m": "EleutherAI/pythia-70m",
@@ -280,9 +281,12 @@ class _Remembered(Runs):
 def _random_contrasts() -> pd.DataFrame:
     model, tokenizer = load("pythia-160m", None)
     contexts, anatomy = load_contexts("builtin:light-causal"), Anatomy.of(model)
-    reader = Reader(anatomy, tokenizer, Reading(read="word", suffix=" in", window=None, bos=None))
+    reader = ContextReader(model, anatomy, tokenizer, None)
+    excerpt = Excerpt(read="word", suffix=" in", window=None)
     sampling = Sampling(folds=5, max_per_sense=100, seed=0)
-    [word], _ = prepare_words(contexts, [reader.use(context) for context in contexts], sampling)
+    [word], _ = prepare_words(
+        contexts, [excerpt.of(reader, context) for context in contexts], sampling
+    )
     apart = verdicts("pythia-160m", None, contexts, **LIGHT)
     apart = apart.rename(columns=lambda name: name.removeprefix("separation_"))
     apart = apart.loc[:, ~apart.columns.duplicated()]  # The separation's come first.
@@ -296,8 +300,8 @@ def _random_contrasts() -> pd.DataFrame:
 
         def judge(kind: str, trial: int, tokens: Any) -> pd.DataFrame:
             contrast = choose_contrast(Clues(given=tokens), runs, design, trial)
-            experiment = Experiment(runs, design, contrast, fits, detail=False, seed=0)
-            found = estimate(design, experiment.measure(journal, None, ""), 0)
+            patcher = Patcher(runs, design, contrast, fits, detail=False, seed=0)
+            found = estimate(design, patcher.measure(journal, None, ""), 0)
             table = judged(word, found, apart, contrast, anatomy.n_layers)["verdicts"]
             return table.assign(tokens=kind, trial=trial)
 

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -43,6 +44,8 @@ class WordInContext:
     answer: str | None = None
     #: The conversation whose turns `text` holds. A model gets it through its chat template.
     chat: Chat | None = None
+    #: What a model gets in place of `text`: a pair of texts, token ids, or a processor's output.
+    inputs: Any = field(default=None, compare=False, repr=False)
 
     @property
     def marked(self) -> bool:
@@ -113,6 +116,8 @@ class Target:
     #: How many special tokens were added at either end.
     opening: int = field(default=0, compare=False)
     closing: int = field(default=0, compare=False)
+    #: For a chat, the positions of each role's contents.
+    roles: Mapping[str, tuple[int, ...]] = field(default_factory=dict, compare=False)
 
     @property
     def through_word(self) -> tuple[int, ...]:
@@ -151,7 +156,9 @@ def locate(
             f"the text has {len(token_ids)} tokens, over the model's context length of "
             f"{context_length}"
         )
-    return Target(token_ids, first, last, text, end, encoded.opening, encoded.closing)
+    return Target(
+        token_ids, first, last, text, end, encoded.opening, encoded.closing, encoded.roles
+    )
 
 
 def _in_rendered(tokenizer: Any, context: WordInContext, chat: Chat, text: str) -> tuple[int, int]:

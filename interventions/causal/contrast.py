@@ -174,7 +174,9 @@ def _patched_and_read(runs: Runs) -> Tensor:
     """[contexts]: the patched token where the next one is predicted from it, and else -2."""
     predicts_next = runs.engine.anatomy.predicts == "next"
     places = zip(runs.prompts, runs.position.tolist(), strict=True)
-    return torch.tensor([p[at] if predicts_next and at == len(p) - 1 else -2 for p, at in places])
+    return torch.tensor(
+        [p.token_ids[at] if predicts_next and at == len(p) - 1 else -2 for p, at in places]
+    )
 
 
 def _can_be_copied(tokens: Tensor, patched: Tensor, design: Design) -> bool:

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from lenstap.core.statistics import ALPHA, Array, jackknife_interval, permutation_p, sign_flip_p
 from lenstap.interventions.causal.design import Design
-from lenstap.interventions.causal.experiment import Measurements
 from lenstap.interventions.causal.nudges import SENSE
+from lenstap.interventions.causal.patcher import PairEffects
 
 # Each fold is both fitted on the others and part of their fits. Where labels mean nothing, every
 # pair of folds so enters the total twice, which at most doubles its variance.
@@ -34,7 +34,7 @@ class Estimates:
     specificity_p: Array
 
 
-def estimate(design: Design, measured: Measurements, seed: int) -> Estimates:
+def estimate(design: Design, measured: PairEffects, seed: int) -> Estimates:
     corrected_p = partial(_corrected_p, design=design, seed=seed)
     counts = design.kept[:, design.recipient].sum(1)
     effect, gap = (measured.effect_totals / counts).numpy(), (measured.gap_totals / counts).numpy()

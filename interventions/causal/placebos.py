@@ -9,16 +9,18 @@ from torch import Tensor
 
 from lenstap.core.errors import InputError
 from lenstap.instrument.hooks.reading import read_sites
+from lenstap.instrument.model.rounding import is_rounding, relative_error
 from lenstap.instrument.model.running import run_trunk
 from lenstap.instrument.model.sites import state_sites
-from lenstap.instrument.text.batching import pad_right
+from lenstap.instrument.text.batching import collate
 from lenstap.instrument.text.encoding import encode_after
+from lenstap.instrument.text.prompts import Prompt
 from lenstap.interventions.causal.contrast import Contrast
 from lenstap.interventions.causal.design import Design
 from lenstap.interventions.causal.fits import SUBSPACES
 from lenstap.interventions.causal.nudges import project
 from lenstap.interventions.causal.runs import Chunk, Runs, stacked_on_cpu
-from lenstap.interventions.engine.edits import Edits, Outputs, Prompt, pick
+from lenstap.interventions.engine.edits import Edits, Outputs, pick
 from lenstap.interventions.engine.journal import Journal
 
 # With 19 of them, a word that comes first has p = 0.05.
@@ -29,33 +31,20 @@ _NOUNS = (
 )
 
 
-def placebo_tokens(
-    tokenizer: Any, wanted: bool | Sequence[str] | None, words: Sequence[str]
-) -> dict[str, list[int]]:
+def placebo_tokens(tokenizer: Any, wanted: Any, words: Sequence[str]) -> dict[str, list[int]]:
     """The user's nouns, or the 19 of ours with the fewest tokens that are not being tested."""
-    if wanted is False:
-        return {}
-    nouns = _NOUNS.split() if wanted is True or wanted is None else wanted
+    nouns = _NOUNS.split() if wanted is True else wanted
     is_list = isinstance(nouns, Iterable) and not isinstance(nouns, str)
     if not (is_list and all(isinstance(noun, str) and noun.strip() for noun in nouns)):
         raise InputError(f"placebos must be True, False or a list of words; got {wanted!r}")
-    are_ours = nouns is not wanted
     tested = {word.lower() for word in words}
     nouns = [noun.strip() for noun in nouns if noun.strip().lower() not in tested]
     tokens = {noun: encode_after(tokenizer, "a", f" {noun}") for noun in nouns}
     known = [noun for noun, ids in tokens.items() if ids and tokenizer.unk_token_id not in ids]
-    if wanted is not None and (not known or (not are_ours and len(known) < len(tokens))):
+    if not known or (wanted is not True and len(known) < len(tokens)):
         raise InputError("placebos must be words that the tokenizer knows, and not those tested")
     known.sort(key=lambda noun: len(tokens[noun]))
-    return {noun: tokens[noun] for noun in known[: _COUNT if are_ours else None]}
-
-
-def stand_in_prompts(
-    prompts: Iterable[Prompt], spans: Iterable[tuple[int, int]], tokens: Sequence[int]
-) -> list[tuple[int, ...]]:
-    """With `tokens` in the place of each word, which runs from its first token to its last."""
-    pairs = zip(prompts, spans, strict=True)
-    return [(*prompt[:first], *tokens, *prompt[last + 1 :]) for prompt, (first, last) in pairs]
+    return {noun: tokens[noun] for noun in known[: _COUNT if wanted is True else None]}
 
 
 class Placebos:
@@ -77,13 +66,15 @@ class Placebos:
         self._word, self._first, self._states, self._design = word, first, states, design
         self._contrast, self._subspace = contrast, subspace
         self._embedding = state_sites(word.engine.anatomy.n_layers)[0]
-        self._latest: tuple[int, Runs] | None = None
+        self._shares = False
+        self._latest: tuple[object, Runs] | None = None
 
     def effects(self, nouns: Mapping[str, Sequence[int]], journal: Journal) -> dict[str, Tensor]:
         """Each noun's mean `sense` effect, [states]."""
         about = [part.signature() for part in (self._word, self._design, self._contrast)]
         about.append([self._first.tolist(), self._states, self._subspace])
         units = list(nouns.values())
+        self._shares = self._embedding_is_all(units[0][-1])
         found = journal.map(self._effect, units, experiment=about, label="Placebos")
         return dict(zip(nouns, found, strict=True))
 
@@ -116,22 +107,33 @@ class Placebos:
                     totals[index] += self._contrast.toward(change, *ends)[:, 0].sum()
         return totals[chosen] / len(design.donor)
 
-    def _prompts(self, tokens: Sequence[int]) -> list[tuple[int, ...]]:
-        spans = zip(self._first.tolist(), self._word.position.tolist(), strict=True)
-        return stand_in_prompts(self._word.prompts, spans, tokens)
+    def _prompts(self, tokens: Sequence[int], contexts: Iterable[int]) -> list[Prompt]:
+        word = self._word
+        first, stop = self._first.tolist(), (word.position + 1).tolist()
+        return [word.prompts[c].spliced(first[c], stop[c], tokens) for c in contexts]
 
     def _runs(self, tokens: Sequence[int]) -> Runs:
-        if self._latest is None or self._latest[0] != len(tokens):
+        key = len(tokens) if self._shares else tokens
+        if self._latest is None or self._latest[0] != key:
             self._latest = None  # Frees the old baselines before the new ones are made.
             position, numbers = self._first + len(tokens) - 1, sorted({0, *self._states})
-            runs = Runs(self._word.engine, self._prompts(tokens), position, numbers)
-            self._latest = len(tokens), runs
+            prompts = self._prompts(tokens, range(len(position)))
+            self._latest = key, Runs(self._word.engine, prompts, position, numbers)
         return self._latest[1]
+
+    def _embedding_is_all(self, token: int) -> bool:
+        """Whether a token acts only through state 0. Gemma 3n also looks it up in every block."""
+        engine, prompt, at = self._word.engine, self._word.prompts[0], self._word.position[:1]
+        other = prompt.spliced(int(at), int(at) + 1, [token])
+        own, real = (Runs(engine, [one], at, [0]) for one in (prompt, other))
+        swapped = own.nudged([0], 0, torch.tensor([0]), real.states[0] - own.states[0])
+        errors = [relative_error(outputs.rows, real.outputs.rows) for _, outputs in swapped]
+        return bool(errors) and is_rounding(engine.anatomy, errors[0], prompt.token_ids)
 
     def _embed(self, runs: Runs, chunk: Chunk, tokens: Sequence[int]) -> Tensor:
         """[contexts, tokens, d]: state 0 of the placebo, which may depend on its position."""
-        anatomy, every = runs.engine.anatomy, self._prompts(tokens)
-        forward = partial(run_trunk, anatomy, *pad_right([every[c] for c in chunk], anatomy.device))
+        anatomy = runs.engine.anatomy
+        forward = partial(run_trunk, anatomy, **collate(anatomy, self._prompts(tokens, chunk)))
         at = self._slots(torch.arange(len(chunk)), self._first[chunk], len(tokens))
         [found] = read_sites(anatomy, [self._embedding], forward, at, stop_early=True).values()
         return found.cpu().float().view(len(chunk), len(tokens), -1)

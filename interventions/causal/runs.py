@@ -11,7 +11,8 @@ from lenstap.core.devices import to_device
 from lenstap.core.errors import LenstapError
 from lenstap.instrument.hooks.taps import Taps
 from lenstap.instrument.model.sites import state_sites
-from lenstap.interventions.engine.edits import Edits, Outputs, Prompt, Recording, pick
+from lenstap.instrument.text.prompts import Prompt
+from lenstap.interventions.engine.edits import Edits, Outputs, Recording, pick
 from lenstap.interventions.engine.engine import Engine
 
 #: Some contexts, by number, whose baseline is recorded as one.
@@ -38,7 +39,7 @@ class Runs:
             )
 
     def signature(self) -> list[object]:
-        return [self.prompts, self.position.tolist(), self.numbers]
+        return [[prompt.digest for prompt in self.prompts], self.position.tolist(), self.numbers]
 
     def split(self, contexts: Sequence[int]) -> list[Chunk]:
         lengths = [len(self.prompts[context]) for context in contexts]

@@ -20,7 +20,18 @@ __all__ = ["FORMATS", "Contexts", "Pair", "as_contexts"]
 
 FORMATS = ("contexts", "rawc", "wic", "coarsewsd")
 _TEXT_COLUMNS = ("text", *CHAT_COLUMNS)
-_OPTIONAL = ("sense", "label", "answer", "id", "occurrence", "start", "group", "lemma", "split")
+_OPTIONAL = (
+    "sense",
+    "label",
+    "answer",
+    "id",
+    "occurrence",
+    "start",
+    "group",
+    "lemma",
+    "split",
+    "text_pair",
+)
 #: As in the experiments.yaml of "Token Identity Drift in Transformer Language Models".
 _PAPER_COLUMNS = ("prompt", "token")
 #: A row with these holds two texts, which take these names as their labels.
@@ -74,7 +85,7 @@ def as_contexts(
 
 def _record(context: WordInContext) -> dict[str, Any]:
     values = {name: value for name, value in vars(context).items() if name != "word" or value}
-    return values | {"text": context.chat or context.text}
+    return values | {"text": context.chat or context.inputs or context.text}
 
 
 def _from_table(table: Table, skip_bad_rows: bool, *, label_first: bool) -> Contexts:
@@ -163,10 +174,9 @@ def _invisible_differences(contexts: Sequence[WordInContext]) -> Iterator[str]:
 
 
 def _context(row: Row, text_column: str, sense_column: str, *, marked: bool) -> WordInContext:
-    text = row.text_or_chat(text_column)
-    if isinstance(text, str):
-        row.text(text_column)
+    text, inputs = _prompt(row, text_column, marked=marked)
     return WordInContext(
+        inputs=inputs,
         text=text.text if isinstance(text, Chat) else text,
         chat=text if isinstance(text, Chat) else None,
         word=row.text("word") if marked else "",
@@ -179,6 +189,32 @@ def _context(row: Row, text_column: str, sense_column: str, *, marked: bool) -> 
         lemma=row.optional_text("lemma"),
         origin=row.origin,
     )
+
+
+def _prompt(row: Row, column: str, *, marked: bool) -> tuple[str | Chat, Any]:
+    """The text or chat and, where a model is given something else, that."""
+    cell = row.nested(column)
+    encoded = cell if isinstance(cell, Mapping) and "input_ids" in cell else None
+    if given := encoded or list(row.token_ids(column) or ()):
+        if marked:
+            raise row.error(f"{column} holds token ids, in which no word can be marked; give text")
+        ids = encoded["input_ids"] if encoded else given
+        return str(ids.tolist() if hasattr(ids, "tolist") else ids), given
+    if (
+        not isinstance(row.values.get(column), str)
+        and isinstance(cell, list)
+        and [type(part) for part in cell] == [str, str]
+    ):
+        return "\n\n".join(cell), tuple(cell)
+    text = row.text_or_chat(column, pictures=True)
+    if isinstance(text, str):
+        row.text(column)
+    if not row.optional_text("text_pair"):
+        return text, None
+    if isinstance(text, Chat):
+        raise row.error("a chat cannot have a text_pair")
+    pair = text, row.verbatim("text_pair")
+    return "\n\n".join(pair), pair
 
 
 def _from_paper(row: Row) -> Row:

@@ -162,13 +162,13 @@ class Row:
             raise self.error(f"{column} holds {min(found)}, which is not a token id")
         return found
 
-    def text_or_chat(self, column: str) -> str | Chat:
+    def text_or_chat(self, column: str, *, pictures: bool = False) -> str | Chat:
         """The cell with its spaces, or the conversation that it holds."""
         if column in CHAT_COLUMNS:
             self.require_readable_list(column)
         value = self.nested(column)
         try:
-            chat = as_chat(value)
+            chat = as_chat(value, pictures=pictures)
         except RecursionError:
             raise self.error(f"{column} is nested too deeply") from None
         except InputError as error:

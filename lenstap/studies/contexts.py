@@ -1,7 +1,13 @@
-"""Labelled texts as one model reads them, and which of them count as independent."""
+"""Labelled texts as one model reads them: their prompts, words, labels, answers and groups.
 
+Every study of contexts starts from a `ContextReader`.
+"""
+
+import re
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,16 +15,219 @@ from scipy.sparse import coo_array, csr_array
 from scipy.sparse.csgraph import connected_components
 from sklearn.feature_extraction.text import HashingVectorizer
 
-from lenstap.instrument.text.words import WordInContext
+from lenstap.core.errors import InputError
+from lenstap.instrument.model.anatomy import Anatomy
+from lenstap.instrument.text.encoding import decode_each, special_tokens
+from lenstap.instrument.text.prompts import Prompt, Prompts
+from lenstap.instrument.text.words import WordInContext, locate
+from lenstap.interventions.engine.answers import answer_class, has_classes
+from lenstap.readers.contexts import Contexts
+from lenstap.readers.rows import gather
 
 Indices = NDArray[np.int64]
 
-# A word, or one character of the scripts from Thai upward, which mostly put no space between words.
-_WORD = r"[^\W\u0e00-\U0010ffff]+|\S"
+# Scripts from Thai upward mostly put no space between words, so there each character counts as one.
+_FIRST_UNSPACED = "\u0e00"
+_WORD = rf"[^\W{_FIRST_UNSPACED}-\U0010ffff]+|\S"
 # Two passages nearly repeat each other if they share this many pairs of neighbouring words, and
 # those are this share of all the pairs in either.
 _FEWEST_SHARED, _LEAST_SHARE = 4, 0.5
 _ROWS_AT_ONCE = 256
+
+
+@dataclass(frozen=True)
+class Target:
+    """A context's prompt, and the positions of the first and last token that spell its word.
+
+    Without a word, both are the text's last token. Two are equal if a model cannot tell them apart.
+    """
+
+    context: WordInContext = field(compare=False)
+    prompt: Prompt
+    first: int
+    last: int
+    #: The prompt as text, up to the end of the word. Empty if it was given as token ids.
+    text_through_word: str = field(default="", compare=False)
+    #: How many special tokens were added at either end.
+    opening: int = field(default=0, compare=False)
+    closing: int = field(default=0, compare=False)
+
+    @property
+    def token_ids(self) -> tuple[int, ...]:
+        return self.prompt.token_ids
+
+    @property
+    def through_word(self) -> tuple[int, ...]:
+        return self.token_ids[: self.last + 1]
+
+    def cut(self) -> "Target":
+        """All that a causal model has read at the word. A prompt with a later image stays whole."""
+        if max(self.prompt.spans.get("image", ()), default=0) > self.last and self.prompt.media:
+            return self
+        return replace(self, prompt=self.prompt.cut(self.last + 1))
+
+
+class ContextReader:
+    """Turns contexts, and the answers and labels that go with them, into one model's tokens."""
+
+    def __init__(self, model: Any, anatomy: Anatomy, tokenizer: Any, bos: bool | None) -> None:
+        self.anatomy, self.prompts, self._bos = (
+            anatomy,
+            Prompts(model, anatomy, tokenizer, bos),
+            bos,
+        )
+        #: Whether BOS was put before any text.
+        self.added_bos = False
+
+    def locate_all(
+        self, contexts: Contexts, *, skip_bad_rows: bool = False
+    ) -> tuple[Contexts, list[Target]]:
+        """The contexts that fit this model, and their targets. Failures are reported together."""
+
+        def find(index: int) -> tuple[int, Target]:
+            target = self.locate(contexts[index])
+            self.require_fit(target.context, target.prompt, "the text")
+            return index, target
+
+        indices, name = range(len(contexts)), contexts.name
+        found, skipped = gather(indices, find, name=name, skip_bad_rows=skip_bad_rows)
+        kept = contexts.subset(index for index, _ in found)
+        return replace(kept, skipped=kept.skipped + skipped), [target for _, target in found]
+
+    def locate(self, context: WordInContext) -> Target:
+        """A text or a chat may be longer than the model takes, for a caller that cuts it."""
+        if context.inputs is not None or (context.chat and context.chat.pictures):
+            return self._locate_among_inputs(context)
+        found = locate(
+            self.prompts.tokenizer, context, bos=self._bos, bidirectional=not self.anatomy.causal
+        )
+        self.added_bos |= bool(found.opening)
+        prompt = Prompt(found.token_ids, spans=found.roles, text=found.text)
+        ends = found.text[: found.end], found.opening, found.closing
+        return Target(context, prompt, found.first, found.last, *ends)
+
+    def require_fit(self, context: WordInContext, prompt: Prompt, name: str) -> None:
+        try:
+            self.prompts.checked(prompt.token_ids, name)
+        except InputError as error:
+            raise context.error(str(error)) from None
+
+    def label_outputs(
+        self, given: Mapping[Any, Any] | None, labels: Sequence[str], after: str
+    ) -> dict[str, list[int]] | None:
+        """Each label's tokens or classes. Classes that are named as the labels need none given."""
+        if given is None:
+            if not (has_classes(self.anatomy) and set(labels) <= set(self._classes.values())):
+                return None
+            given = {label: label for label in labels}
+        has_one_score = has_classes(self.anatomy) and len(self._classes) == 1
+        outputs = {}
+        for label, own in given.items():
+            own = own.tolist() if hasattr(own, "tolist") else own
+            listed = list(own) if isinstance(own, list | tuple | set | range) else [own]
+            listed = [one for one in listed if not (has_one_score and one == "")]
+            if not (listed or has_one_score):
+                raise InputError(f"the contrast has no token for the sense {label!r}")
+            name = f"each contrast token of {label!r}"
+            outputs[str(label)] = list(dict.fromkeys(self._output(o, name, after) for o in listed))
+        if len(set(map(frozenset, outputs.values()))) == 1:
+            hint = "; give the model's one score to one label, and [] to the other" * has_one_score
+            raise InputError(
+                f"the contrast gives every sense the same tokens, so it is always zero{hint}"
+            )
+        return outputs
+
+    def answers(
+        self, contexts: Sequence[WordInContext], prompts: Sequence[Prompt]
+    ) -> tuple[list[tuple[int, ...]], list[str]]:
+        """Each context's answer as it follows that prompt, and what a reader must know of them."""
+        texts, caveats = [context.answer or "" for context in contexts], []
+        if has_classes(self.anatomy):
+            classes = [answer_class(self.anatomy, text.strip(), "each answer") for text in texts]
+            if any(
+                t.strip().isdecimal() and int(t) != n for t, n in zip(texts, classes, strict=True)
+            ):
+                caveats.append(
+                    "The answers were read as the classes' labels, not as their numbers."
+                )
+            return [(number,) for number in classes], caveats
+        if not any(text[0].isspace() for text in texts):
+            spaced = [
+                " " * self._lacks_space(p, t) + t for p, t in zip(prompts, texts, strict=True)
+            ]
+            caveats += ["A space was put before each answer."] * (spaced != texts)
+            texts = spaced
+        return [
+            tuple(self.prompts.answer(prompt, text, f"the answer of {context.id}"))
+            for context, prompt, text in zip(contexts, prompts, texts, strict=True)
+        ], caveats
+
+    def spell(self, output: int) -> str:
+        """A token's text, or a class's label."""
+        return self._classes[output] if has_classes(self.anatomy) else self.prompts.spell(output)
+
+    @property
+    def _classes(self) -> dict[int, str]:
+        return dict(self.anatomy.model.config.id2label)
+
+    def _output(self, given: Any, name: str, after: str) -> int:
+        if has_classes(self.anatomy):
+            return answer_class(self.anatomy, given, name)
+        return self.prompts.token(given, name, after)
+
+    def _lacks_space(self, prompt: Prompt, answer: str) -> bool:
+        """A spreadsheet hides a leading space, so people leave it out."""
+        before = prompt.text or decode_each(self.prompts.tokenizer, prompt.token_ids[-1:])[0]
+        return not before[-1:].isspace() and answer[0].isalnum() and answer[0] < _FIRST_UNSPACED
+
+    def _locate_among_inputs(self, context: WordInContext) -> Target:
+        """In a sentence pair, a chat with a picture, or what was tokenised already."""
+        try:
+            prompt = self.prompts.read(context.chat or context.inputs, "the text")
+        except InputError as error:
+            raise context.error(str(error)) from None
+        ids, ends = prompt.token_ids, (0, 0)
+        if not self.anatomy.causal:
+            before, after = special_tokens(self.prompts.tokenizer, None, True)
+            ends = (
+                len(before) * (list(ids[: len(before)]) == before),
+                len(after) * (list(ids[len(ids) - len(after) :]) == after),
+            )
+        if not context.marked:
+            last = len(ids) - 1 - ends[1]
+            return Target(context, prompt, last, last, prompt.text or "", *ends)
+        text, start, sides = _passage_with_word(context, prompt)
+        alone = replace(context, text=text, start=start, occurrence=None, chat=None)
+        found = locate(self.prompts.tokenizer, alone, bos=False)
+        own, first, last = found.token_ids, found.first, found.last
+        # The passage's tokens stand in the prompt from its start, or up to its end.
+        ways = {"start": (0, last + 1), "end": (first, len(own))}
+        for side in sides:
+            shifts = range(3) if side == "start" else (len(ids) - len(own) - n for n in range(3))
+            low, high = ways[side]
+            for shift in shifts:  # Past the special tokens at that end.
+                if low + shift >= 0 and ids[low + shift : high + shift] == own[low:high]:
+                    return Target(
+                        context, prompt, first + shift, last + shift, text[: found.end], *ends
+                    )
+        raise context.error(f"{context.word!r} cannot be found among the prompt's tokens")
+
+
+def _passage_with_word(context: WordInContext, prompt: Prompt) -> tuple[str, int, list[str]]:
+    """A text that holds the word, where that starts, and the prompt's ends that it may touch."""
+    start, end = context.span()
+    if context.chat is None:
+        first, second = context.inputs
+        if end <= len(first):
+            return first, start, ["start"]
+        return second, start - (len(context.text) - len(second)), ["end"]
+    said, rendered = (
+        [match.start() for match in re.finditer(f"(?={re.escape(context.text[start:end])})", text)]
+        for text in (context.text, prompt.text or "")
+    )
+    if len(said) != len(rendered):
+        raise context.error(f"the chat template adds, drops or rewrites {context.word!r}")
+    return prompt.text or "", rendered[said.index(start)], ["start", "end"]
 
 
 def independent_groups(

@@ -18,8 +18,6 @@ from lenstap.instrument.model.provenance import make_manifest
 from lenstap.instrument.model.running import cpu_by_default, require_head, undisturbed
 from lenstap.instrument.model.sites import state_sites
 from lenstap.instrument.model.weights import require_whole_weights
-from lenstap.instrument.text.encoding import uses_bos
-from lenstap.instrument.text.loading import tokenizer_for
 from lenstap.interventions.causal.verdicts import DRIVES
 from lenstap.probes.formulas import context_with_others, identity
 from lenstap.probes.separations import cosine_separation
@@ -27,10 +25,10 @@ from lenstap.probes.splitting import WindowsResult
 from lenstap.studies.builtin import load_contexts
 from lenstap.studies.causal.inputs import check_senses
 from lenstap.studies.causal.study import causal as causal_test
+from lenstap.studies.contexts import ContextReader
 from lenstap.studies.drift.curves import context_with_other_senses
 from lenstap.studies.drift.trajectories import groups_of, labelled_words
 from lenstap.studies.drift.word_batch import as_read, word_batches
-from lenstap.studies.targets import locate_all
 
 METRICS = ("identity", "context", "separation", "norm", "context_across_senses")
 CAUSAL_METRICS = ("effect", "recovery")
@@ -69,10 +67,11 @@ class DriftTracker:
         require_count("every", every)
         self._every, self._given, self._anatomy = every, model, Anatomy.of(model)
         self._model = model if isinstance(model, nn.Module) else self._anatomy.model
-        self._tokenizer = tokenizer_for(model, tokenizer)
-        self._bos = uses_bos(self._tokenizer, bos, not self._anatomy.causal)
-        self._contexts, targets = locate_all(
-            self._anatomy, self._tokenizer, load_contexts(contexts, columns=columns), bos=bos
+        reader = ContextReader(model, self._anatomy, tokenizer, bos)
+        self._contexts, targets = reader.locate_all(load_contexts(contexts, columns=columns))
+        self._tokenizer, self._bos = (
+            reader.prompts.tokenizer if tokenizer is None else tokenizer,
+            reader.added_bos,
         )
         self._targets = as_read(self._anatomy, targets)
         self._groups = groups_of(self._contexts, self._targets)

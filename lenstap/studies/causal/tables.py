@@ -11,7 +11,7 @@ from torch import Tensor
 from lenstap.instrument.model.sites import state_sites
 from lenstap.interventions.causal.contrast import Contrast
 from lenstap.interventions.causal.estimates import Estimates
-from lenstap.interventions.causal.experiment import READOUTS, Measurements
+from lenstap.interventions.causal.patcher import READOUTS, PairEffects
 from lenstap.interventions.causal.verdicts import Evidence, Interval, verdict
 from lenstap.studies.causal.words import Word
 
@@ -120,7 +120,7 @@ def _verdict_row(found: Evidence, apart: Any, sense: Any, kl_recovery: float) ->
 
 
 def described(
-    word: Word, contrast: Contrast, measured: Measurements, spell: Callable[[int], str]
+    word: Word, contrast: Contrast, measured: PairEffects, spell: Callable[[int], str]
 ) -> dict[str, pd.DataFrame]:
     """Which tokens were read, and who was patched into whom."""
     design, ids = word.design, np.array([use.context.id for use in word.uses])

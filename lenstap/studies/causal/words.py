@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lenstap.core.errors import InputError, require_count
+from lenstap.instrument.text.prompts import Prompt
 from lenstap.interventions.causal.contrast import Clues
 from lenstap.interventions.causal.design import Design, Indices, make_design
 from lenstap.interventions.causal.verdicts import MORE_CONTEXTS
@@ -38,6 +39,11 @@ class Word:
     #: What would give more independent sets.
     advice: str
     caveats: list[str]
+
+    def with_longest(self, nouns: Mapping[str, Sequence[int]]) -> list[Prompt]:
+        """The prompts with the longest of these placebos in the word's place."""
+        longest = max(nouns.values(), key=len)
+        return [use.prompt.spliced(use.first, use.last + 1, longest) for use in self.uses]
 
     def clues(self, contrast: Mapping[str, list[int]] | None) -> Clues:
         return Clues(

@@ -13,20 +13,21 @@ from tqdm.auto import tqdm
 from lenstap.core.errors import InputError
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.running import run_trunk
-from lenstap.instrument.text.batching import by_length, pad_for
+from lenstap.instrument.text.batching import by_length, collate
 from lenstap.instrument.text.encoding import encode_with_offsets
-from lenstap.instrument.text.words import Target
+from lenstap.instrument.text.prompts import Prompt
 from lenstap.instrument.watch.watch import watch
 from lenstap.probes.baseline import Baseline, Moments
 from lenstap.readers.corpus import Corpus
+from lenstap.studies.contexts import Target
 from lenstap.studies.drift.settings import Settings
 from lenstap.studies.drift.word_batch import BATCH_TOKENS
 
 _LONGEST = 128
 # Far above the usual 4, so that a book on one line is not tokenised whole.
 _CHARACTERS_A_TOKEN = 16
-#: A text's tokens, and the positions that are left out.
-Sample = tuple[Sequence[int], set[int]]
+#: A prompt, and the positions that are left out.
+Sample = tuple[Prompt, set[int]]
 
 
 def ordinary_tokens(
@@ -43,7 +44,7 @@ def ordinary_tokens(
         distinct = list(dict.fromkeys(targets))
         generator.shuffle(distinct)
         own = (
-            _opening(t.token_ids, _LONGEST, t.closing, range(t.first, t.last + 1)) for t in distinct
+            _opening(t.prompt, _LONGEST, t.closing, range(t.first, t.last + 1)) for t in distinct
         )
         return "the other tokens of the texts", _enough(own, tokens)
     order = generator.sample(range(len(corpus)), min(len(corpus), tokens))
@@ -53,18 +54,22 @@ def ordinary_tokens(
             texts[index] = text[: _LONGEST * _CHARACTERS_A_TOKEN] if isinstance(text, str) else text
     longest = min(_LONGEST, anatomy.context_length or _LONGEST)
     encode = partial(encode_with_offsets, tokenizer, bos=bos, bidirectional=not anatomy.causal)
-    openings = (_opening(e.token_ids, longest, e.closing) for e in map(encode, texts.values()))
+    openings = (
+        _opening(Prompt(tuple(e.token_ids)), longest, e.closing)
+        for e in map(encode, texts.values())
+    )
     return f"the texts of {corpus.name}", _enough(openings, tokens)
 
 
-def _opening(
-    token_ids: Sequence[int], longest: int, closing: int, word: Iterable[int] = ()
-) -> Sample:
-    """Cut a text to `longest` tokens. Closing tokens are kept, but left out like the word."""
-    end = len(token_ids) - closing
-    kept = min(end, longest - closing)
+def _opening(prompt: Prompt, longest: int, closing: int, word: Iterable[int] = ()) -> Sample:
+    """Cut a text to `longest` tokens. Closing tokens are kept, but left out like the word.
+
+    A prompt with an image stays whole, and the image is left out.
+    """
+    end = len(prompt) - closing
+    kept = end if prompt.media else min(end, longest - closing)
     left_out = {*(position for position in word if position < kept), *range(kept, kept + closing)}
-    return [*token_ids[:kept], *token_ids[end:]], left_out
+    return prompt.spliced(kept, end), left_out.union(prompt.spans.get("image", ()))
 
 
 def measure_baseline(
@@ -72,16 +77,18 @@ def measure_baseline(
 ) -> tuple[Baseline, pd.DataFrame]:
     """The samples' mean, spread and anisotropy by state. NaN from fewer than two tokens."""
     moments = Moments()
-    batches = list(by_length([len(token_ids) for token_ids, _ in samples], BATCH_TOKENS))
+    batches = list(by_length([len(prompt) for prompt, _ in samples], BATCH_TOKENS))
+    # Before the watch opens, since a prompt's first batch may run the vision tower.
+    inputs = [collate(anatomy, [samples[index][0] for index in indices]) for indices in batches]
     if batches:
         with watch(anatomy, moments) as watching:
-            for indices in tqdm(batches, desc="Baseline", unit="batch", disable=not progress):
-                token_ids, mask = pad_for(anatomy, [samples[i][0] for i in indices])
-                wanted = torch.ones(token_ids.shape, dtype=torch.bool)
+            bar = tqdm(batches, desc="Baseline", unit="batch", disable=not progress)
+            for indices, batch in zip(bar, inputs, strict=True):
+                wanted = torch.ones(batch["input_ids"].shape, dtype=torch.bool)
                 for row, index in enumerate(indices):
                     wanted[row, list(samples[index][1])] = False
                 watching.select(wanted)
-                run_trunk(anatomy, token_ids, mask)
+                run_trunk(anatomy, **batch)
     table = moments.compute()[["state", "site", "anisotropy", "n"]]
     try:
         return moments.baseline(), table
@@ -92,9 +99,9 @@ def measure_baseline(
 
 def _enough(samples: Iterable[Sample], tokens: int) -> list[Sample]:
     kept = []
-    for token_ids, left_out in samples:
-        if count := sum(position not in left_out for position in range(1, len(token_ids))):
-            kept.append((token_ids, left_out))
+    for prompt, left_out in samples:
+        if count := sum(position not in left_out for position in range(1, len(prompt))):
+            kept.append((prompt, left_out))
             tokens -= count
         if tokens <= 0:
             break

@@ -7,8 +7,8 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from lenstap.instrument.text.words import Target
 from lenstap.readers.contexts import Contexts
+from lenstap.studies.contexts import Target
 from lenstap.studies.drift.trajectories import labelled_words
 
 FEW_CONTEXTS = 10
@@ -60,11 +60,11 @@ def _unseen_clues(contexts: Contexts, targets: Sequence[Target]) -> Iterator[str
             f"No left context: the word opens the text in {_some([contexts[i].id for i in first])}"
             f". A causal model has read nothing there that could tell its senses apart.{sink}"
         )
-    twins: dict[tuple[int, ...], list[int]] = {}
+    twins: dict[object, list[int]] = {}
     for index, target in enumerate(targets):
-        twins.setdefault(target.token_ids, []).append(index)
+        twins.setdefault(target.prompt, []).append(index)
     if alike := [contexts[i].id for group in twins.values() if len(group) > 1 for i in group]:
-        equal = sum(targets[p.a].token_ids == targets[p.b].token_ids for p in contexts.pairs)
+        equal = sum(targets[p.a].prompt == targets[p.b].prompt for p in contexts.pairs)
         pairs = f" This holds for {equal} of the {len(contexts.pairs)} pairs." if equal else ""
         yield (
             f"Some texts agree up to the word: {_some(alike)}. A causal model cannot see what "

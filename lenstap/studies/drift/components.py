@@ -14,12 +14,12 @@ from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.running import reads_whole_prompt
 from lenstap.instrument.model.sites import sites_of_kind
 from lenstap.instrument.text.encoding import spell
-from lenstap.instrument.text.words import Target
 from lenstap.probes import formulas
 from lenstap.probes.attribution import head_writes, identity_reader, separation_reader
 from lenstap.probes.last_step import AffineNorm
 from lenstap.probes.separations import cosine_separation
 from lenstap.readers.contexts import Contexts
+from lenstap.studies.contexts import Target
 from lenstap.studies.drift.trajectories import Trajectories, labelled_words
 from lenstap.studies.drift.word_batch import word_batches
 

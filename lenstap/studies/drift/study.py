@@ -14,13 +14,13 @@ from lenstap.instrument.model.provenance import make_manifest
 from lenstap.instrument.model.running import cpu_by_default, evaluating
 from lenstap.instrument.model.weights import require_whole_weights
 from lenstap.instrument.text.encoding import uses_bos
-from lenstap.instrument.text.loading import tokenizer_for
 from lenstap.probes.baseline import Baseline
 from lenstap.probes.formulas import HALF_LIFE_THRESHOLD
 from lenstap.readers.contexts import Contexts, Pair
 from lenstap.readers.corpus import as_corpus
 from lenstap.readers.table import Columns
 from lenstap.studies.builtin import load_contexts
+from lenstap.studies.contexts import ContextReader
 from lenstap.studies.drift import caveats, curves, scores, settings
 from lenstap.studies.drift.baseline import measure_baseline, ordinary_tokens
 from lenstap.studies.drift.components import component_tables
@@ -29,7 +29,6 @@ from lenstap.studies.drift.separation import last_step_table, separation_table
 from lenstap.studies.drift.settings import Settings
 from lenstap.studies.drift.trajectories import Trajectories, read_trajectories
 from lenstap.studies.drift.word_batch import as_read
-from lenstap.studies.targets import locate_all
 
 _DETAIL_FOR_ANY_WORD = 16
 
@@ -95,9 +94,11 @@ def drift(
     read = load_contexts(contexts, columns=columns, skip_bad_rows=skip_bad_rows)
     settings.require_within_limit(read)
     corpus = None if baseline is None else as_corpus(baseline, skip_bad_rows=skip_bad_rows)
-    anatomy, tokenizer = Anatomy.of(model), tokenizer_for(model, tokenizer)
+    anatomy = Anatomy.of(model)
+    reader = ContextReader(model, anatomy, tokenizer, bos)
+    tokenizer = reader.prompts.tokenizer
     require_whole_weights(anatomy.model, "lt.drift")
-    read, targets = locate_all(anatomy, tokenizer, read, bos=bos, skip_bad_rows=skip_bad_rows)
+    read, targets = reader.locate_all(read, skip_bad_rows=skip_bad_rows)
     source, sample = ordinary_tokens(anatomy, tokenizer, corpus, targets, bos, chosen)
     targets = as_read(anatomy, targets)
     detailed = _detailed(read, chosen.detail, chosen.seed)

@@ -14,10 +14,9 @@ from tqdm.auto import tqdm
 from lenstap.core.errors import InputError
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.sites import state_sites
-from lenstap.instrument.text.words import Target
 from lenstap.probes.last_step import AffineNorm
 from lenstap.readers.contexts import Contexts
-from lenstap.studies.contexts import independent_groups
+from lenstap.studies.contexts import Target, independent_groups
 from lenstap.studies.drift.word_batch import word_batches
 
 #: Larger trajectories are kept in a temporary file.
@@ -75,7 +74,7 @@ def groups_of(contexts: Contexts, targets: Sequence[Target]) -> Tensor:
     """The group of each labelled context among its word's, as the causal test forms them."""
     groups = torch.zeros(len(contexts), dtype=torch.long)
     for _, indices, _ in labelled_words(contexts):
-        seen = [(targets[index].token_ids, targets[index].last) for index in indices]
+        seen = [targets[index] for index in indices]
         groups[indices] = torch.from_numpy(independent_groups([contexts[i] for i in indices], seen))
     return groups
 

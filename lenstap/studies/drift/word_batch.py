@@ -1,7 +1,8 @@
 """Batches of texts, and reading sites at their words."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -12,8 +13,8 @@ from lenstap.instrument.hooks.reading import read_sites
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.running import reads_whole_prompt, run_trunk
 from lenstap.instrument.model.sites import state_sites
-from lenstap.instrument.text.batching import by_length, pad_for
-from lenstap.instrument.text.words import Target
+from lenstap.instrument.text.batching import by_length, collate
+from lenstap.studies.contexts import Target
 
 # Small, since a training run's optimizer state may be in memory too.
 BATCH_TOKENS = 1024
@@ -30,22 +31,26 @@ class WordBatch:
     position: Tensor
     weight: Tensor
 
+    @cached_property
+    def inputs(self) -> dict[str, Tensor]:
+        return collate(self.anatomy, [target.prompt for target in self.targets])
+
     def read(self, sites: Iterable[str], *, missing_ok: bool = False) -> dict[str, Tensor]:
         """Each site as [tokens, ...], on the device where it is."""
-        token_ids, mask = pad_for(self.anatomy, [target.token_ids for target in self.targets])
+        inputs = self.inputs
         return read_sites(
             self.anatomy,
             sites,
-            lambda: run_trunk(self.anatomy, token_ids, mask),
+            lambda: run_trunk(self.anatomy, **inputs),
             # Counted from the end, since a soft prompt adds slots at the start.
-            (self.row, self.position - mask.shape[1]),
+            (self.row, self.position - inputs["input_ids"].shape[1]),
             stop_early=True,
             missing_ok=missing_ok,
         )
 
     def read_states(self) -> tuple[Tensor, list[Tensor]]:
         """The tokens' embeddings and every state, each [tokens, d]."""
-        anatomy, looked_up = self.anatomy, list[Tensor]()
+        anatomy, inputs, looked_up = self.anatomy, self.inputs, list[Tensor]()
 
         def keep(_: object, output: Tensor) -> None:
             if output.ndim == 3 and not looked_up:
@@ -57,7 +62,7 @@ class WordBatch:
             hooks.after(anatomy.embedding, keep)
             states = list(self.read(state_sites(anatomy.n_layers)).values())
             if not looked_up:  # A hand-written forward may index the table itself.
-                anatomy.embedding(pad_for(anatomy, [t.token_ids for t in self.targets])[0])
+                anatomy.embedding(inputs["input_ids"])
         return looked_up[0], states
 
     def pool(self, tokens: Tensor) -> Tensor:
@@ -75,7 +80,7 @@ def as_read(anatomy: Anatomy, targets: Sequence[Target]) -> list[Target]:
     """Drop the tokens after each word, unless they can change its states."""
     if not anatomy.causal or reads_whole_prompt(anatomy):
         return list(targets)
-    return [replace(target, token_ids=target.through_word) for target in targets]
+    return [target.cut() for target in targets]
 
 
 def word_batches(anatomy: Anatomy, targets: Sequence[Target], pooling: str) -> Iterator[WordBatch]:

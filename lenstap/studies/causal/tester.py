@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 import pandas as pd
@@ -11,19 +12,20 @@ from lenstap.core.errors import InputError, require_choice
 from lenstap.interventions.causal.contrast import Contrast, choose_contrast
 from lenstap.interventions.causal.direction import Direction, fit_direction
 from lenstap.interventions.causal.estimates import FEWEST_UNITS, estimate
-from lenstap.interventions.causal.experiment import Experiment, Measurements
 from lenstap.interventions.causal.fits import SUBSPACES, fit_subspaces
+from lenstap.interventions.causal.patcher import PairEffects, Patcher
 from lenstap.interventions.causal.placebos import Placebos
 from lenstap.interventions.causal.runs import Runs
 from lenstap.interventions.causal.subspaces import held_out_accuracy
 from lenstap.interventions.causal.verdicts import DRIVES
-from lenstap.interventions.circuits.wiring import Wiring
+from lenstap.interventions.circuits.wiring import Wiring, receiving_sites
 from lenstap.interventions.engine.engine import Engine
-from lenstap.interventions.engine.journal import Journal
+from lenstap.interventions.engine.execution import Execution
 from lenstap.probes.significance import separation_with_interval
 from lenstap.studies.causal import tables
 from lenstap.studies.causal.components import component_table, traced_state
 from lenstap.studies.causal.words import Word
+from lenstap.studies.contexts import ContextReader
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,51 +52,59 @@ class Method:
 
 
 @dataclass(frozen=True, eq=False)
-class Measured:
+class WordResult:
     tables: dict[str, pd.DataFrame]
     directions: list[Direction]
     caveats: list[str]
 
 
-@dataclass(frozen=True, eq=False)
-class Bench:
-    """What the tests of all words share."""
+class WordTester:
+    """Tests one word at a time, on an engine that they all share."""
 
-    method: Method
-    engine: Engine
-    journal: Journal
-    #: Only where components are asked for.
-    wiring: Wiring | None
-    spell: Callable[[int], str]
+    def __init__(
+        self, reader: ContextReader, words: Sequence[Word], method: Method, how: Execution
+    ) -> None:
+        anatomy, traced = reader.anatomy, method.components is not False
+        if method.components == anatomy.n_layers + 1 and method.components is not True:
+            raise InputError(f"components add up only to states 0 to {anatomy.n_layers}")
+        prompts = [use.prompt for word in words for use in word.uses]
+        if method.placebos:
+            prompts += [prompt for word in words for prompt in word.with_longest(method.placebos)]
+        mask = reader.prompts.tokenizer.mask_token_id if anatomy.predicts == "mask" else None
+        sites = receiving_sites(anatomy) if traced else ()
+        self.engine = Engine(anatomy, prompts, how, sites=sites, mask_token_id=mask)
+        self._wiring = Wiring(self.engine, prompts[0]) if traced else None
+        self._method, self._spell = method, cache(reader.spell)
 
-    def test(self, word: Word, label: str) -> Measured:
-        method, design, seed = self.method, word.design, self.method.seed
+    def test(self, word: Word, label: str) -> WordResult:
+        method, design, seed = self._method, word.design, self._method.seed
+        journal = self.engine.journal
         prompts, position = [u.prompt for u in word.uses], torch.tensor([u.last for u in word.uses])
         runs = Runs(self.engine, prompts, position, method.states)
         contrast = choose_contrast(word.clues(method.contrast), runs, design, seed)
-        fits = fit_subspaces(runs, design, contrast, method.subspace, seed, self.journal)
-        experiment = Experiment(runs, design, contrast, fits, detail=method.detail, seed=seed)
-        measured = experiment.measure(self.journal, method.subspace, label)
-        del experiment  # It holds whole distributions.
+        fits = fit_subspaces(runs, design, contrast, method.subspace, seed, journal)
+        patcher = Patcher(runs, design, contrast, fits, detail=method.detail, seed=seed)
+        measured = patcher.measure(journal, method.subspace, label)
+        del patcher  # It holds whole distributions.
         runs.forget()
 
         evidence = estimate(design, measured, seed), self._geometry(word, runs)
         found = tables.judged(word, *evidence, contrast, self.engine.anatomy.n_layers)
-        found |= tables.described(word, contrast, measured, self.spell)
-        caveats = list(_caveats(word, contrast, measured, self.spell))
+        found |= tables.described(word, contrast, measured, self._spell)
+        caveats = list(_caveats(word, contrast, measured, self._spell))
         if states := self._placebo_states(found["verdicts"]):
             first = torch.tensor([use.first for use in word.uses])
             placebos = Placebos(runs, first, states, design, contrast, method.subspace)
-            effects = placebos.effects(method.placebos, self.journal)
+            effects = placebos.effects(method.placebos, journal)
             found |= tables.with_placebos(found["verdicts"], states, effects)
-        if self.wiring is not None:
+        if self._wiring is not None:
             state = traced_state(method.components, found["verdicts"])
             if state is None:
                 caveats.append(f"No state has an effect for {word.name!r} to trace to components.")
             else:
                 bases = fits.sense[method.states.index(state), 0]
                 found["components"] = component_table(
-                    self.wiring, runs, design, contrast, state, bases, self.journal, method.subspace
+                    self._wiring, runs, design, contrast, state, bases, journal, method.subspace
                 )
         directions = [
             fit_direction(word.name, state, basis, states, design.sense, word.senses)
@@ -102,20 +112,20 @@ class Bench:
         ]
         caveats += self.engine.precision_caveats(runs.outputs, float(measured.gaps[:, 0].mean()))
         named = {name: t.assign(word=word.name)[["word", *t.columns]] for name, t in found.items()}
-        return Measured(named, directions, caveats)
+        return WordResult(named, directions, caveats)
 
     def _placebo_states(self, verdicts: pd.DataFrame) -> list[int]:
         """The middle is fixed beforehand: the word's best state would favour the word."""
-        if not self.method.placebos:
+        if not self._method.placebos:
             return []
-        if self.method.placebos_everywhere:
-            return list(self.method.states)
+        if self._method.placebos_everywhere:
+            return list(self._method.states)
         driving = verdicts.state[(verdicts.verdict == DRIVES) & ~verdicts.by_construction].tolist()
         return sorted(driving, key=lambda s: (abs(s - self.engine.anatomy.n_layers / 2), s))[:1]
 
     def _geometry(self, word: Word, runs: Runs) -> pd.DataFrame:
         """Each state's separation, and how well it can be decoded."""
-        method, sense = self.method, word.design.sense
+        method, sense = self._method, word.design.sense
         apart = separation_with_interval(
             runs.states, sense.tolist(), word.group.tolist(), seed=method.seed
         )
@@ -127,7 +137,7 @@ class Bench:
 
 
 def _caveats(
-    word: Word, contrast: Contrast, measured: Measurements, spell: Callable[[int], str]
+    word: Word, contrast: Contrast, measured: PairEffects, spell: Callable[[int], str]
 ) -> Iterator[str]:
     if word.design.n_units < FEWEST_UNITS:
         yield (

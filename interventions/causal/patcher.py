@@ -1,6 +1,5 @@
 """Every patch of the causal test, for one word."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -19,6 +18,7 @@ from lenstap.interventions.causal.nudges import (
     Variant,
 )
 from lenstap.interventions.causal.runs import Chunk, Runs
+from lenstap.interventions.engine.answers import has_sigmoid
 from lenstap.interventions.engine.edits import Outputs
 from lenstap.interventions.engine.journal import Journal
 from lenstap.interventions.engine.metrics import Divergence
@@ -31,7 +31,7 @@ _CACHED_ROWS = 8
 
 
 @dataclass(frozen=True, eq=False)
-class Measurements:
+class PairEffects:
     """Every readout is positive toward the donor."""
 
     states: Sequence[int]
@@ -52,7 +52,7 @@ class Measurements:
     refitted: bool
 
 
-class Experiment:
+class Patcher:
     """Patches pair by pair. Without `detail`, it runs only what a verdict rests on."""
 
     def __init__(
@@ -63,7 +63,7 @@ class Experiment:
         self._readouts, self._seed = READOUTS if detail else READOUTS[:1], seed
         self._latest: tuple[Tensor, Divergence] | None = None
 
-    def measure(self, journal: Journal, about: object, label: str) -> Measurements:
+    def measure(self, journal: Journal, about: object, label: str) -> PairEffects:
         """`about` tells the journal what the subspaces were fitted by."""
         design, runs, n_states = self._design, self._runs, len(self._runs.sites)
         every = torch.arange(len(design.donor))
@@ -74,9 +74,9 @@ class Experiment:
         units = [(chunk, index) for chunk in runs.chunks for index in (*range(n_states), _REFIT)]
         signature = [part.signature() for part in (runs, design, self._contrast)]
         parts = journal.map(
-            lambda u: self._refit(u[0]) if u[1] == _REFIT else self._patch(*u, before),
+            lambda u: {"shifts": self._refit(u[0])} if u[1] == _REFIT else self._patch(*u, before),
             units,
-            experiment=[*signature, about, self._readouts, self._seed],
+            experiment=[*signature, about, self._variants, self._readouts, self._seed],
             label=label,
         )
         shape = n_states, len(self._variants), len(self._readouts), len(design.kept)
@@ -85,16 +85,13 @@ class Experiment:
         permuted = before.new_zeros(n_states, PERMUTATIONS)
         for (chunk, index), part in zip(units, parts, strict=True):
             if index == _REFIT:
-                shifts += part
-                continue
-            own, total, others = part.tensor_split(
-                [-math.prod(shape[1:]) - PERMUTATIONS, -PERMUTATIONS]
-            )
-            effects[index][:, self._design.pairs_into(chunk)[0]] = own.view(shape[1], -1, shape[2])
-            totals[index] += total.view(shape[1:])
-            permuted[index] += others
+                shifts += part["shifts"]
+            else:
+                effects[index][:, design.pairs_into(chunk)[0]] = part["effects"]
+                totals[index] += part["totals"]
+                permuted[index] += part["permuted"]
         refitted = bool(shifts.isfinite().all())
-        return Measurements(
+        return PairEffects(
             runs.numbers,
             self._variants,
             self._readouts,
@@ -106,8 +103,8 @@ class Experiment:
             refitted,
         )
 
-    def _patch(self, chunk: Chunk, index: int, before: Tensor) -> Tensor:
-        """One state's effects, totals and permuted totals, end to end for the journal."""
+    def _patch(self, chunk: Chunk, index: int, before: Tensor) -> dict[str, Tensor]:
+        """One state's effects, their totals, and the totals under permuted contrasts."""
         runs, contrast, n_variants = self._runs, self._contrast, len(self._variants)
         parts, permuted = [], before.new_zeros(PERMUTATIONS)
         for pairs, place in self._pieces(chunk):
@@ -125,7 +122,7 @@ class Experiment:
             parts.append(effects.unflatten(0, (n_variants, -1)))
         effects = torch.cat(parts, dim=1)
         totals = self._design.totals(effects.transpose(0, 1), self._design.pairs_into(chunk)[0])
-        return torch.cat([effects[..., 0].flatten(), totals.flatten(), permuted])
+        return {"effects": effects[..., 0].clone(), "totals": totals, "permuted": permuted}
 
     def _refit(self, chunk: Chunk) -> Tensor:
         """[states, variants, readouts, replicates]: what each refitted subspace adds to a total.
@@ -215,5 +212,7 @@ class Experiment:
     def _divergence(self, pairs: Tensor) -> Divergence:
         if self._latest is None or not torch.equal(self._latest[0], pairs):
             self._latest = None  # Frees the old distributions before the new ones are made.
-            self._latest = pairs, Divergence(self._runs.outputs[self._design.donor[pairs]].logits())
+            logits = self._runs.outputs[self._design.donor[pairs]].logits()
+            sigmoid = has_sigmoid(self._runs.engine.anatomy)
+            self._latest = pairs, Divergence(logits, sigmoid=sigmoid)
         return self._latest[1]
