@@ -221,11 +221,13 @@ def _writing(donor, position):
 @row("prompts")
 def causal(cell):
     rows, inputs = _contexts(cell, 4)
-    tokens, last = {CLEAN: 1, CORRUPT: 2}, _last_token(cell)
+    plain = {name: cell.logits(alone) for name, alone in inputs.items()}
+    tokens, last = {CLEAN: [1], CORRUPT: [2]}, _last_token(cell)
+    if len(next(iter(plain.values()))) == 1:
+        tokens = {CLEAN: [0], CORRUPT: []}
     options = {"states": [EDITED], "folds": 2, "detail": False, "placebos": False, "read": "end"}
     result = lt.causal(cell.model, rows, contrast=tokens, tokenizer=cell.tokenizer, **options)
     states = dict(zip(inputs, cell.states(inputs.values(), EDITED), strict=True))
-    plain = {name: cell.logits(alone) for name, alone in inputs.items()}
     gaps, effects, pairs = [], [], result.causal_pairs
     for recipient, donor in zip(pairs["recipient"], pairs["donor"], strict=True):
         change = cell.block(EDITED), _writing(states[donor][last], last)
@@ -235,7 +237,7 @@ def causal(cell):
             (effects, cell.logits(inputs[recipient], change)),
         ):
             moved = logits - plain[recipient]
-            values.append(float(moved[toward] - moved[away]))
+            values.append(float(moved[toward].sum() - moved[away].sum()))
     full = result.effects.query("intervention == 'full' and readout == 'contrast'")["effect"]
     assert_equal([*pairs["contrast_gap"], *full], [*gaps, mean(effects)])
 
