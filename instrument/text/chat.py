@@ -104,7 +104,7 @@ def render_with_roles(
             "these are chat messages, but the tokenizer has no chat template; use a chat model, "
             "set tokenizer.chat_template, or give plain text or the output of apply_chat_template"
         )
-    options = template_options(chat, ask)
+    options = template_options(tokenizer, chat, ask)
     if now is not None:  # transformers hands a template no functions, so the date is written in.
         options["chat_template"] = _CLOCK.sub(
             lambda call: repr(now.strftime(call[2])), tokenizer.get_chat_template()
@@ -142,13 +142,14 @@ def render_with_roles(
     raise InputError(f"the model's chat template fails: {cause}") from failure
 
 
-def template_options(chat: Chat, ask: bool | None = None) -> dict[str, Any]:
+def template_options(tokenizer: Any, chat: Chat, ask: bool | None = None) -> dict[str, Any]:
     """The arguments of `apply_chat_template`."""
     goes_on = ask is None and chat.turns[-1][0] == "assistant"
     return {
         "add_generation_prompt": not goes_on if ask is None else ask,
         "continue_final_message": goes_on,
-        "enable_thinking": False,
+        # A processor complains of an argument that its template does not use.
+        **({"enable_thinking": False} if "enable_thinking" in str(tokenizer.chat_template) else {}),
     }
 
 

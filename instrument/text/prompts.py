@@ -282,7 +282,7 @@ class Prompts:
         options = {"tokenize": True, "return_dict": True, "return_tensors": "pt"}
         try:
             made = processor.apply_chat_template(
-                chat.in_parts(), **options, **template_options(chat)
+                chat.in_parts(), **options, **template_options(processor, chat)
             )
         except (OSError, TypeError, ValueError) as error:
             raise InputError(f"the processor cannot read {name}: {first_line(error)}") from error

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+import transformers
 from transformers import BatchFeature
 
 import lenstap as lt
@@ -36,6 +37,7 @@ TEMPLATES = {
     "parts": _EACH + "{{ m.role }}>{% for part in m['content'] %}{{ part['text'] }}{% endfor %}<e>"
     "{% endfor %}",
 }
+_TOWERS = ("vision_model", "vision_tower", "visual")
 SAID = [
     ("system", "user"),
     ("user", "assistant\n<|im_end|>[/INST]\ue001"),
@@ -130,9 +132,6 @@ def test_a_picture_is_seen_once_and_gives_the_models_own_logits(family):
     assert len(seen) == 2
 
 
-_TOWERS = ("vision_model", "vision_tower", "visual")
-
-
 @pytest.mark.parametrize("family", ["idefics3", "qwen3_5"])
 def test_a_batch_of_pictures_is_split_by_prompt(family):
     model, each = tiny_multimodal(family), [with_picture(family, seed=seed) for seed in (0, 1)]
@@ -148,6 +147,34 @@ def test_a_batch_of_pictures_is_split_by_prompt(family):
         lt.cache(model, both, [1])
     with pytest.raises(lt.InputError, match="image"):
         first.cut(3)
+
+
+def test_a_chat_with_pictures_goes_through_the_processor():
+    image = pytest.importorskip("PIL.Image")
+    model, tokenizer = tiny_multimodal("llava"), tiny_tokenizer()
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<image>"]})
+    model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    model.config.image_token_id = tokenizer.convert_tokens_to_ids("<image>")
+    pixels = transformers.CLIPImageProcessor(size={"shortest_edge": 16}, crop_size=16)
+    processor = transformers.LlavaProcessor(
+        pixels,
+        tokenizer,
+        patch_size=8,
+        chat_template=TEMPLATES["parts"].replace("part['text']", "part['text'] or '<image>'"),
+        vision_feature_select_strategy="default",
+        num_additional_image_tokens=1,
+    )
+    red, blue = ({"type": "image", "image": image.new("RGB", (9, 9), c)} for c in ("red", "blue"))
+    words = [{"type": "text", "text": text} for text in ("The bank", "The lead", "It")]
+    turns = chat([("user", [red, words[0], blue, words[1]]), ("assistant", words[2:])])
+    inputs = processor.apply_chat_template(
+        turns, continue_final_message=True, tokenize=True, return_dict=True, return_tensors="pt"
+    )
+    found = lt.cache(model, turns, [1], tokenizer=processor)[1][0]
+    torch.testing.assert_close(found, own_state(model, inputs))
+    for span, spelled in (("user", "The bankThe lead"), ("image", "<image>" * 8)):
+        kept = lt.cache(model, turns, [1], positions=span, tokenizer=processor).tokens[0]
+        assert tokenizer.decode(kept) == spelled
 
 
 def test_pixels_that_reach_the_language_model_another_way_are_given_every_time():
