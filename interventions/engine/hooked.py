@@ -13,7 +13,7 @@ from lenstap.instrument.hooks.hooks import Hooks
 from lenstap.instrument.hooks.taps import Taps
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.running import read_position, run_model, run_trunk
-from lenstap.instrument.model.sites import FINAL
+from lenstap.instrument.model.sites import FINAL, block_site
 from lenstap.instrument.model.unembedding import Unembedding
 from lenstap.instrument.text.batching import by_length, collate
 from lenstap.instrument.text.prompts import Prompt
@@ -117,8 +117,11 @@ class HookedRunner:
         with Hooks() as noising:
             if noise is not None:
                 added = fitted(noise.mT, batch["input_ids"].shape[1]).mT
-                if any(prompt.media for prompt in prompts):  # Pictures join after the embedding.
-                    noising.before(anatomy.trunk, partial(_add_to_inputs, added))
+                # Pictures join after the embedding. Per-layer inputs would take the noise past
+                # every state that can be restored.
+                if has_per_layer_inputs(anatomy) or any(prompt.media for prompt in prompts):
+                    first = block_site("resid_pre", 0)
+                    hooks = [(first, lambda tensor, hook: tensor + added.to(tensor)), *hooks]
                 else:
                     noising.after(anatomy.embedding, lambda _, output: output + added.to(output))
             if self.head is None:
@@ -153,9 +156,9 @@ class HookedRunner:
         return pick(logits, *read)
 
 
-def _add_to_inputs(noise: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    embeds = kwargs["inputs_embeds"]
-    return args, kwargs | {"inputs_embeds": embeds + noise.to(embeds)}
+def has_per_layer_inputs(anatomy: Anatomy) -> bool:
+    """Whether every block is given the tokens again, beside the stream, as in Gemma 4."""
+    return bool(getattr(anatomy.config, "hidden_size_per_layer_input", 0))
 
 
 def with_cache(cache: Any) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from lenstap.instrument.model.sites import block_site
 from lenstap.interventions.engine.edits import pick
 from lenstap.interventions.engine.engine import Engine
 from lenstap.interventions.engine.execution import Execution, ExecutionOptions, execution_options
+from lenstap.interventions.engine.hooked import has_per_layer_inputs
 from lenstap.interventions.engine.task import Task
 from lenstap.interventions.sweeps.columns import Columns
 from lenstap.interventions.sweeps.grid import Grid, Parts, some_of
@@ -25,6 +26,10 @@ from lenstap.interventions.sweeps.running import GridRunner
 from lenstap.interventions.sweeps.sweep import SweepResult, conclude, engine_for
 
 SITES = ("resid_post", "resid_pre", "resid_mid", "mlp_out", "attn_out")
+_STILL_SEEN = (
+    "This model gives every block the tokens again, beside the stream. The noise is only in the "
+    "stream, so it hides the span less than in other models."
+)
 
 
 @table_or_result
@@ -68,7 +73,8 @@ def causal_trace(
         noise: In standard deviations of the embeddings of the span's tokens, over all prompts.
         samples: Draws of the noise for each prompt. Their probabilities are averaged.
         known_only: Leave out prompts whose answer does not begin with the model's top token.
-        positions: By default each part of a dict has a cell. `slice(None)` gives one to each token.
+        positions: By default each span has a cell, as has the last token of a chat or of a prompt
+            with a picture. `slice(None)` gives one to each token.
     """
     require_choice("site", site, SITES)
     for name, count, least in (("window", window, 1), ("samples", samples, 1), ("seed", seed, 0)):
@@ -78,6 +84,9 @@ def causal_trace(
     how = Execution(**options)
     task = Task.of(model, clean, None, answers=answers, metric="prob", tokenizer=tokenizer, bos=bos)
     _require_span(task, span)
+    if positions is None and not task.prompts[0][0].in_parts:
+        # A chat's or a picture's spans leave out the token at which the answer is read.
+        positions = [*{name for prompt, _ in task.prompts for name in prompt.spans}, -1]
     layers = some_of("layers", layers, task.anatomy.n_layers)
 
     def grid_of(task: Task) -> Grid:
@@ -91,6 +100,7 @@ def causal_trace(
         known = _known(engine, task)
         kept = known if known_only else list(range(task.n_pairs))
         notes = _unknown_notes(task.n_pairs, len(known), left_out=known_only)
+        notes += [_STILL_SEEN] if has_per_layer_inputs(task.anatomy) else []
         task = task.only(kept)
         draw = partial(_draw, task, span, kept, scale, seed)
         runner = GridRunner(engine, grid_of(task), noise=draw, samples=samples)

@@ -79,7 +79,6 @@ def test_a_trace_hides_a_picture():
         span="image",
         answers=30,
         site="resid_pre",
-        positions=["image", -1],
         layers=[0],
         samples=2,
     )

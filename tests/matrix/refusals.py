@@ -55,6 +55,12 @@ REFUSALS = (
         "These are encoders, which normalise the stream itself",
     ),
     Refusal(
+        _GRAPHS,
+        ("activated LoRA",),
+        "active only at some tokens",
+        "Its projections differ from token to token",
+    ),
+    Refusal(
         ("causal_trace",),
         (*_PADDED, "sentence pairs"),
         "no tokens in a span",
