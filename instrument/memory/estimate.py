@@ -209,7 +209,7 @@ class _Kernels(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         if getattr(func, "__name__", "") == "_grouped_mm":
-            return _GroupedProduct.apply(*args[:2])
+            return _GroupedProduct.apply(*args[:2])  # type: ignore[no-untyped-call]
         if self._is_cuda and func is F.scaled_dot_product_attention:
             return self._attend(*args, **kwargs)
         # Dropout's mask is a float for each element on a CPU, against a byte on CUDA.

@@ -38,7 +38,7 @@ def keep_one_rank(model: Any, ranks: int) -> None:
     if heads % ranks and not set(_SPLITS_INPUT) & set(plan.values()):
         raise InputError(f"tensor_parallel={ranks} does not divide the {heads} key and value heads")
 
-    shares: dict[nn.Parameter, nn.Parameter] = {}
+    shares: dict[torch.Tensor, nn.Parameter] = {}
     for path, module in model.named_modules():
         pattern = re.sub(r"\.\d+(?=\.|$)", ".*", path)
         for name, whole in module.named_parameters(recurse=False):
@@ -59,7 +59,8 @@ def _fit_linear(linear: nn.Linear, style: str, n_out: int, n_in: int) -> None:
     """Make the tensors that the ranks' exchange would make. LoRA reads the sizes that are set."""
     whole = linear.out_features
     if style in _GATHERS_OUTPUT:
-        linear.register_forward_hook(lambda _, __, out: _Gathered.apply(out, whole))
+        gather: Any = _Gathered.apply
+        linear.register_forward_hook(lambda _, __, out: gather(out, whole))
     elif style in _SPLITS_INPUT:
         linear.register_forward_pre_hook(lambda _, args: (args[0][..., :n_in].contiguous(),))
     else:
