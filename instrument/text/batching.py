@@ -109,11 +109,6 @@ def pad_right(
     return moved[0], moved[1]
 
 
-def pad_for(anatomy: Anatomy, sequences: Sequence[Sequence[int]]) -> tuple[Tensor, Tensor]:
-    """As `pad_right`, to the width that suits the model's device."""
-    return pad_right(sequences, anatomy.device, padded_width(anatomy, max(map(len, sequences))))
-
-
 def padded_width(anatomy: Anatomy, longest: int) -> int:
     """On CUDA, one of four widths to each doubling: cuDNN plans attention anew for every shape."""
     if anatomy.device.type != "cuda":

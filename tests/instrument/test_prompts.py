@@ -290,6 +290,12 @@ class TestCorpus:
         found = self.stored(tmp_path / "run", positions="assistant", length=length)
         assert found == ["It looked", "It felt light"]
 
+    def test_token_ids_are_stored_as_they_are_without_a_tokenizer(self, tmp_path):
+        model, rows = tiny_model(), [{"input_ids": [5, 6, 7]}, {"input_ids": [8, 9]}]
+        lt.capture_corpus(model, rows, tmp_path / "run", states=[1])
+        expected = [own_state(model, {"input_ids": torch.tensor([r["input_ids"]])}) for r in rows]
+        torch.testing.assert_close(lt.load(tmp_path / "run").states(1), torch.cat(expected))
+
     def test_a_role_beside_a_number(self, tmp_path):
         assert self.stored(tmp_path / "run", positions=["user", -1]) == ["The bank>", "The lead>"]
 

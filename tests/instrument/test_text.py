@@ -11,11 +11,11 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import lenstap as lt
 from lenstap.instrument.model.anatomy import Anatomy
-from lenstap.instrument.text.batching import pad_for
+from lenstap.instrument.text.batching import collate
 from lenstap.instrument.text.chat import as_chat
 from lenstap.instrument.text.encoding import encode, encode_after, spell
 from lenstap.instrument.text.loading import local_tokenizer, tokenizer_for
-from lenstap.instrument.text.prompts import Prompts
+from lenstap.instrument.text.prompts import Prompt, Prompts
 from lenstap.instrument.text.stream import token_batches
 from lenstap.instrument.text.words import locate
 from lenstap.readers.contexts import as_contexts
@@ -187,7 +187,9 @@ def test_batches_reach_a_gpu_in_few_widths_and_without_a_wait():
     anatomy, widths = Anatomy.of(tiny_model(max_position_embeddings=100).cuda()), set()
     torch.cuda.set_sync_debug_mode("error")
     try:
-        padded = [pad_for(anatomy, [[7] * length, [9]]) for length in range(1, 101)]
+        padded = [
+            collate(anatomy, [Prompt((7,) * n), Prompt((9,))]).values() for n in range(1, 101)
+        ]
     finally:
         torch.cuda.set_sync_debug_mode("default")
     for length, (token_ids, mask) in enumerate(padded, 1):

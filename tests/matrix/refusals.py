@@ -67,6 +67,12 @@ REFUSALS = (
         "A tokenizer's output names no span to add noise to",
     ),
     Refusal(
+        _CORPORA,
+        ("sentence pairs", "pictures"),
+        "(token_type_ids|pixel_values), which a corpus cannot carry",
+        "A corpus is cut into rows of tokens; use `lt.watch` around your own calls",
+    ),
+    Refusal(
         ("decide",),
         ("encoder", *_CLASSIFIERS),
         "does not predict a next token",
