@@ -12,7 +12,7 @@ CONCEPT = "concept"
 
 
 @dataclass(frozen=True)
-class Pair:
+class RatedPair:
     """Two contexts, by index, and what people said of them."""
 
     a: int
@@ -31,7 +31,7 @@ class Contexts(Sequence[WordInContext]):
     items: tuple[WordInContext, ...]
     name: str
     format: str = "contexts"
-    pairs: tuple[Pair, ...] = ()
+    pairs: tuple[RatedPair, ...] = ()
     #: Each context's split, or nothing if there are none.
     splits: tuple[str | None, ...] = ()
     #: The messages of the bad rows that were left out.

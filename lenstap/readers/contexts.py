@@ -12,11 +12,11 @@ from lenstap.core.errors import InputError, require_choice
 from lenstap.instrument.text.chat import CHAT_COLUMNS, Chat
 from lenstap.instrument.text.words import WordInContext
 from lenstap.readers import datasets
-from lenstap.readers.context_set import Contexts, Pair, named
-from lenstap.readers.rows import Row, column_name, has_hidden_characters
-from lenstap.readers.table import Columns, Table, as_any_table, require_columns
+from lenstap.readers.context_set import Contexts, RatedPair, named
+from lenstap.readers.rows import InputRow, column_name, has_hidden_characters
+from lenstap.readers.table import Columns, InputTable, as_any_table, require_columns
 
-__all__ = ["FORMATS", "Contexts", "Pair", "as_contexts"]
+__all__ = ["FORMATS", "Contexts", "RatedPair", "as_contexts"]
 
 FORMATS = ("contexts", "rawc", "wic", "coarsewsd")
 _TEXT_COLUMNS = ("text", *CHAT_COLUMNS)
@@ -88,7 +88,7 @@ def _record(context: WordInContext) -> dict[str, Any]:
     return values | {"text": context.chat or context.inputs or context.text}
 
 
-def _from_table(table: Table, skip_bad_rows: bool, *, label_first: bool) -> Contexts:
+def _from_table(table: InputTable, skip_bad_rows: bool, *, label_first: bool) -> Contexts:
     present = set(table.columns)
     paper = set(_PAPER_COLUMNS) <= present and not {"text", "word"} <= present
     marked = paper or "word" in present
@@ -96,7 +96,7 @@ def _from_table(table: Table, skip_bad_rows: bool, *, label_first: bool) -> Cont
     sense = "sense" if paper or ("sense" in present and not label_first) else "label"
     origins: dict[str, str] = {}
 
-    def parse(row: Row) -> tuple[WordInContext, str | None]:
+    def parse(row: InputRow) -> tuple[WordInContext, str | None]:
         context = _context(_from_paper(row) if paper else row, text, sense, marked=marked)
         context.span()
         if context.id is not None:
@@ -117,11 +117,11 @@ def _from_table(table: Table, skip_bad_rows: bool, *, label_first: bool) -> Cont
     )
 
 
-def _from_sides(table: Table, skip_bad_rows: bool) -> Contexts:
+def _from_sides(table: InputTable, skip_bad_rows: bool) -> Contexts:
     """Two labelled texts for each row, in one group. A bad side costs the whole row."""
     joined: dict[str, None] = {}
 
-    def side(row: Row, label: str) -> Row:
+    def side(row: InputRow, label: str) -> InputRow:
         parts = row.nested(label)
         if isinstance(parts, Mapping) and all(isinstance(part, str) for part in parts.values()):
             joined[" + ".join(map(str, parts))] = None
@@ -142,7 +142,7 @@ def _from_sides(table: Table, skip_bad_rows: bool) -> Contexts:
     both, skipped = table.parse(
         lambda row: [side(row, s) for s in _SIDES], skip_bad_rows=skip_bad_rows
     )
-    texts = Table(table.name, ("text", *table.columns), tuple(chain(*both)))
+    texts = InputTable(table.name, ("text", *table.columns), tuple(chain(*both)))
     found = _from_table(texts, skip_bad_rows, label_first=True)
     notes = [f"A side's text is its fields joined as they stand: {fields}." for fields in joined]
     return replace(found, skipped=(*skipped, *found.skipped), notes=(*found.notes, *notes[:3]))
@@ -173,7 +173,7 @@ def _invisible_differences(contexts: Sequence[WordInContext]) -> Iterator[str]:
             yield f"The {which} look alike, but count as two."
 
 
-def _context(row: Row, text_column: str, sense_column: str, *, marked: bool) -> WordInContext:
+def _context(row: InputRow, text_column: str, sense_column: str, *, marked: bool) -> WordInContext:
     text, inputs = _prompt(row, text_column, marked=marked)
     return WordInContext(
         inputs=inputs,
@@ -191,7 +191,7 @@ def _context(row: Row, text_column: str, sense_column: str, *, marked: bool) -> 
     )
 
 
-def _prompt(row: Row, column: str, *, marked: bool) -> tuple[str | Chat, Any]:
+def _prompt(row: InputRow, column: str, *, marked: bool) -> tuple[str | Chat, Any]:
     """The text or chat and, where a model is given something else, that."""
     cell = row.nested(column)
     encoded = cell if isinstance(cell, Mapping) and "input_ids" in cell else None
@@ -217,7 +217,7 @@ def _prompt(row: Row, column: str, *, marked: bool) -> tuple[str | Chat, Any]:
     return "\n\n".join(pair), pair
 
 
-def _from_paper(row: Row) -> Row:
+def _from_paper(row: InputRow) -> InputRow:
     """`token` has the tokenizer's mark for a leading space, and `label` reads word_sense."""
     row.text("prompt")
     word, label = row.text("token").lstrip("Ġ▁"), row.optional_text("label")

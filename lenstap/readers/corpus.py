@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import zip_longest
+from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from lenstap.core.errors import InputError, warn
 from lenstap.instrument.text.chat import CHAT_COLUMNS, Chat
 from lenstap.readers import records
 from lenstap.readers.delimited import find_header
-from lenstap.readers.rows import BadRows, Row, column_name, holds_ids
+from lenstap.readers.rows import BadRows, InputRow, column_name, holds_ids, is_nested
 from lenstap.readers.table import (
     JSON_LINES,
     PARQUET,
@@ -138,18 +138,26 @@ def as_corpus(
     if isinstance(source, str | os.PathLike):
         return read_corpus(source, column, columns=columns, tags=tags, skip_bad_rows=skip_bad_rows)
     column, key = _chosen(column, columns)
-    is_encoded = isinstance(source, Mapping) and "input_ids" in source
+    source = (
+        [source] if isinstance(source, Mapping) and "input_ids" in source and not key else source
+    )
     if key is not None or (hasattr(source, "notna") and hasattr(source, "columns")):
         rows = _table_rows(source, column, key)
-    elif is_encoded:  # A tokenizer's output.
-        batch = (dict(zip(source, row, strict=True)) for row in zip(*source.values(), strict=True))
-        rows = tuple(records.record_rows("the corpus", batch))
     elif isinstance(source, Mapping) or not isinstance(source, Iterable):
         raise InputError(f"expected a path or a list of texts, got {type(source).__name__}")
     else:
-        items = enumerate(source, 1)
+        items = enumerate(chain.from_iterable(map(_unbatched, source)), 1)
         rows = tuple(records.record_row(item, f"row {number}", column) for number, item in items)
     return _checked("the corpus", partial(_entries_of, rows, column, tags), skip_bad_rows)
+
+
+def _unbatched(item: Any) -> list[Any]:
+    """The rows of a tokenizer's or processor's output. Anything else is one row."""
+    ids = item.get("input_ids") if isinstance(item, Mapping) else None
+    if ids is None or not is_nested(ids) or not any(is_nested(first) for first in islice(ids, 1)):
+        return [item]
+    by_row = [name for name, v in item.items() if is_nested(v) and len(v) == len(ids)]
+    return [{**item, **{name: item[name][n] for name in by_row}} for n in range(len(ids))]
 
 
 def _chosen(column: str, columns: Columns | None) -> tuple[str, str | None]:
@@ -163,7 +171,7 @@ def _layouts(column: str) -> list[list[str]]:
     return [[name] for name in (column, *others)]
 
 
-def _table_rows(source: Any, column: str, key: str | None) -> tuple[Row, ...]:
+def _table_rows(source: Any, column: str, key: str | None) -> tuple[InputRow, ...]:
     return as_any_table(source, _layouts(column), columns={"rows": key} if key else None).rows
 
 
@@ -210,7 +218,7 @@ def _kind_of(path: Path, lines: Iterator[str], column: str) -> str:
     return "text"
 
 
-def _entries_of(rows: Iterable[Row], column: str, tags: bool) -> Iterator[_Entry | InputError]:
+def _entries_of(rows: Iterable[InputRow], column: str, tags: bool) -> Iterator[_Entry | InputError]:
     names = [name for [name] in _layouts(column)]
     for row in rows:
         row = row.with_paths([column]) if "." in column else row
@@ -225,7 +233,7 @@ def _entries_of(rows: Iterable[Row], column: str, tags: bool) -> Iterator[_Entry
             yield _Entry(text, {k: v for k, v in row.values.items() if tags and k and k != name})
 
 
-def _passage(row: Row, column: str, *, is_asked_for: bool) -> Passage:
+def _passage(row: InputRow, column: str, *, is_asked_for: bool) -> Passage:
     if (ids := row.token_ids(column)) is None:
         if column in _ID_COLUMNS and not is_asked_for:
             raise row.error(f"{column} is not a list of token ids")

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from lenstap.core.errors import InputError
 from lenstap.instrument.text.words import WordInContext
-from lenstap.readers.context_set import Contexts, Pair, named
-from lenstap.readers.rows import Row, gather
-from lenstap.readers.table import Table
+from lenstap.readers.context_set import Contexts, RatedPair, named
+from lenstap.readers.rows import InputRow, gather
+from lenstap.readers.table import InputTable
 from lenstap.readers.text import read_text
 
 RAWC_COLUMNS = ("word", "sentence1", "sentence2", "mean_relatedness")
@@ -19,13 +19,13 @@ _CLASSES = "classes_map.txt"
 _KINDS = {"N": "noun", "V": "verb"}
 _TRUTH = {"t": True, "true": True, "1": True, "f": False, "false": False, "0": False}
 
-Paired = tuple[WordInContext, WordInContext, Pair]
+Paired = tuple[WordInContext, WordInContext, RatedPair]
 
 
-def rawc_contexts(table: Table, skip_bad_rows: bool) -> Contexts:
+def rawc_contexts(table: InputTable, skip_bad_rows: bool) -> Contexts:
     """Each sentence once, though it stands in three pairs."""
 
-    def side(row: Row, number: int) -> WordInContext:
+    def side(row: InputRow, number: int) -> WordInContext:
         # `word` is the lemma and `string` its form in the sentences. M1_a is meaning 1.
         context = WordInContext(
             row.text(f"sentence{number}"),
@@ -37,12 +37,12 @@ def rawc_contexts(table: Table, skip_bad_rows: bool) -> Contexts:
         context.span()
         return context
 
-    def parse(row: Row) -> Paired:
+    def parse(row: InputRow) -> Paired:
         if (rating := row.number("mean_relatedness")) is None:
             raise row.error("mean_relatedness holds no number")
         same = _TRUTH.get(row.verbatim("same").strip().lower())
         kind = _KINDS.get(row.verbatim("class").strip().upper())
-        return side(row, 1), side(row, 2), Pair(0, 0, rating, same, None, kind)
+        return side(row, 1), side(row, 2), RatedPair(0, 0, rating, same, None, kind)
 
     paired, skipped = table.parse(parse, skip_bad_rows=skip_bad_rows)
     return _from_pairs(table.name, "rawc", paired, skipped)
@@ -51,7 +51,7 @@ def rawc_contexts(table: Table, skip_bad_rows: bool) -> Contexts:
 def read_wic(path: Path, skip_bad_rows: bool) -> Contexts:
     """One data file, or all the splits in a folder."""
 
-    def parse(row: Row) -> Paired:
+    def parse(row: InputRow) -> Paired:
         cells = row.text("line").split("\t")
         if len(cells) != 5 or not (indices := re.fullmatch(r"(\d+)-(\d+)", cells[2].strip())):
             raise row.error("expected word, part of speech, index1-index2 and two texts, by tabs")
@@ -67,7 +67,7 @@ def read_wic(path: Path, skip_bad_rows: bool) -> Contexts:
             form, start = tokens[index][0], tokens[index].start()
             sides.append(WordInContext(text, form, start=start, lemma=lemma, origin=row.origin))
         same = None if gold is None else _TRUTH[gold.lower()]
-        return sides[0], sides[1], Pair(0, 0, None, same, row.text("split"), kind)
+        return sides[0], sides[1], RatedPair(0, 0, None, same, row.text("split"), kind)
 
     rows = (row for file in _data_files(path, "*") for row in _labelled_lines(file))
     paired, skipped = gather(rows, parse, name=str(path), skip_bad_rows=skip_bad_rows)
@@ -80,7 +80,7 @@ def read_coarsewsd(path: Path, skip_bad_rows: bool) -> Contexts:
     senses = {file.parent: _sense_names(file.parent) for file in files}
     words = {folder: _word_of(folder, names) for folder, names in senses.items()}
 
-    def parse(item: tuple[Path, Row]) -> tuple[WordInContext, str]:
+    def parse(item: tuple[Path, InputRow]) -> tuple[WordInContext, str]:
         folder, row = item
         word, split = words[folder], row.text("split")
         if not (cells := re.fullmatch(r"(\d+)\t(.*)", row.text("line"))):
@@ -124,7 +124,7 @@ def _data_files(path: Path, *patterns: str) -> list[Path]:
     )
 
 
-def _labelled_lines(file: Path) -> Iterator[Row]:
+def _labelled_lines(file: Path) -> Iterator[InputRow]:
     """The lines of a data file, each with its line of the gold file if there is one."""
     split = file.name.partition(".")[0]
     lines = [(n, line) for n, line in enumerate(read_text(file).split("\n"), 1) if line.strip()]
@@ -136,7 +136,7 @@ def _labelled_lines(file: Path) -> Iterator[Row]:
             raise InputError(f"{file} has {len(lines)} rows, but {gold_file} has {len(gold)}")
     for (number, line), label in zip(lines, gold, strict=True):
         values = {"line": line, "gold": label, "split": split, "number": number}
-        yield Row(values, f"{file}, row {number}")
+        yield InputRow(values, f"{file}, row {number}")
 
 
 def _sense_names(folder: Path) -> dict[str, str]:
@@ -156,7 +156,7 @@ def _word_of(folder: Path, senses: dict[str, str]) -> str:
     return prefixes.pop() if len(prefixes) == 1 else folder.resolve().name
 
 
-def _indexed_word(row: Row, text: str, word: str, index: int) -> int:
+def _indexed_word(row: InputRow, text: str, word: str, index: int) -> int:
     # A few sentences hold double or no-break spaces, and the index is right only by one count.
     for pattern in (r"\S+", r"(?<![^ ])[^ ]*"):
         tokens = list(re.finditer(pattern, text))

@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any
 
 from lenstap.core.errors import InputError
-from lenstap.readers.rows import Bracketed, DecimalComma, Row, Trimmed, column_name
+from lenstap.readers.rows import Bracketed, DecimalComma, InputRow, Trimmed, column_name
 from lenstap.readers.text import MAX_LINE_CHARACTERS
 
 _DELIMITERS = ",;\t|"
@@ -51,7 +51,7 @@ def find_header(lines: Iterable[str], required: Sequence[str], *, tabs: bool = F
     return best
 
 
-def delimited_rows(name: str, lines: Sequence[str], header: Header) -> Iterator[Row]:
+def delimited_rows(name: str, lines: Sequence[str], header: Header) -> Iterator[InputRow]:
     body = lines[header.line + 1 :]
     dialect: dict[str, Any] = {"delimiter": header.delimiter, "skipinitialspace": header.spaced}
     # Tab-separated files are mostly written without quoting, so a quote may be just a quote.
@@ -61,7 +61,9 @@ def delimited_rows(name: str, lines: Sequence[str], header: Header) -> Iterator[
     for number, cells in enumerate(_records(body, dialect), header.line + 2):
         origin = f"{name}, row {number}"
         if cells is None:
-            yield Row({}, origin, 'a quote is not closed, or one inside a cell is not doubled ("")')
+            yield InputRow(
+                {}, origin, 'a quote is not closed, or one inside a cell is not doubled ("")'
+            )
             continue
         filled = {index for index, cell in enumerate(cells) if cell.strip()}
         if not filled or tuple(map(column_name, cells)) == header.columns:
@@ -72,10 +74,10 @@ def delimited_rows(name: str, lines: Sequence[str], header: Header) -> Iterator[
                 f"has {max(filled) + 1} cells, but the header has {max(named) + 1}; "
                 f"put quotes around a text that holds {header.delimiter!r}"
             )
-            yield Row({}, origin, cause)
+            yield InputRow({}, origin, cause)
         else:
             marked = (_marked(cell, header.delimiter) for cell in cells)
-            yield Row(dict(zip(header.columns, marked, strict=False)), origin)
+            yield InputRow(dict(zip(header.columns, marked, strict=False)), origin)
 
 
 def _marked(cell: str, delimiter: str) -> str:

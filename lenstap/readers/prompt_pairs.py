@@ -11,8 +11,14 @@ from typing import Any
 from lenstap.core.errors import InputError, warn
 from lenstap.instrument.text.chat import Chat
 from lenstap.instrument.text.words import WordInContext
-from lenstap.readers.rows import Bracketed, Row, column_name, has_hidden_characters, holds_ids
-from lenstap.readers.table import Columns, Table, as_any_table, checked_columns, require_columns
+from lenstap.readers.rows import Bracketed, InputRow, column_name, has_hidden_characters, holds_ids
+from lenstap.readers.table import (
+    Columns,
+    InputTable,
+    as_any_table,
+    checked_columns,
+    require_columns,
+)
 
 #: A text, named spans, a conversation or token ids.
 GivenPrompt = str | dict[str, str] | Chat | list[int]
@@ -89,7 +95,7 @@ def read_prompt_pairs(
     return table.parse(lambda row: _pair(row, source, templates), skip_bad_rows=skip_bad_rows)
 
 
-def _sources(table: Table, names: Mapping[str, Any], taken: Columns) -> dict[str, str]:
+def _sources(table: InputTable, names: Mapping[str, Any], taken: Columns) -> dict[str, str]:
     """The file's column for each of ours that it has."""
     source = {}
     for ours, known in names.items():
@@ -102,16 +108,16 @@ def _sources(table: Table, names: Mapping[str, Any], taken: Columns) -> dict[str
     return source
 
 
-def _has_wrong(table: Table, source: Mapping[str, str]) -> bool:
+def _has_wrong(table: InputTable, source: Mapping[str, str]) -> bool:
     prompts = (_if_text(row, source["clean"]) for row in table.rows[:20])
     return "wrong" in source or any(map(_GREATER_THAN.fullmatch, prompts))
 
 
-def _if_text(row: Row, column: str) -> str:
+def _if_text(row: InputRow, column: str) -> str:
     return cell if isinstance(cell := row.values.get(column), str) else ""
 
 
-def _warn_of_hidden_characters(table: Table, columns: Iterable[str]) -> None:
+def _warn_of_hidden_characters(table: InputTable, columns: Iterable[str]) -> None:
     for row, column in product(table.rows, columns):
         if has_hidden_characters(_if_text(row, column)):
             warn(
@@ -121,7 +127,7 @@ def _warn_of_hidden_characters(table: Table, columns: Iterable[str]) -> None:
             return
 
 
-def _with_lists(table: Table, column: str, clean_column: str) -> Table:
+def _with_lists(table: InputTable, column: str, clean_column: str) -> InputTable:
     """A CSV's prompts are spans only if all are, since one prompt may just look like a list."""
     cells = [cell for row in table.rows if (cell := _if_text(row, column))]
     if not cells or not all(isinstance(c, Bracketed) and c.value is not c for c in cells):
@@ -142,7 +148,7 @@ def _with_lists(table: Table, column: str, clean_column: str) -> Table:
     return replace(table, rows=tuple(rows))
 
 
-def _are_templates(table: Table, source: Mapping[str, str]) -> bool:
+def _are_templates(table: InputTable, source: Mapping[str, str]) -> bool:
     """Whether every prompt has a {}, and not as its own text beside the subject."""
     rows = [row for row in table.rows if not row.problem]
     facts = [(_if_text(row, source["clean"]), _if_text(row, source["subject"])) for row in rows]
@@ -151,7 +157,7 @@ def _are_templates(table: Table, source: Mapping[str, str]) -> bool:
     )
 
 
-def _where(table: Table, where: Mapping[str, object]) -> Table:
+def _where(table: InputTable, where: Mapping[str, object]) -> InputTable:
     rows = table.rows
     for name, value in where.items():
         name = column_name(name)
@@ -164,7 +170,7 @@ def _where(table: Table, where: Mapping[str, object]) -> Table:
     return replace(table, rows=rows)
 
 
-def _pair(row: Row, source: Mapping[str, str], templates: bool) -> PromptPair:
+def _pair(row: InputRow, source: Mapping[str, str], templates: bool) -> PromptPair:
     clean = _prompt(row, source["clean"], source["clean"])
     corrupt = _prompt(row, source["corrupt"], source["clean"]) if "corrupt" in source else None
     if "subject" in source and corrupt is None and isinstance(clean, str):
@@ -182,7 +188,7 @@ def _pair(row: Row, source: Mapping[str, str], templates: bool) -> PromptPair:
     return PromptPair(clean, corrupt, answers, row.origin, tags)
 
 
-def _prompt(row: Row, column: str, clean_column: str) -> GivenPrompt:
+def _prompt(row: InputRow, column: str, clean_column: str) -> GivenPrompt:
     if ids := row.token_ids(column):
         return list(ids)
     cell = row.values.get(column)
@@ -217,7 +223,7 @@ def _find_word(prompt: str, word: str) -> int | None:
     return None
 
 
-def _around_subject(row: Row, prompt: str, subject: str, is_template: bool) -> dict[str, str]:
+def _around_subject(row: InputRow, prompt: str, subject: str, is_template: bool) -> dict[str, str]:
     """The subject takes its leading space along. A template says which match is meant."""
     start = _find_word(prompt, subject)
     lead, slot, _ = row.verbatim("template").partition("{}")
@@ -234,7 +240,7 @@ def _around_subject(row: Row, prompt: str, subject: str, is_template: bool) -> d
     return {"start": before, "subject": prompt[len(before) : end], "relation": prompt[end:]}
 
 
-def _answer(row: Row, column: str, *, after_ids: bool) -> Answer:
+def _answer(row: InputRow, column: str, *, after_ids: bool) -> Answer:
     """After a prompt of token ids, a number is a token id too."""
     row.require_readable_list(column)
     given = row.nested(column)
@@ -263,7 +269,7 @@ def _answer(row: Row, column: str, *, after_ids: bool) -> Answer:
     return one(given[0]) if len(given) == 1 else list(map(one, given))
 
 
-def _later_and_earlier_years(row: Row, prompt: str, column: str) -> tuple[Answer, ...]:
+def _later_and_earlier_years(row: InputRow, prompt: str, column: str) -> tuple[Answer, ...]:
     """In EAP-IG's greater-than, `correct_idx` is no token id: it is the year to exceed."""
     match, year = _GREATER_THAN.fullmatch(prompt), row.integer(column)
     if match is None or year != int(match[2]) or year == 99:

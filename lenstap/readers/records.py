@@ -14,7 +14,7 @@ import yaml
 from lenstap.core.errors import InputError, first_line
 from lenstap.instrument.text.chat import Chat
 from lenstap.readers import rows
-from lenstap.readers.rows import BareNull, BareNumber, Row, column_name, require_few_rows
+from lenstap.readers.rows import BareNull, BareNumber, InputRow, column_name, require_few_rows
 from lenstap.readers.text import MAX_BYTES, require_within_limit
 
 _DEEPEST = 20
@@ -24,19 +24,19 @@ _BETWEEN_VALUES = re.compile(r"[\s,:]*")
 _DECODER = json.JSONDecoder()
 
 
-def record_row(record: object, origin: str, bare: str = "text") -> Row:
+def record_row(record: object, origin: str, bare: str = "text") -> InputRow:
     """A text, a chat or a list of ids that stands alone is the cell of the column `bare`."""
     if isinstance(record, str | list | tuple | Chat) or getattr(record, "ndim", 0):
-        return Row({bare: record}, origin)
+        return InputRow({bare: record}, origin)
     if not isinstance(record, Mapping):
-        return Row({}, origin, f"is a {type(record).__name__}, not a text or named fields")
+        return InputRow({}, origin, f"is a {type(record).__name__}, not a text or named fields")
     values = {column_name(key): value for key, value in record.items()}
     if len(values) < len(record):
-        return Row(values, origin, "has two fields whose names differ only in case or spaces")
-    return Row(values, origin)
+        return InputRow(values, origin, "has two fields whose names differ only in case or spaces")
+    return InputRow(values, origin)
 
 
-def record_rows(name: str, records: Iterable[object], bare: str = "text") -> Iterator[Row]:
+def record_rows(name: str, records: Iterable[object], bare: str = "text") -> Iterator[InputRow]:
     if isinstance(records, list):
         require_few_rows(name, len(records))
     for number, record in enumerate(records, 1):
@@ -45,17 +45,19 @@ def record_rows(name: str, records: Iterable[object], bare: str = "text") -> Ite
             yield record_row(record, f"{name}, row {number}", bare)
 
 
-def json_lines_rows(name: str, lines: Iterable[str], bare: str = "text") -> Iterator[Row]:
+def json_lines_rows(name: str, lines: Iterable[str], bare: str = "text") -> Iterator[InputRow]:
     for number, line in enumerate(lines, 1):
         if line.strip():
             origin = f"{name}, row {number}"
             try:
                 yield record_row(json.loads(line), origin, bare)
             except (ValueError, RecursionError) as error:
-                yield Row({}, origin, f"is not valid JSON: {getattr(error, 'msg', error)}")
+                yield InputRow({}, origin, f"is not valid JSON: {getattr(error, 'msg', error)}")
 
 
-def json_rows(name: str, text: str, key: str | None, bare: str, *, lines: bool) -> Iterator[Row]:
+def json_rows(
+    name: str, text: str, key: str | None, bare: str, *, lines: bool
+) -> Iterator[InputRow]:
     """One document or one a line, whatever the suffix says: people mix the two up."""
     _require_short_lists(name, text)
     try:
@@ -72,7 +74,7 @@ def json_rows(name: str, text: str, key: str | None, bare: str, *, lines: bool) 
     return record_rows(name, records_of(name, document, key), bare)
 
 
-def yaml_rows(name: str, text: str, key: str | None, bare: str) -> Iterator[Row]:
+def yaml_rows(name: str, text: str, key: str | None, bare: str) -> Iterator[InputRow]:
     # Parsing a million rows takes minutes, so count the dashes of the first list before that.
     if dash := re.search(r"^ *- ", text, re.MULTILINE):
         require_few_rows(name, text.count(f"\n{dash[0]}") + (dash.start() == 0))
@@ -184,7 +186,7 @@ def require_small_parquet(path: Path) -> None:
             require_within_limit(path, size)
 
 
-def parquet_rows(path: Path, columns: Sequence[str] | None = None) -> Iterator[Row]:
+def parquet_rows(path: Path, columns: Sequence[str] | None = None) -> Iterator[InputRow]:
     with _open_parquet(path) as file, _damage_named(path):
         batches = file.iter_batches(batch_size=256, columns=columns)
         yield from record_rows(str(path), (row for b in batches for row in b.to_pylist()))

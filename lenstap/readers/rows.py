@@ -96,7 +96,7 @@ def _column_name(header: str) -> str:
 
 
 @dataclass(frozen=True)
-class Row:
+class InputRow:
     values: Mapping[str, object]
     #: Such as "senses.csv, row 3", counted as a spreadsheet or an editor would show it.
     origin: str
@@ -177,11 +177,11 @@ class Row:
             chat = None  # A text that only resembles a chat.
         return chat or self.verbatim(column)
 
-    def with_paths(self, paths: Iterable[str]) -> "Row":
+    def with_paths(self, paths: Iterable[str]) -> "InputRow":
         """With a cell for each dotted path, such as "target.str" or "choices.0", that it has."""
         cells = {path: _at_path(self.values, path) for path in paths if path not in self.values}
         found = {path: cell for path, cell in cells.items() if cell is not None}
-        return Row({**self.values, **found}, self.origin, self.problem) if found else self
+        return InputRow({**self.values, **found}, self.origin, self.problem) if found else self
 
     def text(self, column: str) -> str:
         if text := self.verbatim(column).strip():

@@ -9,7 +9,7 @@ from typing import Any
 
 from lenstap.core.errors import InputError
 from lenstap.readers import delimited, records, rows
-from lenstap.readers.rows import Row, Value, column_name, gather, require_few_rows
+from lenstap.readers.rows import InputRow, Value, column_name, gather, require_few_rows
 from lenstap.readers.text import read_text, require_file, suffix_of
 
 JSON_LINES = (".jsonl", ".ndjson")
@@ -24,14 +24,14 @@ Layouts = Sequence[Sequence[str]]
 
 
 @dataclass(frozen=True)
-class Table:
+class InputTable:
     name: str
     #: In lower case, with underscores for spaces and hyphens.
     columns: tuple[str, ...]
-    rows: tuple[Row, ...]
+    rows: tuple[InputRow, ...]
 
     def parse(
-        self, function: Callable[[Row], Value], *, skip_bad_rows: bool = False
+        self, function: Callable[[InputRow], Value], *, skip_bad_rows: bool = False
     ) -> tuple[list[Value], tuple[str, ...]]:
         """`function` of each good row, and the messages of those that were skipped."""
         return gather(self.rows, function, name=self.name, skip_bad_rows=skip_bad_rows)
@@ -42,14 +42,14 @@ def as_table(
     required: Sequence[str],
     optional: Sequence[str] = (),
     columns: Columns | None = None,
-) -> Table:
+) -> InputTable:
     """From a path, a DataFrame, a dict of columns or any iterable of dicts."""
     return as_any_table(source, [required], optional, columns)
 
 
 def as_any_table(
     source: Any, layouts: Layouts, optional: Sequence[str] = (), columns: Columns | None = None
-) -> Table:
+) -> InputTable:
     """A table that has one of several layouts, once `columns` have been given our names."""
     known = [*chain(*layouts), *optional]
     theirs = checked_columns(columns, known)
@@ -68,7 +68,7 @@ def as_any_table(
     if not kept:
         raise InputError(f"{name} is empty: it holds no rows")
     names = dict.fromkeys(chain(header, chain.from_iterable(row.values for row in kept)))
-    table = Table(name, tuple(filter(None, names)), kept)
+    table = InputTable(name, tuple(filter(None, names)), kept)
     if not table.columns:  # Every row is broken, and their errors say more than a missing column.
         table.parse(lambda row: row.text(layouts[0][0]))
     require_columns(name, table.columns, layouts)
@@ -98,7 +98,7 @@ def checked_columns(columns: Columns | None, known: Iterable[str]) -> dict[str, 
     return found
 
 
-def with_columns(name: str, found: Iterable[Row], layouts: Layouts) -> Iterator[Row]:
+def with_columns(name: str, found: Iterable[InputRow], layouts: Layouts) -> Iterator[InputRow]:
     """The rows, refused early if the first of them lack the required columns."""
     found, columns = iter(found), dict[str, object]()
     for row in islice(found, _FIRST_ROWS):
@@ -111,7 +111,7 @@ def with_columns(name: str, found: Iterable[Row], layouts: Layouts) -> Iterator[
 
 def _from_file(
     path: Path, layouts: Layouts, optional: Sequence[str], key: str | None
-) -> tuple[Iterator[Row], Sequence[str]]:
+) -> tuple[Iterator[InputRow], Sequence[str]]:
     """The rows and, of a delimited file, the header."""
     name, suffix, bare = str(path), suffix_of(path), layouts[0][0]
     if suffix in PARQUET:
@@ -142,7 +142,7 @@ def _from_file(
 
 def _from_memory(
     source: Any, layouts: Layouts, optional: Sequence[str], key: str | None
-) -> tuple[str, Iterator[Row]]:
+) -> tuple[str, Iterator[InputRow]]:
     name = "the input"
     if hasattr(source, "notna"):  # A DataFrame, known without importing pandas.
         name, names = "the DataFrame", list(map(column_name, source.columns))
@@ -156,15 +156,15 @@ def _from_memory(
     return name, records.record_rows(name, source, layouts[0][0])
 
 
-def _renamed(table: Table, theirs: Columns) -> Table:
+def _renamed(table: InputTable, theirs: Columns) -> InputTable:
     replaced = {*theirs, *theirs.values()}
 
-    def rename(row: Row) -> Row:
+    def rename(row: InputRow) -> InputRow:
         values = {name: value for name, value in row.values.items() if name not in replaced}
         return replace(row, values=values | {o: row.values.get(t) for o, t in theirs.items()})
 
     others = (name for name in table.columns if name not in replaced)
-    return Table(table.name, (*theirs, *others), tuple(map(rename, table.rows)))
+    return InputTable(table.name, (*theirs, *others), tuple(map(rename, table.rows)))
 
 
 def require_columns(name: str, columns: Sequence[str], layouts: Layouts) -> None:

@@ -3,7 +3,7 @@ import pytest
 
 import lenstap as lt
 from lenstap.instrument.text.words import locate
-from lenstap.readers.contexts import Pair, as_contexts
+from lenstap.readers.contexts import RatedPair, as_contexts
 from lenstap.studies.builtin import builtin_names, load_contexts
 from tests.models import shared_data
 
@@ -69,8 +69,8 @@ def test_rawc_uses_the_surface_form_and_holds_each_sentence_once(tmp_path):
     found = lt.read_contexts(write(tmp_path, {"r.csv": content}))
     assert (found.format, found.by_word()) == ("rawc", {"run": [0, 1, 2]})
     assert [context.sense for context in found] == ["M1", "M1", "M2"]
-    assert found.pairs[1] == Pair(0, 2, 1.25, False, None, "verb")
-    assert found.subset([2, 0]).pairs == (Pair(1, 0, 1.25, False, None, "verb"),)
+    assert found.pairs[1] == RatedPair(0, 2, 1.25, False, None, "verb")
+    assert found.subset([2, 0]).pairs == (RatedPair(1, 0, 1.25, False, None, "verb"),)
 
 
 def test_wic_goes_by_index_not_by_lemma(tmp_path):
@@ -170,5 +170,5 @@ def test_stray_spaces_in_a_published_layout(tmp_path):
     lines = "go \tN \t1-1\tA\u00a0go .\tMy go .\ngo\tN\t1-1\tOne go .\tNo go .\n"
     found = lt.read_contexts(write(tmp_path, {"dev.data.txt": lines}))
     assert found.by_word() == {"go": [0, 1, 2, 3]}
-    assert found.pairs[0] == Pair(0, 1, None, None, "dev", "noun")
+    assert found.pairs[0] == RatedPair(0, 1, None, None, "dev", "noun")
     assert "1 text(s) hold a leading, no-break" in found.notes[0]

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from lenstap import InputError, LenstapWarning
 from lenstap.readers import delimited, rows, text
-from lenstap.readers.rows import Row
+from lenstap.readers.rows import InputRow
 from lenstap.readers.table import as_table
 
 COLUMNS = ["text", "label"]
@@ -156,7 +156,7 @@ def test_a_file_that_cannot_be_read_says_why(tmp_path, name, content, cause):
 
 def test_numbers():
     def row(value):
-        return Row({"n": value}, "here")
+        return InputRow({"n": value}, "here")
 
     assert [row(v).number("n") for v in ("0,5", "1.234", "−2", "NA", "")] == [
         *(0.5, 1.234, -2),
@@ -245,7 +245,7 @@ def test_too_many_rows_are_refused_before_one_is_built(tmp_path, monkeypatch, na
     monkeypatch.setattr(rows, "MAX_ROWS", 4)
     assert len(as_table(written(tmp_path, content, name), COLUMNS).rows) == 4
     monkeypatch.setattr(rows, "MAX_ROWS", 3)
-    monkeypatch.setattr(Row, "__init__", None)
+    monkeypatch.setattr(InputRow, "__init__", None)
     with pytest.raises(InputError, match="limit of 3 rows"):
         as_table(tmp_path / name, COLUMNS)
 

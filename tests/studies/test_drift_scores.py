@@ -6,7 +6,7 @@ import pytest
 from scipy.stats import spearmanr
 
 import lenstap as lt
-from lenstap.readers.contexts import Pair, as_contexts
+from lenstap.readers.contexts import RatedPair, as_contexts
 from lenstap.studies.drift.scores import best_threshold
 from tests.models import tiny_model
 from tests.studies.test_drift import run
@@ -28,7 +28,7 @@ def cosines_at(result, state):
 def test_relatedness_is_spearmans_correlation_with_ties():
     generator = np.random.default_rng(0)
     pairs = [
-        Pair(a, b, float(generator.integers(5)), kind=("noun", "verb")[a % 2])
+        RatedPair(a, b, float(generator.integers(5)), kind=("noun", "verb")[a % 2])
         for a, b in [*combinations(range(8), 2), (0, 0), (1, 1)]
     ]
     result = run(tiny_model("llama"), replace(as_contexts(contexts_of()), pairs=tuple(pairs)))
@@ -55,7 +55,7 @@ def test_the_threshold_is_chosen_on_train_alone():
     cosines = cosines_at(run(model, contexts, detail=0), 2)
     high = cosines > np.median(cosines)
     pairs = [
-        Pair(a, b, same=bool(above) != flipped, split=split)
+        RatedPair(a, b, same=bool(above) != flipped, split=split)
         for split, flipped in (("train", False), ("dev", False), ("test", True))
         for (a, b), above in zip(ends, high, strict=True)
     ]
@@ -68,7 +68,7 @@ def test_the_threshold_is_chosen_on_train_alone():
 
 def test_without_a_train_split_no_word_scores_itself():
     contexts = as_contexts(contexts_of() + contexts_of("lead"))
-    pairs = (Pair(0, 1, same=True), Pair(2, 3, same=True), Pair(8, 9, same=False))
+    pairs = (RatedPair(0, 1, same=True), RatedPair(2, 3, same=True), RatedPair(8, 9, same=False))
     table = run(tiny_model(), replace(contexts, pairs=pairs), detail=0).pair_accuracy
     assert set(table["split"]) == {"cross-validated"} and (table["accuracy"] == 0).all()
 

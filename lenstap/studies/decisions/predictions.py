@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from lenstap.readers.delimited import unescape
-from lenstap.readers.rows import Row
-from lenstap.readers.table import Columns, Table, as_table
+from lenstap.readers.rows import InputRow
+from lenstap.readers.table import Columns, InputTable, as_table
 from lenstap.studies.decisions.task import require_allowed
 
 # How many of each column's unit make a second.
@@ -49,7 +49,7 @@ def read_predictions(
     numbers: dict[tuple[str, int], int] = {}
     labels: dict[str, str] = {}
 
-    def parse(row: Row) -> Prediction:
+    def parse(row: InputRow) -> Prediction:
         system, name = row.text("system"), row.text(key) if key else ""
         repeats[system, name] += 1
         if key != "id":
@@ -74,7 +74,9 @@ def read_predictions(
     return predictions, caveats
 
 
-def prediction_of(row: Row, system: str, name: str, text: str | None, label: str) -> Prediction:
+def prediction_of(
+    row: InputRow, system: str, name: str, text: str | None, label: str
+) -> Prediction:
     amounts = {
         column: row.integer(column) if column.endswith("_tokens") else row.number(column)
         for column in (*_LATENCY_COLUMNS, *_AMOUNTS)
@@ -98,11 +100,11 @@ def prediction_of(row: Row, system: str, name: str, text: str | None, label: str
     )
 
 
-def _is_saved_by_lenstap(source: Any, table: Table) -> bool:
+def _is_saved_by_lenstap(source: Any, table: InputTable) -> bool:
     """Whether lenstap wrote this CSV, so that a leading apostrophe is an escape."""
     is_csv = isinstance(source, str | os.PathLike) and table.name.endswith(".csv")
     return is_csv and "normalised_correct" in table.columns
 
 
-def _unescaped(row: Row) -> Row:
+def _unescaped(row: InputRow) -> InputRow:
     return replace(row, values={name: unescape(str(cell)) for name, cell in row.values.items()})

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from lenstap.core.errors import InputError, first_line
-from lenstap.readers.rows import Row
+from lenstap.readers.rows import InputRow
 from lenstap.studies.decisions.predictions import Prediction, prediction_of
 from lenstap.studies.decisions.task import Message
 
@@ -55,7 +55,7 @@ def ask(name: str, system: System, message: Message, labels: Mapping[str, str]) 
         values = reply if isinstance(reply, Mapping) else {"prediction": reply}
         if "prediction" not in values:
             raise InputError("the reply is a dict without a prediction")
-        return replace(prediction_of(Row(values, "the reply"), *about), latency=seconds)
+        return replace(prediction_of(InputRow(values, "the reply"), *about), latency=seconds)
     except Exception as error:
         return Prediction(*about, "", error=f"{type(error).__name__}: {first_line(error)}")
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from lenstap.core.errors import InputError, require_choice
-from lenstap.readers.rows import Row
+from lenstap.readers.rows import InputRow
 from lenstap.readers.table import Columns, as_any_table, as_table
 
 #: The article's tasks, and how many of the intents in data/intents.csv each has.
@@ -88,7 +88,7 @@ def read_labels(labels: Any, task: str | None) -> dict[str, str]:
         labels = [label if isinstance(label, Mapping) else {"label": label} for label in labels]
     described: dict[str, str] = {}
 
-    def describe(row: Row) -> None:
+    def describe(row: InputRow) -> None:
         if (label := row.text("label")) in described:
             raise row.error(f"the label {label!r} is listed twice")
         described[label] = row.optional_text("description") or ""
@@ -97,7 +97,7 @@ def read_labels(labels: Any, task: str | None) -> dict[str, str]:
     return described
 
 
-def require_allowed(row: Row, label: str, allowed: Mapping[str, str]) -> None:
+def require_allowed(row: InputRow, label: str, allowed: Mapping[str, str]) -> None:
     if allowed and label not in allowed:
         raise row.error(f"the label {label!r} is not among the {len(allowed)} allowed labels")
 
@@ -124,7 +124,11 @@ def _read(
 
 
 def _message(
-    column: str, allowed: Mapping[str, str], numbers: Mapping[int, int], seen: set[str], row: Row
+    column: str,
+    allowed: Mapping[str, str],
+    numbers: Mapping[int, int],
+    seen: set[str],
+    row: InputRow,
 ) -> Message:
     text, label = row.text("text"), row.text(column)
     require_allowed(row, label, allowed)

@@ -12,7 +12,7 @@ from lenstap.probes import formulas
 from lenstap.probes.baseline import Baseline
 from lenstap.probes.formulas import unit
 from lenstap.probes.separations import number_labels
-from lenstap.readers.contexts import Contexts, Pair
+from lenstap.readers.contexts import Contexts, RatedPair
 from lenstap.studies.drift.trajectories import Trajectories, labelled_words
 
 #: However many words share `max_pairs`, each may have those of six contexts.
@@ -80,7 +80,7 @@ def norms_table(identity: pd.DataFrame) -> pd.DataFrame:
     return groups["norm"].agg(norm="mean", std="std", n="size").reset_index()
 
 
-def choose_pairs(contexts: Contexts, max_pairs: int, seed: int) -> tuple[Sequence[Pair], int]:
+def choose_pairs(contexts: Contexts, max_pairs: int, seed: int) -> tuple[Sequence[RatedPair], int]:
     """A data set's own pairs, or each word's: all, or a sample. Also how many there are."""
     if contexts.pairs:
         return contexts.pairs, len(contexts.pairs)
@@ -90,12 +90,12 @@ def choose_pairs(contexts: Contexts, max_pairs: int, seed: int) -> tuple[Sequenc
     for indices, count in zip(words, counts, strict=True):
         quota = count if total <= max_pairs else max_pairs // len(words)
         numbers = generator.sample(range(count), min(count, max(quota, _PAIRS_FOR_ANY_WORD)))
-        pairs += [Pair(indices[a], indices[b]) for a, b in sorted(map(_nth_pair, numbers))]
+        pairs += [RatedPair(indices[a], indices[b]) for a, b in sorted(map(_nth_pair, numbers))]
     return pairs, total
 
 
 def pair_curves(
-    paths: Trajectories, pairs: Sequence[Pair], baseline: Baseline
+    paths: Trajectories, pairs: Sequence[RatedPair], baseline: Baseline
 ) -> dict[str, Tensor]:
     """Each pair's raw, adjusted and z-scored context, as [states, pairs]."""
     raw, z_scored = torch.empty(2, paths.n_states, len(pairs), dtype=torch.float64)
@@ -108,7 +108,7 @@ def pair_curves(
     return _context_columns(raw, z_scored, baseline)
 
 
-def pair_labels(contexts: Contexts, pairs: Sequence[Pair]) -> pd.DataFrame:
+def pair_labels(contexts: Contexts, pairs: Sequence[RatedPair]) -> pd.DataFrame:
     rows = []
     for pair in pairs:
         a, b = contexts[pair.a], contexts[pair.b]

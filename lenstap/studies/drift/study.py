@@ -16,7 +16,7 @@ from lenstap.instrument.model.weights import require_whole_weights
 from lenstap.instrument.text.encoding import uses_bos
 from lenstap.probes.baseline import Baseline
 from lenstap.probes.formulas import HALF_LIFE_THRESHOLD
-from lenstap.readers.contexts import Contexts, Pair
+from lenstap.readers.contexts import Contexts, RatedPair
 from lenstap.readers.corpus import as_corpus
 from lenstap.readers.table import Columns
 from lenstap.studies.builtin import load_contexts
@@ -140,7 +140,7 @@ def drift(
 def _geometry(
     paths: Trajectories,
     yardstick: Baseline,
-    pairs: Sequence[Pair],
+    pairs: Sequence[RatedPair],
     chosen: Settings,
     progress: bool,
 ) -> dict[str, Any]:
