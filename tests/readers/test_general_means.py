@@ -80,7 +80,13 @@ def test_token_ids_of_a_corpus_lose_their_padding(saved):
 
 def test_token_ids_in_memory():
     ids, wanted = [[5, 6], [7, 8]], [(5, 6), (7, 8)]
-    for source in (ids, np.array(ids), [{"tokens": row} for row in ids], {"input_ids": ids}, [{"input_ids": np.array([row])} for row in ids]):
+    for source in (
+        ids,
+        np.array(ids),
+        [{"tokens": row} for row in ids],
+        {"input_ids": ids},
+        [{"input_ids": np.array([row])} for row in ids],
+    ):
         assert list(as_corpus(source)) == wanted
     assert as_corpus(ids).digest != as_corpus(["[5, 6]", "[7, 8]"]).digest
     for row, cause in [
