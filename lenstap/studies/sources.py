@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from datetime import datetime
 from functools import cached_property, partial
 from itertools import chain
 from typing import Any, NamedTuple, Self
@@ -56,6 +57,8 @@ class LiveSource:
     cutting: dict[str, Any]
     #: Which texts to read, if not all.
     wanted: Callable[[object], bool] | None = None
+    #: For a chat template that prints the time, so that every pass reads the same tokens.
+    now: datetime = field(default_factory=datetime.now)
     #: Known once every unit has been listed.
     n_tokens: int = 0
 
@@ -71,9 +74,13 @@ class LiveSource:
         **cutting: Any,
     ) -> Self:
         anatomy = Anatomy.of(model)
-        tokenizer = tokenizer_for(anatomy, tokenizer)
+        has_ids = isinstance(next(iter(texts)), tuple)
+        needs_none = has_ids and tokenizer is None
+        tokenizer = (
+            local_tokenizer(anatomy.name) if needs_none else tokenizer_for(anatomy, tokenizer)
+        )
         cutting["length"] = row_length(anatomy, length, _DEFAULT_LENGTH)
-        cutting["bos"] = uses_bos(tokenizer, bos, not anatomy.causal)
+        cutting["bos"] = bool(bos) if has_ids else uses_bos(tokenizer, bos, not anatomy.causal)
         source = cls(anatomy, texts, tokenizer, {"batch_tokens": BATCH_TOKENS} | cutting)
         source.batches()  # Bad settings are refused before any work.
         return source
@@ -99,7 +106,7 @@ class LiveSource:
     def batches(self, **changes: Any) -> Iterator[TokenBatch]:
         texts = self.texts.with_blanks() if self.wanted is None else filter(self.wanted, self.texts)
         options = self.cutting | changes | {"bidirectional": not self.anatomy.causal}
-        return token_batches(texts, self.tokenizer, **options)
+        return token_batches(texts, self.tokenizer, now=self.now, **options)
 
     def units(self, *, opening: bool, **bar: Any) -> Iterator[TokenBatch]:
         """What `feed` takes: every batch, or those of the baseline. `bar` has tqdm's options."""
@@ -142,7 +149,7 @@ class LiveSource:
 
     def identity(self) -> object:
         """Everything on which the states depend."""
-        speller = self.tokenizer and [len(self.tokenizer), self.tokenizer.chat_template]
+        speller = [len(self.tokenizer or ()), getattr(self.tokenizer, "chat_template", None)]
         opening = [batch.token_ids.tolist() for batch in self._opening]
         return [fingerprint(self.anatomy), self.texts.full_digest, self.cutting, speller, opening]
 

@@ -1,4 +1,5 @@
 import copy
+import os
 from functools import partial
 
 import numpy as np
@@ -12,6 +13,7 @@ import lenstap as lt
 from lenstap.cli.main import main
 from lenstap.cli.options import ModelChoice
 from lenstap.report.page import draw_page
+from lenstap.report.pages.compare import findings
 from tests.interventions.planted import planted_contexts, planted_model, planted_tokenizer
 from tests.models import LAYERS, save_tiny, tiny_model
 
@@ -152,6 +154,13 @@ def test_stored_runs_give_the_models_table(tokenizer, tmp_path):
     assert "The states of b have turned most" in CliRunner().invoke(main, arguments).output
 
 
+def test_a_checkpoint_that_splits_the_texts_otherwise_is_refused(model_folder, tmp_path):
+    other = save_tiny(tmp_path / "other", seed=1)
+    planted_tokenizer().save_pretrained(other)
+    with pytest.raises(lt.InputError, match="into other tokens"):
+        lt.compare(model_folder, other, TEXTS, bos=False)
+
+
 def test_a_copy_is_warned_of_and_another_shape_refused(tokenizer):
     base = tiny_model()
     with pytest.warns(lt.LenstapWarning, match="same weights"):
@@ -202,12 +211,12 @@ def test_only_the_checkpoint_that_reads_the_sense_differs_in_use():
     assert "Neither model is shown to use" in " ".join(lt.show(result).findings)
     assert result.manifest["test"]["suffix"] == " then"
 
-    def findings(use):
+    def said(use):
         manifest = result.manifest | {"checkpoints": ["reads"]}
         return " ".join(draw_page("compare", result.tables | {"use": use}, manifest, ()).findings)
 
-    assert "senses of 'light' has a larger effect than in the base" in findings(result.use)
-    assert "cannot be said" in findings(result.use.assign(by_construction=True))
+    assert "senses of 'light' has a larger effect than in the base" in said(result.use)
+    assert "cannot be said" in said(result.use.assign(by_construction=True))
 
 
 def test_logits_that_only_grew_are_no_change_in_use():
@@ -265,3 +274,18 @@ def test_cuda_gives_the_cpus_table(tokenizer):
     cpu = lt.compare(base, tuned, TEXTS, tokenizer=tokenizer).similarity
     cuda = lt.compare(base.cuda(), tuned, TEXTS, tokenizer=tokenizer).similarity
     np.testing.assert_allclose(cuda[MEASURES], cpu[MEASURES], rtol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_two_untrained_checkpoints_seldom_differ_in_use():
+    """LENSTAP_NULL_RUNS=100 gives the manual's figure."""
+    runs, claimed, unequal = int(os.environ.get("LENSTAP_NULL_RUNS", 3)), 0, 0
+    test = {"contrast": {"a": "saysa", "b": "saysb"}, "suffix": " then", "detail": False}
+    options = {"test": test, "states": [1, 2], "tokenizer": planted_tokenizer()}
+    for run in range(runs):
+        models = (tiny_model(seed=2 * run + side) for side in range(2))
+        result = lt.compare(*models, contexts=planted_contexts(seed=run), **options)
+        claimed += "effect than in the base" in " ".join(findings(result.tables, result.manifest))
+        unequal += ((result.use.low > 0) | (result.use.high < 0)).any()
+    print(f"Of {runs} runs, {unequal} have an interval without 0, and {claimed} claim a change.")
+    assert claimed <= 0.08 * runs < unequal

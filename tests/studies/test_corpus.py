@@ -145,6 +145,17 @@ def test_tokens_that_overflow_are_left_out_and_named(tokenizer):
     assert np.isfinite(result.norms.norm).all()
 
 
+def test_token_ids_need_no_tokenizer_in_either_study():
+    base, other, rows = tiny_model(), tiny_model(seed=1), [[5, 6, 7, 8], [9, 10, 11]]
+    with torch.no_grad():
+        finals = [base.transformer(torch.tensor([row])).last_hidden_state[0] for row in rows]
+        losses = [other(ids := torch.tensor([row]), labels=ids).loss.item() for row in rows]
+    norms = lt.corpus(base, rows).norms
+    assert norms.norm.iloc[-1] == pytest.approx(torch.cat(finals).norm(dim=1).mean().item())
+    loss = lt.compare(base, other, rows).output.loss_b.item()
+    assert loss == pytest.approx(np.average(losses, weights=[3, 2]))
+
+
 def test_python_can_name_the_column(tokenizer, tmp_path):
     pd.DataFrame({"body": TEXTS}).to_csv(tmp_path / "c.csv")
     read = lt.corpus(tiny_model(), lt.read_corpus(tmp_path / "c.csv", "body"), tokenizer=tokenizer)

@@ -37,7 +37,7 @@ def page(tables: Mapping[str, pd.DataFrame], manifest: Mapping[str, Any]) -> Pag
     figures = []
     if identity is not None and identity["identity"].notna().any():
         lowest = identity.sort_values("identity").iloc[0]
-        where = f"least like their own embedding at state {lowest['state']}, of those stored"
+        where = f"least like their own embedding at state {lowest['state']:.0f}, of those stored"
         if is_flat(identity["identity"]):
             where = "as much like their own embedding at every stored state"
         findings.append(f"Tokens are {where}, with a mean cosine of {lowest['identity']:.3f}.")

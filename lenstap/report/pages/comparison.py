@@ -13,6 +13,7 @@ from lenstap.report.style import color, label, legend_below, legend_under, new_f
 
 #: Where the state after the final norm is drawn, since it has the depth of the one before it.
 NORM_DEPTH = 1.1
+_NOTHING = "No model has a separation, a half-life or a cosine between texts to compare."
 _MEASURES = {
     "identity": "Identity",
     "context": "Context",
@@ -30,7 +31,7 @@ def page(tables: Mapping[str, pd.DataFrame], manifest: Mapping[str, Any]) -> Pag
     models = tables["models"]
     return Page(
         f"{len(models)} models by relative depth",
-        list(_findings(models, manifest.get("marked", True))),
+        list(_findings(models, manifest.get("marked", True))) or [_NOTHING],
         [_overlay(_placed(tables["by_depth"])), _by_word(_placed(tables["senses_by_depth"]))],
         [Table("Models", models.dropna(axis=1, how="all"), "Depth is the share of blocks passed.")],
     )

@@ -35,7 +35,7 @@ def onset_findings(table: pd.DataFrame, noun: str) -> Iterator[str]:
     for word, separated, used in onset_table(table)[:_MOST_FINDINGS].itertuples(index=False):
         what = f"the senses of {word!r}" if noun == "sense" else "the labels"
         if pd.isna(separated):
-            yield f"The model does not separate {what} at the last measurement, step {last:,}."
+            yield f"Cosine does not separate {what} at the last measurement, step {last:,}."
         elif pd.isna(used):
             yield (
                 f"The model separates {what} {since(separated)}, but at step {last:,} it "

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import islice
 from typing import Any
 
 from torch import nn
@@ -11,11 +10,10 @@ from torch import nn
 from lenstap.core.errors import InputError, warn
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.loading import load_model
-from lenstap.instrument.text.encoding import encode
 from lenstap.instrument.text.loading import local_tokenizer
 from lenstap.studies.sources import LiveSource, StoredSource, TokenStates
 
-_TEXTS_CHECKED = 100
+_TOKENS_CHECKED = 8192
 _RECAPTURE = "capture both on the same texts, with the same settings"
 #: The settings of a capture that leave tokens out, and all that decide what a kept token saw.
 _CHOOSING = ("keep", "positions", "token_ids")
@@ -38,9 +36,14 @@ def live_partner(base: LiveSource, model: Any) -> LiveSource:
     _require_same_shape(base, other)
     if other.anatomy.causal != base.anatomy.causal:
         raise InputError(f"only one of {base.name} and {other.name} reads in both directions")
-    own = None if other.name == base.name or not base.tokenizer else local_tokenizer(other.name)
-    for text in islice(base.texts, _TEXTS_CHECKED) if own is not None else ():
-        if encode(own, text, bos=False) != encode(base.tokenizer, text, bos=False):
+    own = None if other.name == base.name else local_tokenizer(other.name)
+    if own is not None and not isinstance(next(iter(base.texts)), tuple):
+        sides = (base, replace(other, tokenizer=own))
+        a, b = (
+            [batch.token_ids.tolist() for batch in side.batches(max_tokens=_TOKENS_CHECKED)]
+            for side in sides
+        )
+        if a != b:
             raise InputError(
                 f"{other.name} splits the texts into other tokens than {base.name} does, so their "
                 "states cannot be paired"
