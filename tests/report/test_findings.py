@@ -33,7 +33,9 @@ def words(*p):
     """A separation at state 1, for as many words as there are p-values."""
     names = [f"w{number}" for number in range(len(p))]
     return {
-        "separation": table(word=names, metric="cosine", state=1, separation=0.2, adjusted=0.2, p=list(p), n=40)
+        "separation": table(
+            word=names, metric="cosine", state=1, separation=0.2, adjusted=0.2, p=list(p), n=40
+        )
     }
 
 
