@@ -19,7 +19,9 @@ Value = Tensor | Callable[[Tensor], Tensor]
 
 
 @dataclass(eq=False)
-class Editor:
+class SiteEditor:
+    """What one `lt.patch` writes at one site."""
+
     site: Site
     value: Value
     #: A tensor is [1, 1] or [rows, 1], and chooses one token in each sequence.

@@ -17,14 +17,14 @@ from lenstap.core import private
 from lenstap.instrument.hooks import compiled
 from lenstap.instrument.hooks.hooks import Hooks, hidden_input
 from lenstap.instrument.model.anatomy import Anatomy
-from lenstap.instrument.watch.layout import Call, CallReader, tokens_read
+from lenstap.instrument.watch.layout import CallInputs, CallReader, tokens_read
 
 
 @dataclass(eq=False)
 class Forward:
     """One call of the trunk. If it built a graph, it lives as long as that does."""
 
-    call: Call
+    call: CallInputs
     #: The numbers of its autograd nodes.
     first: int = 0
     stop: float = float("inf")
@@ -35,8 +35,11 @@ class Forward:
     repeats_trunk: bool = False
 
 
-class Forwards:
-    """Calls `on_late_backward` when, after `close`, checkpointing is about to repeat an edit."""
+class ForwardTracker:
+    """Knows which forward is running, or being repeated by gradient checkpointing.
+
+    It calls `on_late_backward` when, after `close`, checkpointing is about to repeat an edit.
+    """
 
     def __init__(self, anatomy: Anatomy, on_late_backward: Callable[[Forward], None]) -> None:
         self._anatomy = anatomy
@@ -64,7 +67,7 @@ class Forwards:
 
     def current(self) -> Forward | None:
         """The forward that is running or being repeated, or None if it is not to be edited."""
-        by_hand = Forward(Call())
+        by_hand = Forward(CallInputs())
         node = private.current_node() if private.in_backward() else None
         if node is None:
             return None if self._closed else self._in_trunk or by_hand

@@ -21,8 +21,8 @@ from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.indices import Indices, IndicesLike
 from lenstap.instrument.model.provenance import altering
 from lenstap.instrument.model.sites import Site, SiteName, every_site, find_sites, listed
-from lenstap.interventions.editor import CachedTokens, Editor, Value
-from lenstap.interventions.forwards import Forward, Forwards
+from lenstap.interventions.editor import CachedTokens, SiteEditor, Value
+from lenstap.interventions.forwards import Forward, ForwardTracker
 
 
 @contextmanager
@@ -105,7 +105,7 @@ def hook_points(
         if taps.hook_dict[name].has_hooks("fwd"):
             forwards.note_edit()
 
-    forwards = Forwards(anatomy, on_late_backward)
+    forwards = ForwardTracker(anatomy, on_late_backward)
     with altering(anatomy, taps), taps, Hooks() as hooks:
         forwards.follow(hooks, 0)
         for name, site in taps.sites.items():
@@ -123,9 +123,9 @@ class _Patch:
     hooks are attached again until that backward pass ends.
     """
 
-    def __init__(self, anatomy: Anatomy, editors: Sequence[Editor]) -> None:
+    def __init__(self, anatomy: Anatomy, editors: Sequence[SiteEditor]) -> None:
         self._anatomy, self._editors = anatomy, editors
-        self._forwards = Forwards(anatomy, self._on_late_backward)
+        self._forwards = ForwardTracker(anatomy, self._on_late_backward)
         self._feeds = Feeds(anatomy, first=True)
         self._attached = False
 
@@ -152,7 +152,7 @@ class _Patch:
     def _is_due(self) -> bool:
         return self._forwards.current() is not None
 
-    def _edit(self, editor: Editor, activation: Tensor) -> Tensor | None:
+    def _edit(self, editor: SiteEditor, activation: Tensor) -> Tensor | None:
         self._forwards.note_edit()
         forward = self._forwards.current()
         return None if forward is None else editor.edit(activation, forward)
@@ -203,7 +203,9 @@ def _targets(anatomy: Anatomy, names: Any, head: IndicesLike) -> list[tuple[Site
     return [(site, head if own is None else own) for (_, own), site in found.items()]
 
 
-def _editor(site: Site, head: IndicesLike, value: Any, where: Tensor | Indices | None) -> Editor:
+def _editor(
+    site: Site, head: IndicesLike, value: Any, where: Tensor | Indices | None
+) -> SiteEditor:
     heads, own = site.choose_heads(head), _value_at(site, value)
     if _is_list(head) and not isinstance(head, set | frozenset):
         heads = tuple(dict.fromkeys(n for one in head for n in site.choose_heads(one) or ()))
@@ -211,7 +213,7 @@ def _editor(site: Site, head: IndicesLike, value: Any, where: Tensor | Indices |
     # A cache of one token for each prompt broadcasts, whatever their lengths.
     kept = value.kept if isinstance(value, Cache) and value.mask.shape[1] > 1 else None
     cached = kept and CachedTokens(kept, is_pattern=site.kind == "pattern")
-    return Editor(site, own, where, heads, one_head, own is not value, cached)
+    return SiteEditor(site, own, where, heads, one_head, own is not value, cached)
 
 
 def _is_list(value: Any) -> bool:

@@ -19,7 +19,10 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class Feeds(Hooks):
-    """Feeds that edit pass `first`, so that every reader sees the edited value."""
+    """Hooks that call a function with a site's activation, and put back what it returns.
+
+    With `first` they run before other hooks, so that every reader sees the edited value.
+    """
 
     def __init__(self, anatomy: Anatomy, *, first: bool = False) -> None:
         super().__init__()

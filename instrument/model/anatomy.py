@@ -12,8 +12,8 @@ from transformers import PreTrainedModel
 from lenstap.core.errors import InputError
 from lenstap.instrument.model.architectures import (
     ENCODERS,
+    HeadStep,
     Prediction,
-    Step,
     find,
     head_of,
     is_causal,
@@ -76,7 +76,7 @@ class Anatomy:
     blocks: tuple[Block, ...]
     final_norm: nn.Module | None
     #: From the final state to logits. The last step is a linear layer.
-    head_steps: tuple[Step, ...]
+    head_steps: tuple[HeadStep, ...]
     #: None without a head.
     predicts: Prediction | None
     #: Whether a token's states depend on earlier tokens alone.

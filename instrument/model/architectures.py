@@ -30,11 +30,11 @@ logging.getLogger("transformers").setLevel(_user_log_level)
 #: What a model's logits score: the next token, the token under a mask, a text's classes, or
 #: each token's classes.
 Prediction = Literal["next", "mask", "classes", "tags"]
-Step = Callable[[Tensor], Tensor]
+HeadStep = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
-class Paths:
+class PartPaths:
     """Attribute paths from the model, and for `parts` from a block."""
 
     blocks: str | None
@@ -81,7 +81,7 @@ ENCODERS = {
 
 #: From the final state to logits, for heads that are more than one matrix: modules by their
 #: paths, and functions. Dropout is left out.
-_HEADS: dict[tuple[str, str], tuple[str | Step, ...]] = {
+_HEADS: dict[tuple[str, str], tuple[str | HeadStep, ...]] = {
     ("bert", "tokens"): ("cls.predictions.transform", "cls.predictions.decoder"),
     ("bert", "classes"): ("bert.pooler.dense", torch.tanh, "classifier"),
     ("roberta", "tokens"): (
@@ -147,11 +147,11 @@ def is_causal(config: Any) -> bool:
     return not both_ways and getattr(text, "is_causal", None) is not False
 
 
-def paths_of(config: Any) -> Paths:
+def paths_of(config: Any) -> PartPaths:
     architecture = architecture_of(config)
     if architecture in ENCODERS:
         blocks, parts = ENCODERS[architecture]
-        return Paths(blocks, None, parts, config.num_attention_heads, config.hidden_size)
+        return PartPaths(blocks, None, parts, config.num_attention_heads, config.hidden_size)
     # Some adapters ask for libraries that only a bridge would use, such as torchvision.
     only_map = type("Map", (SUPPORTED_ARCHITECTURES[architecture],), {"required_libraries": []})
     try:
@@ -166,7 +166,7 @@ def paths_of(config: Any) -> Paths:
             f"TransformerLens cannot map this {architecture}: {first_line(error)}"
         ) from error
     stack, norm = (adapter.component_mapping.get(name) for name in ("blocks", "ln_final"))
-    return Paths(
+    return PartPaths(
         getattr(stack, "name", None),
         # The adapter takes every OPT with a narrow embedding for one without a final norm.
         _OPT_NORM if config.model_type == "opt" else getattr(norm, "name", None),
@@ -176,7 +176,7 @@ def paths_of(config: Any) -> Paths:
     )
 
 
-def head_of(model: Any) -> tuple[Prediction | None, tuple[Step, ...]]:
+def head_of(model: Any) -> tuple[Prediction | None, tuple[HeadStep, ...]]:
     """What the model predicts, and the steps from its final state to logits."""
     classes, kind = [cls.__name__ for cls in type(model).__mro__], model.config.model_type
     plain: Any = find(model, "score") or find(model, "classifier")

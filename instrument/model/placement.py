@@ -13,7 +13,7 @@ _CODEGEN_GROUPS = 4
 _PARALLEL_FLAGS = ("use_parallel_residual", "parallel_attn", "new_decoder_architecture")
 
 
-class Share(NamedTuple):
+class ColumnShare(NamedTuple):
     """A site's share of a projection: the same columns of each of some equal groups."""
 
     groups: int
@@ -21,35 +21,35 @@ class Share(NamedTuple):
     stop: int
 
 
-class Place(NamedTuple):
-    """Without a module, or with a width of 0, the block has no such site."""
+class Placement(NamedTuple):
+    """Where a site is in a block. With no module, or a width of 0, the block lacks it."""
 
     module: "nn.Module | None" = None
     is_input: bool = False
     shape: tuple[int, ...] = ()
-    share: Share | None = None
+    share: ColumnShare | None = None
 
 
-def place_of(anatomy: "Anatomy", block: "Block", kind: str) -> Place:
+def place_of(anatomy: "Anatomy", block: "Block", kind: str) -> Placement:
     locate = _projection if kind in ("q", "k", "v") else _whole
     return locate(anatomy, block, kind)
 
 
-def _whole(anatomy: "Anatomy", block: "Block", kind: str) -> Place:
+def _whole(anatomy: "Anatomy", block: "Block", kind: str) -> Placement:
     stream, neurons = (anatomy.d_model,), block.parts.get("mlp.out")
     # A hand-written block may attend in its own forward.
     attends = block.module if block.attention is None and anatomy.adapted else block.attention
     return {
-        "resid_pre": Place(block.module, True, stream),
-        "pattern": Place(attends, False, (anatomy.n_heads, -1)),
-        "head": Place(block.head_mixer, True, (anatomy.n_heads, _head_width(anatomy, block))),
-        "attn_out": Place(block.attention_writer, False, stream),
-        "resid_mid": Place(*_middle(anatomy, block), stream),
-        "neurons": Place(neurons, True, _features(neurons)[:1]),
-        "mlp_out": Place(block.mlp_writer, False, stream),
-        "resid_post": Place(block.module, False, stream),
+        "resid_pre": Placement(block.module, True, stream),
+        "pattern": Placement(attends, False, (anatomy.n_heads, -1)),
+        "head": Placement(block.head_mixer, True, (anatomy.n_heads, _head_width(anatomy, block))),
+        "attn_out": Placement(block.attention_writer, False, stream),
+        "resid_mid": Placement(*_middle(anatomy, block), stream),
+        "neurons": Placement(neurons, True, _features(neurons)[:1]),
+        "mlp_out": Placement(block.mlp_writer, False, stream),
+        "resid_post": Placement(block.module, False, stream),
         # Without a final norm, the last two states are the same.
-        "final": Place(block.module, False, stream),
+        "final": Placement(block.module, False, stream),
     }[kind]
 
 
@@ -68,7 +68,7 @@ def is_parallel(anatomy: "Anatomy") -> bool:
     return any(getattr(anatomy.config, flag, False) for flag in _PARALLEL_FLAGS)
 
 
-def _projection(anatomy: "Anatomy", block: "Block", kind: str) -> Place:
+def _projection(anatomy: "Anatomy", block: "Block", kind: str) -> Placement:
     """Queries, keys or values as their projection gives them, before any norm or rotation."""
     d_head, heads = _head_width(anatomy, block), anatomy.n_heads
     fused = block.parts.get("attn.qkv")
@@ -76,23 +76,23 @@ def _projection(anatomy: "Anatomy", block: "Block", kind: str) -> Place:
     if hasattr(fused, "original_component"):  # A bridge splits it in three, and runs those.
         fused, module = None, getattr(block.attention, kind, None)
     if not d_head or (width := _features(module)[1]) % d_head:
-        return Place()
+        return Placement()
     count = width // d_head
     if fused is None:
         if kind == "q" and count == 2 * heads:  # Each query is followed by its head's gate.
-            return Place(module, False, (heads, d_head), Share(heads, 0, d_head))
+            return Placement(module, False, (heads, d_head), ColumnShare(heads, 0, d_head))
         fits = count == heads if kind == "q" else count and heads % count == 0
-        return Place(module if fits else None, False, (count, d_head))
+        return Placement(module if fits else None, False, (count, d_head))
     key_heads = (count - heads) // 2
     if key_heads < 1:
-        return Place()
+        return Placement()
     groups, order = (key_heads if _family(anatomy) in _BY_KEY_HEAD else 1), "qkv"
     if _family(anatomy) == "codegen":
         groups, order = _CODEGEN_GROUPS, "qvk"
     counts = {"q": heads, "k": key_heads, "v": key_heads}
     start = sum(counts[earlier] for earlier in order[: order.index(kind)]) * d_head // groups
-    share = Share(groups, start, start + counts[kind] * d_head // groups)
-    return Place(module, False, (counts[kind], d_head), share)
+    share = ColumnShare(groups, start, start + counts[kind] * d_head // groups)
+    return Placement(module, False, (counts[kind], d_head), share)
 
 
 def _family(anatomy: "Anatomy") -> str:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from lenstap.core.errors import InputError
 from lenstap.instrument.model.indices import Indices, IndicesLike
-from lenstap.instrument.model.placement import Share, is_parallel, place_of
+from lenstap.instrument.model.placement import ColumnShare, is_parallel, place_of
 
 if TYPE_CHECKING:  # The command line reads the table without importing torch.
     from torch import Tensor, nn
@@ -97,7 +97,7 @@ class Site:
     is_input: bool
     #: For one token: (width,), (heads, d_head), or (heads, -1) for a pattern over the keys.
     shape: tuple[int, ...]
-    share: Share | None = None
+    share: ColumnShare | None = None
     #: Where one module stands in the stack several times: which of them this is, and of how many.
     turn: int = 0
     turns: int = 1

@@ -13,7 +13,7 @@ from lenstap.core.devices import to_device
 from lenstap.core.errors import InputError
 from lenstap.instrument.model import running
 from lenstap.instrument.model.anatomy import Anatomy
-from lenstap.instrument.model.architectures import Step
+from lenstap.instrument.model.architectures import HeadStep
 from lenstap.instrument.model.rounding import tolerance
 from lenstap.instrument.model.weights import device_of, fetched, is_sharded
 
@@ -36,7 +36,7 @@ class Unembedding:
     scale: float = 1.0
     soft_cap: float | None = None
     #: What the head does to the final state before the matrix, as BERT's does.
-    transform: Step | None = None
+    transform: HeadStep | None = None
 
     @classmethod
     def of(cls, anatomy: Anatomy) -> "Unembedding":
@@ -116,7 +116,7 @@ def _is_quantised(weight: Any) -> bool:
     return packed or not weight.is_floating_point()
 
 
-def _transform(steps: Sequence[Step], hidden: Tensor) -> Tensor:
+def _transform(steps: Sequence[HeadStep], hidden: Tensor) -> Tensor:
     for step in steps:
         weights = dict(step.named_parameters()) if isinstance(step, nn.Module) else {}
         if not isinstance(step, nn.Module) or not weights:

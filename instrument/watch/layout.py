@@ -20,7 +20,9 @@ from lenstap.core.errors import LenstapError
 from lenstap.instrument.model.indices import Indices
 
 
-class Call(NamedTuple):
+class CallInputs(NamedTuple):
+    """The arguments of a forward that say where its tokens are."""
+
     input_ids: Tensor | None = None
     inputs_embeds: Tensor | None = None
     #: [rows, keys] or [rows, heads, slots, keys].
@@ -42,13 +44,13 @@ class CallReader:
         self._names = tuple(inspect.signature(type(inner).forward).parameters)[1:]
         self.is_recurrent = "cache_params" in self._names
 
-    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> CallInputs:
         named = dict(zip(self._names, args, strict=False)) | kwargs
         past, resumes = None, False
         for name in ("past_key_values", "layer_past", "cache_params"):
             if named.get(name) is not None:
                 past, resumes = _read_cache(named[name])
-        return Call(
+        return CallInputs(
             named.get("input_ids"),
             named.get("inputs_embeds"),
             _as_tensor(named.get("attention_mask"), past),
@@ -95,7 +97,7 @@ _LONGEST_TABLE = 1 << 16
 
 @dataclass(frozen=True, eq=False)
 class Layout:
-    """All [rows, slots]. `real` is None when every slot is a token."""
+    """Where a call's tokens are, as [rows, slots]. `real` is None when every slot is a token."""
 
     real: Tensor | None
     position: Tensor
@@ -142,7 +144,7 @@ def is_among(values: Tensor, wanted: Iterable[int]) -> Tensor:
     return table[nearest] == values
 
 
-def layout_of(call: Call, hidden: Tensor) -> Layout:
+def layout_of(call: CallInputs, hidden: Tensor) -> Layout:
     """For the [rows, slots, ...] activations of this call."""
     (rows, slots), device = hidden.shape[:2], hidden.device
     past, given, mask = call.past, call.position_ids, call.attention_mask
@@ -224,7 +226,7 @@ def _allowed(mask: Tensor) -> Tensor:
     return one_head > _BLOCKED if mask.is_floating_point() else one_head != 0
 
 
-def tokens_read(call: Call, before: int | Tensor | None) -> int | Tensor:
+def tokens_read(call: CallInputs, before: int | Tensor | None) -> int | Tensor:
     """What a recurrent model has read after this call: one number, or [rows, 1]."""
     inputs = call.inputs_embeds if call.input_ids is None else call.input_ids
     slots, mask = 0 if inputs is None else inputs.shape[1], call.attention_mask

@@ -15,11 +15,11 @@ from lenstap.core.private import Generation
 from lenstap.instrument.model.indices import Indices
 from lenstap.instrument.model.sites import Site
 from lenstap.instrument.observer import Batch, NamedSite, Tag
-from lenstap.instrument.watch.layout import Call, Layout, is_among, layout_of
+from lenstap.instrument.watch.layout import CallInputs, Layout, is_among, layout_of
 
 
 @dataclass(frozen=True, eq=False)
-class Selection:
+class TokenFilter:
     """A token is kept if it is real and meets every condition that is given."""
 
     token_ids: tuple[int, ...] | None = None
@@ -29,7 +29,7 @@ class Selection:
 
 
 @dataclass(frozen=True, eq=False)
-class Shown:
+class ShownSite:
     """A site that the observers see."""
 
     site: Site
@@ -42,7 +42,7 @@ class Shown:
         shape = self.site.shape if self.heads is None else (len(self.heads), self.site.shape[1])
         return NamedSite(self.site.name, shape, self.heads)
 
-    def take(self, tensor: Tensor, chosen: "Chosen") -> tuple[Tensor, Batch]:
+    def take(self, tensor: Tensor, chosen: "StepTokens") -> tuple[Tensor, Batch]:
         """From the module's own input or output, or a pattern, to the tokens' [n, *shape]."""
         site = self.site
         if site.kind == "pattern":
@@ -64,14 +64,14 @@ class Shown:
         return hidden.index_select(1, self._heads_on[hidden.device]), batch
 
 
-class Lookup(NamedTuple):
+class EmbeddingCall(NamedTuple):
     """One call of the embedding table."""
 
     token_ids: Tensor | None
     vectors: Tensor
 
 
-class Chosen:
+class StepTokens:
     """A step's tokens, and how to take them from each of its states."""
 
     def __init__(self, batch: Batch, index: Tensor | None, grid: tuple[int, int]) -> None:
@@ -106,15 +106,15 @@ def can_compact(device: torch.device) -> bool:
 
 
 def select(
-    selection: Selection,
-    call: Call,
+    selection: TokenFilter,
+    call: CallInputs,
     hidden: Tensor,
-    lookup: Lookup | None,
+    lookup: EmbeddingCall | None,
     *,
     step: int,
     training: bool,
     generation: Generation | None = None,
-) -> Chosen:
+) -> StepTokens:
     rows, slots = hidden.shape[:2]
     layout = layout_of(call, hidden)
     token_id, embedding = _identify(call, lookup, hidden)
@@ -149,11 +149,11 @@ def select(
         length=flat(layout.length),
         slots=slots if index is None else per_row,
     )
-    return Chosen(batch, index, (rows, slots))
+    return StepTokens(batch, index, (rows, slots))
 
 
 def _wanted(
-    selection: Selection, layout: Layout, token_id: Tensor, generation: Generation | None
+    selection: TokenFilter, layout: Layout, token_id: Tensor, generation: Generation | None
 ) -> Tensor | None:
     """[rows, slots], or None for all."""
     grid, device = tuple(token_id.shape), token_id.device
@@ -176,7 +176,7 @@ def _wanted(
 
 
 def _candidates(
-    selection: Selection, keep: Tensor, packed: bool
+    selection: TokenFilter, keep: Tensor, packed: bool
 ) -> tuple[Tensor | None, int | None]:
     """Slots that include every kept one, and how many each row has if that is fixed.
 
@@ -193,7 +193,9 @@ def _candidates(
     return None, None
 
 
-def _identify(call: Call, lookup: Lookup | None, hidden: Tensor) -> tuple[Tensor, Tensor | None]:
+def _identify(
+    call: CallInputs, lookup: EmbeddingCall | None, hidden: Tensor
+) -> tuple[Tensor, Tensor | None]:
     """Each slot's token id, or -1 where that is unknown, and its embedding."""
     grid, device = hidden.shape[:2], hidden.device
     token_id: Tensor | None = None

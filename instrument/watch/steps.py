@@ -20,58 +20,66 @@ from lenstap.instrument.hooks.patterns import catch_pattern
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.running import open_pauses
 from lenstap.instrument.model.sites import Site, find_site
-from lenstap.instrument.watch.audience import Audience
-from lenstap.instrument.watch.doubts import Doubts
-from lenstap.instrument.watch.layout import Call, CallReader, tokens_read
-from lenstap.instrument.watch.selection import Chosen, Lookup, Selection, Shown, select
+from lenstap.instrument.watch.layout import CallInputs, CallReader, tokens_read
+from lenstap.instrument.watch.selection import (
+    EmbeddingCall,
+    ShownSite,
+    StepTokens,
+    TokenFilter,
+    select,
+)
+from lenstap.instrument.watch.trouble import ObserverGroup, WatchWarnings
 
 Fetch = Callable[[], Values]
 _AUTOCAST_TYPES = ("cpu", "cuda", "mps", "xpu")
 
 
 @dataclass(eq=False)
-class _Step:
+class _OpenStep:
     """A watched forward call that has not ended."""
 
     number: int
-    call: Call
+    call: CallInputs
     #: The sites that the observers are still owed, by name.
-    pending: dict[str, Shown]
+    pending: dict[str, ShownSite]
     thread: int = field(default_factory=threading.get_ident)
-    lookup: Lookup | None = None
-    chosen: Chosen | None = None
+    lookup: EmbeddingCall | None = None
+    chosen: StepTokens | None = None
     left_last_block: bool = False
     #: How often the forward has come to each site's module.
     arrivals: Counter[str] = field(default_factory=Counter)
 
 
-class Steps:
-    """A step begins with the trunk's forward or, in a hand-written loop, with the first block's."""
+class StepTracker:
+    """Turns a model's forward calls into steps, and shows each step's sites to the observers.
+
+    A step begins with the trunk's forward or, in a hand-written loop, with the first block's.
+    """
 
     def __init__(
-        self, anatomy: Anatomy, shown: Sequence[Shown], selection: Selection, every: int
+        self, anatomy: Anatomy, shown: Sequence[ShownSite], selection: TokenFilter, every: int
     ) -> None:
         self.next = 0
         self.selection = selection
-        self.doubts = Doubts(anatomy)
+        self.warnings = WatchWarnings(anatomy)
         self._anatomy, self._every = anatomy, every
         self._shown = {one.site.name: one for one in shown}
         # State 0 gives the shape, and the final norm counts only once the last block is done.
         self._first, self._last = find_site(anatomy, 0), find_site(anatomy, anatomy.n_layers)
-        self._audience = Audience((), strict=True)
+        self._observers = ObserverGroup((), strict=True)
         self._hooks = Hooks()
         self._read_trunk = CallReader(anatomy.trunk)
-        self._step: _Step | None = None
+        self._step: _OpenStep | None = None
         self._in_trunk = self._busy = False
         #: The embedding's latest call outside the trunk, and how many there were since a step.
-        self._lookup: Lookup | None = None
+        self._lookup: EmbeddingCall | None = None
         self._lookups = 0
         self._tokens_read: int | Tensor | None = None
 
     @contextmanager
-    def following(self, audience: Audience) -> Iterator[None]:
+    def following(self, group: ObserverGroup) -> Iterator[None]:
         anatomy, guard = self._anatomy, self._guarded
-        self._audience, self.doubts = audience, Doubts(anatomy)
+        self._observers, self.warnings = group, WatchWarnings(anatomy)
         sites = (self._first, self._last, *(one.site for one in self._shown.values()))
         first_block = anatomy.blocks[0].module
         with ExitStack() as stack:
@@ -116,7 +124,7 @@ class Steps:
                 handle(fetch)
             except Exception as error:
                 self._end()
-                self._audience.step_failed(self.next - 1, error)
+                self._observers.step_failed(self.next - 1, error)
             finally:
                 self._busy = False
 
@@ -127,7 +135,7 @@ class Steps:
         self._begin(fetch)
         if self._read_trunk.is_recurrent:
             # Its cache keeps no length, so skipped steps are counted too.
-            call = Call(*fetch())
+            call = CallInputs(*fetch())
             before = self._tokens_read if call.resumes else None
             self._tokens_read = tokens_read(call, before)
             if self._step is not None and before is not None:
@@ -151,15 +159,15 @@ class Steps:
         lookup, self._lookup, self._lookups = self._lookup, None, 0
         compiled.refuse_cuda_graph("a watch")
         watched = number % self._every == 0
-        self._audience.tell(number, lambda observer: observer.before_forward(number, watched))
+        self._observers.tell(number, lambda observer: observer.before_forward(number, watched))
         if not watched:
-            self.doubts.outcomes["skipped"] += 1
+            self.warnings.outcomes["skipped"] += 1
             return
         if self._hooks.read_last() and compiled.is_relayed(fetch):
-            self.doubts.note_late_hook()
-        self._step = step = _Step(number, Call(), dict(self._shown))
+            self.warnings.note_late_hook()
+        self._step = step = _OpenStep(number, CallInputs(), dict(self._shown))
         with self._own_work():
-            call = Call(*fetch())
+            call = CallInputs(*fetch())
             step.call = call._replace(inputs_embeds=_copy(call.inputs_embeds))
         if call.inputs_embeds is not None:
             step.lookup = lookup
@@ -192,15 +200,15 @@ class Steps:
         if not step.pending and not self._in_trunk:
             self._end()
 
-    def _is_turn(self, step: _Step, site: Site, name: str) -> bool:
+    def _is_turn(self, step: _OpenStep, site: Site, name: str) -> bool:
         turn = step.arrivals[name]
         step.arrivals[name] += 1
         if turn == site.turns:
-            self.doubts.note_repeat(name)
+            self.warnings.note_repeat(name)
         return turn == site.turn
 
-    def _show(self, step: _Step, name: str, tensor: Tensor) -> None:
-        tell = partial(self._audience.tell, step.number)
+    def _show(self, step: _OpenStep, name: str, tensor: Tensor) -> None:
+        tell = partial(self._observers.tell, step.number)
         if step.chosen is None:
             step.chosen = self._choose(step, tensor)
             begun = step.chosen.batch
@@ -213,7 +221,7 @@ class Steps:
                 tell(lambda observer: observer.update(state, hidden, batch))
             del step.pending[name]
 
-    def _choose(self, step: _Step, entering: Tensor) -> Chosen:
+    def _choose(self, step: _OpenStep, entering: Tensor) -> StepTokens:
         if entering.ndim != 3 or entering.shape[-1] != self._anatomy.d_model:
             raise LenstapError(
                 f"state 0 of {self._anatomy.name} has shape {tuple(entering.shape)}, "
@@ -229,7 +237,9 @@ class Steps:
             training=self._anatomy.trunk.training,
             generation=generation,
         )
-        self.doubts.note_step(step.call if self._in_trunk else Call(), chosen.batch, generation)
+        self.warnings.note_step(
+            step.call if self._in_trunk else CallInputs(), chosen.batch, generation
+        )
         return chosen
 
     def _end(self) -> None:
@@ -237,11 +247,11 @@ class Steps:
         if step is None:
             return
         complete = not step.pending
-        self.doubts.outcomes["whole" if complete else "broken"] += 1
+        self.warnings.outcomes["whole" if complete else "broken"] += 1
         if step.chosen is not None:
             batch = step.chosen.batch
             with self._own_work():
-                self._audience.tell(
+                self._observers.tell(
                     step.number, lambda observer: observer.end_step(batch, complete)
                 )
 
@@ -250,7 +260,7 @@ class Steps:
         """Keep our arithmetic out of autograd, autocast and what selective checkpoints replay."""
         step = self.next - 1
         try:
-            self._audience.tell(step, lambda observer: observer.observing(True))
+            self._observers.tell(step, lambda observer: observer.observing(True))
             with torch.no_grad(), ExitStack() as stack:
                 for kind in filter(torch.is_autocast_enabled, _AUTOCAST_TYPES):
                     stack.enter_context(torch.autocast(kind, enabled=False))
@@ -259,11 +269,11 @@ class Steps:
                     stack.enter_context(private.without_dispatch_modes())
                 yield
         finally:
-            self._audience.tell(step, lambda observer: observer.observing(False))
+            self._observers.tell(step, lambda observer: observer.observing(False))
 
-    def _copied_lookup(self, fetch: Fetch) -> Lookup:
+    def _copied_lookup(self, fetch: Fetch) -> EmbeddingCall:
         with self._own_work():
-            return Lookup(*map(_copy, fetch()))
+            return EmbeddingCall(*map(_copy, fetch()))
 
 
 def _copy(value: Any) -> Any:

@@ -16,9 +16,9 @@ from lenstap.instrument.model.indices import Indices, IndicesLike
 from lenstap.instrument.model.running import NO_MPS
 from lenstap.instrument.model.sites import SiteName, find_sites, listed, state_sites
 from lenstap.instrument.observer import Observer, Source, Tag
-from lenstap.instrument.watch.audience import Audience
-from lenstap.instrument.watch.selection import Selection, Shown
-from lenstap.instrument.watch.steps import Steps
+from lenstap.instrument.watch.selection import ShownSite, TokenFilter
+from lenstap.instrument.watch.steps import StepTracker
+from lenstap.instrument.watch.trouble import ObserverGroup
 
 # Tags become columns beside these.
 _COLUMNS = ("step", "row", "position", "token_id", "sequence", "training", "rank", "state")
@@ -63,13 +63,13 @@ def watch(
     anatomy = Anatomy.of(model)
     shown = _shown(anatomy, states, sites, heads)
     where = None if positions is None else Indices.of(positions)
-    selection = Selection(_counts("token_ids", token_ids), where)
+    selection = TokenFilter(_counts("token_ids", token_ids), where)
     if selection.token_ids and max(selection.token_ids) >= anatomy.vocab_size:
         raise InputError(
             f"token id {max(selection.token_ids)} is outside a vocabulary of {anatomy.vocab_size}"
         )
     require_count("first_step", first_step, least=0)
-    steps = Steps(anatomy, shown, selection, every)
+    steps = StepTracker(anatomy, shown, selection, every)
     steps.next = int(first_step)
     numbered = tuple(one.state for one in shown if one.state is not None)
     named = tuple(one.described() for one in shown if one.state is None)
@@ -79,7 +79,9 @@ def watch(
     return Watch(steps, source, observers, strict=on_error == "raise")
 
 
-def _shown(anatomy: Anatomy, states: Iterable[int] | None, sites: Any, heads: Any) -> list[Shown]:
+def _shown(
+    anatomy: Anatomy, states: Iterable[int] | None, sites: Any, heads: Any
+) -> list[ShownSite]:
     """In the order of a forward."""
     wanted = [] if sites is None else listed(sites)
     if sites is not None and not wanted:
@@ -91,7 +93,9 @@ def _shown(anatomy: Anatomy, states: Iterable[int] | None, sites: Any, heads: An
         raise InputError("heads= needs a site that has heads: q, k, v, pattern or head")
     numbers = {name: state for state, name in enumerate(state_sites(anatomy.n_layers))}
     return [
-        Shown(site, numbers.get(site.name), site.choose_heads(heads) if site.has_heads else None)
+        ShownSite(
+            site, numbers.get(site.name), site.choose_heads(heads) if site.has_heads else None
+        )
         for site in found
     ]
 
@@ -148,7 +152,7 @@ class Watch:
     """What `watch` returns. Entered again later, it goes on counting steps."""
 
     def __init__(
-        self, steps: Steps, source: Source, observers: tuple[Observer, ...], *, strict: bool
+        self, steps: StepTracker, source: Source, observers: tuple[Observer, ...], *, strict: bool
     ) -> None:
         self._steps, self._source, self._observers, self._strict = steps, source, observers, strict
         self._stack: ExitStack | None = None
@@ -189,12 +193,12 @@ class Watch:
             raise InputError("this watch is already open; for a nested one, call lt.watch again")
         if self._source.anatomy is not None and self._source.anatomy.device.type == "mps":
             raise InputError(NO_MPS)
-        audience = Audience(self._observers, strict=self._strict)
+        group = ObserverGroup(self._observers, strict=self._strict)
         with ExitStack() as stack:
             for observer in self._observers:
                 observer.start(self._source)
-                stack.push(partial(_close, audience, observer))
-            stack.enter_context(self._steps.following(audience))
+                stack.push(partial(_close, group, observer))
+            stack.enter_context(self._steps.following(group))
             self._stack = stack.pop_all()
         return self
 
@@ -207,9 +211,9 @@ class Watch:
         stack, self._stack = self._stack, None
         if stack is not None:
             stack.__exit__(kind, error, traceback)
-            if error is None and (shortfall := self._steps.doubts.shortfall()):
+            if error is None and (shortfall := self._steps.warnings.shortfall()):
                 warn(shortfall)
 
 
-def _close(audience: Audience, observer: Observer, _: object, error: Any, __: object) -> None:
-    audience.close(observer, error)
+def _close(group: ObserverGroup, observer: Observer, _: object, error: Any, __: object) -> None:
+    group.close(observer, error)

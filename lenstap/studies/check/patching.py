@@ -9,10 +9,10 @@ from transformers import PreTrainedTokenizerFast
 from lenstap.instrument.model.running import read_position
 from lenstap.interventions.patch import patch
 from lenstap.interventions.sweeps.sweep import sweep
-from lenstap.studies.check.trial import SLOTS, Outcome, Trial
+from lenstap.studies.check.trial import SLOTS, CheckOutcome, ModelTrial
 
 
-def self_patch(trial: Trial) -> Outcome:
+def self_patch(trial: ModelTrial) -> CheckOutcome:
     errors = [
         trial.output_error(_patched(trial, state, trial.state(state)), trial.expected)
         for state in {0, trial.anatomy.n_layers // 2, *_last_two(trial)}
@@ -24,7 +24,7 @@ def self_patch(trial: Trial) -> Outcome:
     )
 
 
-def full_patch(trial: Trial) -> Outcome:
+def full_patch(trial: ModelTrial) -> CheckOutcome:
     """Each row gets the other's states."""
 
     def error(state: int) -> float:
@@ -41,15 +41,15 @@ def full_patch(trial: Trial) -> Outcome:
             "The last state gives the donor's logits, but an early one does not: later blocks "
             "also read something beside the residual stream."
         )
-        return Outcome("limited", detail, early)
+        return CheckOutcome("limited", detail, early)
     return outcome
 
 
-def fast_replay(trial: Trial) -> Outcome:
+def fast_replay(trial: ModelTrial) -> CheckOutcome:
     """A sweep, against one patched forward for each of its cells."""
     anatomy = trial.anatomy
     if anatomy.predicts is None:
-        return Outcome("limited", "Without a head there are no logits to sweep.")
+        return CheckOutcome("limited", "Without a head there are no logits to sweep.")
     layer, donor = anatomy.n_layers // 2, trial.state(anatomy.n_layers // 2)[0]
     clean, corrupt = trial.tokens[0].tolist(), trial.tokens[1].tolist()
     masked = anatomy.predicts == "mask"
@@ -85,15 +85,15 @@ def fast_replay(trial: Trial) -> Outcome:
     if outcome.status == "passed" and result.manifest["engine"] != "replay":
         reasons = [caveat.partition("same results: ")[2] for caveat in result.caveats]
         reason = next(filter(None, reasons), "they run an ordinary forward for each cell.")
-        return Outcome("limited", f"Sweeps are right, but not fast: {reason}", error)
+        return CheckOutcome("limited", f"Sweeps are right, but not fast: {reason}", error)
     return outcome
 
 
-def _last_two(trial: Trial) -> tuple[int, int]:
+def _last_two(trial: ModelTrial) -> tuple[int, int]:
     return trial.anatomy.n_layers, trial.anatomy.n_layers + 1
 
 
-def _patched(trial: Trial, state: int, value: Tensor) -> Tensor:
+def _patched(trial: ModelTrial, state: int, value: Tensor) -> Tensor:
     with patch(trial.anatomy, state, value):
         return trial.outputs()
 

@@ -8,19 +8,19 @@ from lenstap.core.errors import InputError
 from lenstap.instrument.model.rounding import relative_error
 from lenstap.instrument.model.sites import block_site
 from lenstap.instrument.model.unembedding import Unembedding
-from lenstap.studies.check.trial import SLOTS, Outcome, Seen, Trial
+from lenstap.studies.check.trial import SLOTS, CheckOutcome, ModelTrial, WatchedForward
 
 _PADS = 3
 # A causal effect of interest is about a tenth of a logit.
 _COARSE_STEP = 0.01
 
 
-def states(trial: Trial) -> Outcome:
+def states(trial: ModelTrial) -> CheckOutcome:
     anatomy, plain, last = trial.anatomy, trial.plain, trial.anatomy.n_layers
     if not all(hidden.isfinite().all() for hidden in plain.states.values()):
-        return Outcome("failed", "Some states are infinite or NaN. Try float32.")
+        return CheckOutcome("failed", "Some states are infinite or NaN. Try float32.")
     if relative_error(trial.outputs(), trial.expected) > trial.tolerance:
-        return Outcome("failed", "Two forwards of the same tokens give different logits.")
+        return CheckOutcome("failed", "Two forwards of the same tokens give different logits.")
     norm = anatomy.final_norm or torch.nn.Identity()
     leaving = trial.state(last).to(trial.state(last + 1))
     errors = [relative_error(norm(leaving), trial.state(last + 1))]
@@ -41,7 +41,7 @@ def states(trial: Trial) -> Outcome:
     ]
     if not matches and errors[0] <= trial.tolerance:
         detail = f"All {last + 2} states arrive, but transformers has none to compare them with."
-        return Outcome("limited", detail, errors[0])
+        return CheckOutcome("limited", detail, errors[0])
     return trial.judge(
         max(*errors, min(matches, default=0.0)),
         f"All {last + 2} states arrive, and equal transformers' own.",
@@ -49,7 +49,7 @@ def states(trial: Trial) -> Outcome:
     )
 
 
-def padding(trial: Trial) -> Outcome:
+def padding(trial: ModelTrial) -> CheckOutcome:
     """lenstap pads on the right. A user's left padding must at least be left out."""
     tokens, kept = trial.tokens, SLOTS - _PADS
     mask = torch.ones_like(tokens)
@@ -58,13 +58,13 @@ def padding(trial: Trial) -> Outcome:
     position = left.position if left.keep is None else left.position[left.keep]
     if position.tolist() != [*range(kept), *range(SLOTS)]:
         detail = "The model drops its attention mask, so padding is counted as tokens."
-        return Outcome("failed", detail)
+        return CheckOutcome("failed", detail)
     padded, alone = trial.watched(tokens, mask), trial.watched(tokens[:1, :kept])
     others = torch.where(mask == 1, tokens, tokens.flip(0))
     # Without a mask, so that a causal model which reads to its right shows it.
     hidden, like = (None, trial.plain) if trial.anatomy.causal else (mask, padded)
 
-    def error(one: Seen, other: Seen) -> float:
+    def error(one: WatchedForward, other: WatchedForward) -> float:
         return max(relative_error(one.states[s][:kept], other.states[s][:kept]) for s in one.states)
 
     leak, reshaped = error(trial.watched(others, hidden), like), error(padded, alone)
@@ -72,7 +72,7 @@ def padding(trial: Trial) -> Outcome:
         trial.anatomy.dtype.itemsize < 4 or trial.anatomy.depends_on_batch
     ):
         detail = f"Rounding moves a text's states by {reshaped:.1%} with the shape of its batch."
-        return Outcome("limited", detail, reshaped)
+        return CheckOutcome("limited", detail, reshaped)
     return trial.judge(
         max(leak, reshaped),
         "Padding is left out, and a text has the same states alone as in a batch.",
@@ -80,15 +80,15 @@ def padding(trial: Trial) -> Outcome:
     )
 
 
-def logits(trial: Trial) -> Outcome:
+def logits(trial: ModelTrial) -> CheckOutcome:
     try:
         Unembedding.of(trial.anatomy)
     except InputError as error:
-        return Outcome("limited", f"There is no lens, and no next tokens: {error}.")
-    return Outcome("passed", "The head turns the final state into the model's own logits.")
+        return CheckOutcome("limited", f"There is no lens, and no next tokens: {error}.")
+    return CheckOutcome("passed", "The head turns the final state into the model's own logits.")
 
 
-def precision(trial: Trial) -> Outcome:
+def precision(trial: ModelTrial) -> CheckOutcome:
     dtype, largest = trial.anatomy.dtype, float(trial.expected.abs().max())
 
     def step(kind: torch.dtype) -> float:
@@ -98,9 +98,11 @@ def precision(trial: Trial) -> Outcome:
     what = "Logits" if trial.anatomy.predicts else "Outputs"
     detail = f"{what} reach {largest:.3g}, which {name} rounds to steps of {step(dtype):.2g}"
     if step(dtype) > _COARSE_STEP:
-        return Outcome("limited", f"{detail}: small effects are lost. Use float32 for analysis.")
+        return CheckOutcome(
+            "limited", f"{detail}: small effects are lost. Use float32 for analysis."
+        )
     if dtype.itemsize >= 4:
         detail += f" (bfloat16 would to {step(torch.bfloat16):.2g})"
     if max(hidden.abs().max().item() for hidden in trial.plain.states.values()) > 65504:
-        return Outcome("limited", f"{detail}. The states are too large to store as float16.")
-    return Outcome("passed", f"{detail}.")
+        return CheckOutcome("limited", f"{detail}. The states are too large to store as float16.")
+    return CheckOutcome("passed", f"{detail}.")

@@ -17,9 +17,9 @@ from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.provenance import make_manifest
 from lenstap.instrument.model.running import cpu_by_default, evaluating
 from lenstap.studies.check import patching, reading, sites
-from lenstap.studies.check.trial import ROWS, SLOTS, Outcome, Trial
+from lenstap.studies.check.trial import ROWS, SLOTS, CheckOutcome, ModelTrial
 
-_CHECKS: tuple[Callable[[Trial], Outcome], ...] = (
+_CHECKS: tuple[Callable[[ModelTrial], CheckOutcome], ...] = (
     reading.states,
     reading.padding,
     patching.self_patch,
@@ -58,7 +58,7 @@ def check(model: nn.Module | Anatomy, *, seed: int = 0, progress: bool = False) 
     A model that cannot be mapped at all raises InputError, with the reason.
     """
     require_count("seed", seed, least=0)
-    trial = Trial(Anatomy.of(model), seed)
+    trial = ModelTrial(Anatomy.of(model), seed)
     # The table says all that the warnings would.
     with evaluating(trial.anatomy), warnings.catch_warnings():
         warnings.simplefilter("ignore", LenstapWarning)
@@ -91,11 +91,11 @@ def check(model: nn.Module | Anatomy, *, seed: int = 0, progress: bool = False) 
     )
 
 
-def _attempt(one_check: Callable[[Trial], Outcome], trial: Trial) -> Outcome:
+def _attempt(one_check: Callable[[ModelTrial], CheckOutcome], trial: ModelTrial) -> CheckOutcome:
     try:
         return one_check(trial)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # An architecture may fail in any way, and that is the finding.
         kind = "" if isinstance(error, LenstapError) else f"{type(error).__name__}: "
-        return Outcome("failed", f"It cannot run: {kind}{first_line(error).rstrip('.')}.")
+        return CheckOutcome("failed", f"It cannot run: {kind}{first_line(error).rstrip('.')}.")

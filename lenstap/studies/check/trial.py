@@ -21,8 +21,8 @@ from lenstap.instrument.watch.watch import watch
 ROWS, SLOTS = 2, 8
 
 
-class Outcome(NamedTuple):
-    """A status of "limited" means right results, but something is slower or not on offer."""
+class CheckOutcome(NamedTuple):
+    """A check's result. "limited" means right results, with something slower or not on offer."""
 
     status: Literal["passed", "limited", "failed"]
     detail: str
@@ -30,7 +30,7 @@ class Outcome(NamedTuple):
     error: float | None = None
 
 
-class Seen(Observer):
+class WatchedForward(Observer):
     """One watched forward."""
 
     def __init__(self) -> None:
@@ -44,8 +44,8 @@ class Seen(Observer):
 
 
 @dataclass(eq=False)
-class Trial:
-    """Random tokens, so that no tokenizer is needed."""
+class ModelTrial:
+    """The model under check, with random tokens to run it on, so that no tokenizer is needed."""
 
     anatomy: Anatomy
     seed: int
@@ -55,7 +55,7 @@ class Trial:
         return ordinary_tokens(self.anatomy, ROWS, SLOTS, self.seed)
 
     @cached_property
-    def plain(self) -> Seen:
+    def plain(self) -> WatchedForward:
         if self.anatomy.adapted:
             return self.watched(self.tokens)
         with private.leaving_no_output_hooks(self.anatomy.model):
@@ -90,8 +90,8 @@ class Trial:
         """Those that the forward passes through."""
         return read_sites(self.anatomy, sites, self.outputs, missing_ok=True)
 
-    def watched(self, tokens: Tensor, mask: Tensor | None = None, **inputs: Any) -> Seen:
-        seen = Seen()
+    def watched(self, tokens: Tensor, mask: Tensor | None = None, **inputs: Any) -> WatchedForward:
+        seen = WatchedForward()
         with watch(self.anatomy, seen):
             seen.output = self._run(tokens, mask, **inputs)
         if missing := sorted(set(range(self.anatomy.n_states)) - set(seen.states)):
@@ -105,10 +105,10 @@ class Trial:
         offset = expected.float().mean(-1, keepdim=True)
         return rounding.relative_error(actual - offset, expected - offset)
 
-    def judge(self, error: float, passed: str, failed: str) -> Outcome:
+    def judge(self, error: float, passed: str, failed: str) -> CheckOutcome:
         if error <= self.tolerance:
-            return Outcome("passed", passed, error)
-        return Outcome("failed", failed, error)
+            return CheckOutcome("passed", passed, error)
+        return CheckOutcome("failed", failed, error)
 
     def _run(self, tokens: Tensor, mask: Tensor | None = None, **inputs: Any) -> Any:
         with _classifying_batches(self.anatomy):

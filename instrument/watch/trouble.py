@@ -1,14 +1,15 @@
-"""Warnings for when observers do not hold what the user would take them to hold."""
+"""What a watch does about trouble: an observer that fails, or states that would mislead."""
 
 from collections import Counter
+from collections.abc import Callable, Iterable
 
 from torch import Tensor, nn
 
-from lenstap.core.errors import warn
+from lenstap.core.errors import first_line, warn
 from lenstap.core.private import Generation
 from lenstap.instrument.model.anatomy import Anatomy
-from lenstap.instrument.observer import Batch
-from lenstap.instrument.watch.layout import Call
+from lenstap.instrument.observer import Batch, Observer
+from lenstap.instrument.watch.layout import CallInputs
 
 _SHIFTED = (
     "a batch was padded on the left and had no position_ids, so the model read its rows at "
@@ -27,8 +28,54 @@ _GENERATING = {
 }
 
 
-class Doubts:
-    """Each is said once in a watch. What only a device knows stays there until the watch ends."""
+class ObserverGroup:
+    """Calls a watch's observers. A failure is raised if `strict`, and is otherwise a warning."""
+
+    def __init__(self, observers: Iterable[Observer], *, strict: bool) -> None:
+        self._listening = list(observers)
+        self._strict = strict
+        self._reported: set[str] = set()
+
+    def tell(self, step: int, message: Callable[[Observer], None]) -> None:
+        """Call `message` on every observer, even if one of them fails."""
+        errors = []
+        for observer in tuple(self._listening):
+            try:
+                message(observer)
+            except Exception as error:
+                failed = f"{type(observer).__name__} failed at step {step}"
+                if self._strict:
+                    error.add_note(f"lenstap: {failed}; with on_error='warn' the loop goes on")
+                    errors.append(error)
+                else:
+                    self._listening = [other for other in self._listening if other is not observer]
+                    warn(f"{failed} and sees no more steps: {error}")
+        if errors:
+            raise errors[0]
+
+    def step_failed(self, step: int, error: Exception) -> None:
+        """The same cause is reported once, however many steps it costs."""
+        if self._strict:
+            raise error
+        if (cause := first_line(error)) not in self._reported:
+            self._reported.add(cause)
+            warn(f"the watch skips step {step}: {cause}")
+
+    def close(self, observer: Observer, pending: BaseException | None) -> None:
+        """A failure to close never hides the error that is already on its way."""
+        try:
+            observer.close()
+        except Exception as error:
+            if self._strict and pending is None:
+                raise
+            warn(f"{type(observer).__name__} failed to close: {error}")
+
+
+class WatchWarnings:
+    """Warns, once for each cause, when observers do not hold what the user would expect.
+
+    A condition that is computed on a GPU is read only when the watch ends.
+    """
 
     def __init__(self, anatomy: Anatomy) -> None:
         #: Forward calls by outcome: "skipped", "whole" or "broken".
@@ -38,7 +85,7 @@ class Doubts:
         self._counts_slots = _has_position_table(anatomy)
         self._said: set[str] = set()
 
-    def note_step(self, call: Call, batch: Batch, generation: Generation | None) -> None:
+    def note_step(self, call: CallInputs, batch: Batch, generation: Generation | None) -> None:
         # Never in place: the earlier value may have been made in inference mode.
         if self._kept_a_token is not True:
             kept = len(batch.row) > 0 if batch.keep is None else batch.keep.any()
