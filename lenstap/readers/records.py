@@ -26,7 +26,8 @@ _DECODER = json.JSONDecoder()
 
 def record_row(record: object, origin: str, bare: str = "text") -> InputRow:
     """A text, a chat or a list of ids that stands alone is the cell of the column `bare`."""
-    if isinstance(record, str | list | tuple | Chat) or getattr(record, "ndim", 0):
+    dimensions: int = getattr(record, "ndim", 0)
+    if dimensions or isinstance(record, str | list | tuple | Chat):
         return InputRow({bare: record}, origin)
     if not isinstance(record, Mapping):
         return InputRow({}, origin, f"is a {type(record).__name__}, not a text or named fields")
@@ -219,7 +220,7 @@ class _TextLoader(yaml.SafeLoader):
         self._size = self._copied = 0.0
         self._anchored: dict[yaml.Node | None, float] = {}
 
-    def compose_node(self, parent: Any, index: Any) -> yaml.Node | None:
+    def compose_node(self, parent: Any, index: Any) -> Any:
         """Adds up what aliases stand for, since a few lines of them can unfold to gigabytes."""
         event: Any = self.peek_event()  # type: ignore[no-untyped-call]
         before = self._size
