@@ -85,7 +85,7 @@ class Anatomy:
     n_heads: int
     #: Mapped by hand: the trunk is the whole model, and takes token ids as its first argument.
     adapted: bool = False
-    #: Why only the user's own loop can run this model rightly, if so.
+    #: Why studies refuse this model, if they do. The user's own loop can still be watched.
     needs_wrapper: str | None = None
 
     def __post_init__(self) -> None:
@@ -205,8 +205,8 @@ def learned_prompt(model: Any) -> str | None:
         if "prompt_encoder" in dict(module.named_children()) and hasattr(module, "peft_config"):
             kind = module.active_peft_config.peft_type.value.lower().replace("_", " ")
             return (
-                f"this model uses {kind}, whose learned tokens are added by PEFT's wrapper, so a "
-                "study would run it untuned. Use lt.watch around your own calls, or pass "
+                f"this model uses {kind}, whose learned tokens take positions that no prompt "
+                "has, so a study cannot run it. Use lt.watch around your own calls, or pass "
                 "model.get_base_model() to study the untuned model"
             )
     return None

@@ -242,8 +242,8 @@ def causal(cell):
     assert_equal([*pairs["contrast_gap"], *full], [*gaps, mean(effects)])
 
 
-def _pairs(cell, count=2):
-    clean, corrupt = cell.given(CLEAN, count), cell.given(CORRUPT, count)
+def _pairs(cell):
+    clean, corrupt = cell.given(CLEAN), cell.given(CORRUPT)
     return clean, corrupt, list(zip(clean.alone, corrupt.alone, strict=True))
 
 
@@ -273,12 +273,13 @@ def causal_trace(cell):
     """The noise is lenstap's own, but to restore all that it touched must undo it."""
     given = cell.given()
     options = {"site": "resid_pre", "layers": [0], "span_tokens": "all", "samples": 1}
-    options |= {"span": given.span, "answers": [0, 0], "tokenizer": cell.tokenizer}
-    table = lt.causal_trace(cell.model, given.spanned or given.together, **options)
+    options |= {"span": given.span, "positions": [given.span], "answers": [0, 0]}
+    prompts = given.spanned or given.together
+    restored = lt.causal_trace(cell.model, prompts, tokenizer=cell.tokenizer, **options).iloc[0]
     logits = torch.stack([cell.logits(inputs) for inputs in given.alone])
     expected = (logits.sigmoid() if cell.kind.sigmoid else logits.softmax(1))[:, 0].mean()
-    restored = table[table["span"] == given.span].iloc[0]
-    assert_equal(restored[["clean", "patched"]], expected.expand(2))
+    equal = ["clean"] if cell.kind.rereads_embedding else ["clean", "patched"]
+    assert_equal(restored[equal], expected.expand(len(equal)))
     assert_differ(restored["corrupt"], expected)
 
 
@@ -302,18 +303,21 @@ def edges(cell):
 
 @row("prompts")
 def circuit(cell):
-    """Its leader has the effect that `lt.edges`, which has a row, gives in a pair that chose."""
-    clean, corrupt, _ = _pairs(cell, 4)
+    """One pair tests, and the other chooses. There the leader has the effect of `lt.edges`."""
+    clean, corrupt, pairs = _pairs(cell)
     options = cell.metric | {"tokenizer": cell.tokenizer}
-    search = {"sizes": [4], "leaders": 1, "exact_pairs": 1}
-    scores = lt.circuit(cell.model, clean.together, corrupt.together, **search, **options).scores
-    leader = scores.dropna(subset="effect").iloc[0]
-    options |= {"senders": [leader["sender"]], "receivers": [leader["receiver"]]}
-    effects = (
-        lt.edges(cell.model, [one], [other], direction="noise", **options)["effect"].item()
-        for one, other in zip(clean.each, corrupt.each, strict=True)
+    found = lt.circuit(
+        cell.model, clean.together, corrupt.together, sizes=[4], leaders=1, **options
     )
-    assert any(abs(effect / leader["effect"] - 1) < 2e-3 for effect in effects)
+    tested = torch.tensor([found.manifest["clean"], found.manifest["corrupt"]])
+    plain = torch.tensor([list(map(cell.score, pair)) for pair in pairs])
+    held_out, choosing = (plain - tested).norm(dim=1).argsort().tolist()
+    assert_equal(tested, plain[held_out])
+    leader = found.scores.dropna(subset="effect")
+    options |= {"senders": list(leader["sender"]), "receivers": list(leader["receiver"])}
+    pair = [clean.each[choosing]], [corrupt.each[choosing]]
+    exact = lt.edges(cell.model, *pair, direction="noise", **options)
+    assert_equal(leader["effect"], exact["effect"])
 
 
 @row("prompts")
