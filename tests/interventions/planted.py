@@ -25,10 +25,10 @@ _NAMES = [*SENSES, *(f"says{sense}" for sense in SENSES), *WORDS, "then"]
 _NAMES += [f"w{number}" for number in range(VOCAB - len(_NAMES))]
 
 
-def planted_tokenizer():
+def planted_tokenizer(**settings):
     words = Tokenizer(models.WordLevel({name: i for i, name in enumerate(_NAMES)}, "w0"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
-    return PreTrainedTokenizerFast(tokenizer_object=words)
+    return PreTrainedTokenizerFast(tokenizer_object=words, **settings)
 
 
 @torch.no_grad()
