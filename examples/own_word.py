@@ -6,33 +6,28 @@ A file with the same columns works too, here and in `lenstap drift` and `lenstap
 import lenstap as lt
 
 # Model-labelled. A causal model reads only to the left, so the clue comes before the word.
-SENSES = {
-    "animal": [
-        "Out of the dark cave flew a bat",
-        "Hanging upside down in the attic was a bat",
-        "The moth was eaten in flight by a bat",
-        "With its leathery wings folded slept the bat",
-        "The vet found rabies in a wild bat",
-        "At dusk we heard the squeak of a bat",
-    ],
-    "club": [
-        "The hitter stepped to the plate and swung the bat",
-        "For cricket you need a ball and a bat",
-        "The fastball cracked his wooden bat",
-        "After the home run she dropped the bat",
-        "The coach showed us how to grip the bat",
-        "He bought a glove and an aluminium bat",
-    ],
+CLUES = {
+    "animal": "cheese cat trap barn owl nest grain cellar snake hamster rat crumbs",
+    "device": "keyboard laptop monitor printer cable screen tablet modem router scanner PC webcam",
 }
-contexts = [lt.WordInContext(t, "bat", sense) for sense, texts in SENSES.items() for t in texts]
+FRAMES = ("Next to the {} was a mouse", "Behind the {} I found the mouse", "The {} and the mouse")
+# Texts that share a clue are not independent, so they share a group.
+contexts = [
+    lt.WordInContext(frame.format(clue), "mouse", sense, group=clue)
+    for sense, clues in CLUES.items()
+    for clue in clues.split()
+    for frame in FRAMES
+]
 
 model = lt.load_model("EleutherAI/pythia-70m")
 drift = lt.drift(model, contexts)
 print(drift.separation.query("metric == 'cosine'")[["state", "separation", "p"]])
 
-# So few contexts can show only a very large effect; write a few dozen for each sense.
 # The texts end at the word, so the readout needs tokens that each sense makes likely.
-contrast = {"animal": [" flying", " species"], "club": [" ball", " hit"]}
+contrast = {
+    "animal": [" hole", " eating", " ran", " hiding", " tail"],
+    "device": [" button", " cursor", " pointer", " click", " wheel"],
+}
 causal = lt.causal(model, contexts, contrast=contrast)
-print(causal.verdicts[["state", "verdict"]])
-print("Report:", lt.save([drift, causal], "out/bat"))
+print(causal.verdicts[["state", "verdict", "effect"]])
+print("Report:", lt.save([drift, causal], "out/mouse"))

@@ -45,9 +45,10 @@ def test_the_trainer():
 
 
 def test_your_own_word():
-    separation = run("own_word.py")["drift"].separation.query("metric == 'cosine'")
-    assert separation.separation.max() > 0.01
-    assert Path("out/bat/effects.csv").exists()
+    names = run("own_word.py")
+    assert names["drift"].separation.query("metric == 'cosine'").p.min() < 0.05
+    assert names["causal"].verdicts.verdict[3] == "drives the logits"
+    assert Path("out/mouse/effects.csv").exists()
 
 
 def test_steering_and_erasing():

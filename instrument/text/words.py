@@ -104,7 +104,7 @@ class WordInContext:
 
 
 @dataclass(frozen=True)
-class Target:
+class WordTokens:
     """A text's tokens, and the positions of the first and last that spell the word."""
 
     token_ids: tuple[int, ...]
@@ -130,9 +130,8 @@ def locate(
     context: WordInContext,
     *,
     bos: bool | None = None,
-    context_length: int | None = None,
     bidirectional: bool = False,
-) -> Target:
+) -> WordTokens:
     """Tokenise one text, unpadded, so that the result is the same for either padding side."""
     start, end = context.span()
     try:
@@ -151,12 +150,7 @@ def locate(
         end = len(text)
         if last < encoded.opening:
             raise context.error("the text has no tokens")
-    if context_length is not None and len(token_ids) > context_length:
-        raise context.error(
-            f"the text has {len(token_ids)} tokens, over the model's context length of "
-            f"{context_length}"
-        )
-    return Target(
+    return WordTokens(
         token_ids, first, last, text, end, encoded.opening, encoded.closing, encoded.roles
     )
 

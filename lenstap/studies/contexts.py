@@ -262,7 +262,7 @@ def _near_duplicates(contexts: Sequence[WordInContext]) -> Iterator[tuple[int, i
     for texts in passages if contexts[0].marked else passages[:1]:
         cluster = _alike(texts)
         for number in np.flatnonzero(np.bincount(cluster) > 1):
-            first, *others = members = np.flatnonzero(cluster == number)
+            first, *others = members = np.flatnonzero(cluster == number).tolist()
             if len(set(labels[members])) == 1 and len(members) < sizes[labels[first]]:
                 yield from ((first, other) for other in others)
 

@@ -92,10 +92,3 @@ def test_a_word_that_cannot_be_pinned_down_is_refused(text, which, cause):
 def test_a_word_that_shares_its_token_is_refused(tokenizer):
     with pytest.raises(InputError, match="no tokens of its own"):
         locate(tokenizer, WordInContext("felt slightly", "light", start=6))
-
-
-def test_a_text_over_the_context_length_is_refused(tokenizer):
-    context = WordInContext("The light", "light")
-    assert locate(tokenizer, context, context_length=2).last == 1
-    with pytest.raises(InputError, match="3 tokens, over the model's context length of 2"):
-        locate(tokenizer, context, bos=True, context_length=2)
