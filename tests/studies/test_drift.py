@@ -240,6 +240,16 @@ def test_caveats():
     assert not any(text in said for text in ("left context", "precision", "agree up to"))
 
 
+def test_senses_that_a_causal_model_reads_alike_have_a_separation_of_zero():
+    ends = {"loan": "money", "team": "money", "river": "shore", "day": "shore"}
+    rows = [
+        lt.WordInContext(f"The bank of the {end}", "bank", sense) for end, sense in ends.items()
+    ]
+    table = run(tiny_model(), rows, detail=0).separation
+    assert table["separation"].tolist() == [0] * 3 * STATES
+    assert table["p"].tolist() == [1] * 3 * STATES
+
+
 def test_bad_input(monkeypatch):
     model = tiny_model()
     long = [lt.WordInContext("so " * count + "light", "light") for count in (200, 2, 300)]

@@ -73,10 +73,12 @@ class LocalModel:
     def generate(self, batch: Sequence[int]) -> list[tuple[str, int]]:
         """Each greedy answer, and how many tokens it took."""
         prompts = [self._questions.tokens[index] for index in batch]
-        outputs = self._in_tree(prompts) if self.shares_prefixes else map(self._alone, prompts)
+        # transformers' generate keeps a cache where we cannot. A hand-written model has none.
+        is_ours = self.shares_prefixes or self.runner.anatomy.adapted
+        outputs = self._by_runner(prompts) if is_ours else map(self._by_generate, prompts)
         return [(self._answer(tokens), len(tokens)) for tokens in outputs]
 
-    def _in_tree(self, prompts: list[TokenIds]) -> list[TokenIds]:
+    def _by_runner(self, prompts: list[TokenIds]) -> list[TokenIds]:
         outputs: list[TokenIds] = [()] * len(prompts)
         while active := [i for i, output in enumerate(outputs) if not self._finished(output)]:
             finals = self.runner.finals(
@@ -87,7 +89,7 @@ class LocalModel:
         self.runner.forget()
         return outputs
 
-    def _alone(self, prompt: TokenIds) -> TokenIds:
+    def _by_generate(self, prompt: TokenIds) -> TokenIds:
         anatomy = self.runner.anatomy
         token_ids = torch.tensor([prompt], device=anatomy.device)
         # Spelled out, since the checkpoint's own settings would fill any gap.

@@ -74,8 +74,11 @@ def groups_of(contexts: Contexts, targets: Sequence[Target]) -> Tensor:
     """The group of each labelled context among its word's, as the causal test forms them."""
     groups = torch.zeros(len(contexts), dtype=torch.long)
     for _, indices, _ in labelled_words(contexts):
-        seen = [targets[index] for index in indices]
-        groups[indices] = torch.from_numpy(independent_groups([contexts[i] for i in indices], seen))
+        own, seen = [contexts[i] for i in indices], [targets[i] for i in indices]
+        # Where the model reads all alike, the separation is 0. One group would leave it empty.
+        is_blind = len(set(seen)) == 1
+        found = independent_groups(own, indices if is_blind else seen, near=not is_blind)
+        groups[indices] = torch.from_numpy(found)
     return groups
 
 
