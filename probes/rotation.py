@@ -94,8 +94,7 @@ class RotationFit(Probe):
 class RotationTest(Probe):
     """The share of tokens that each map finds, by cosine, among the candidates."""
 
-    columns = ("cosine", "unmapped", "rotated", "linear", "unseen", "shuffled")
-    columns += ("n", "n_unseen", "n_fitted")
+    columns = ("cosine", *_WAYS[:3], "unseen", "shuffled", "n", "n_unseen", "n_fitted")
 
     def __init__(self, lexicon: Lexicon, maps: dict[Place, Maps]) -> None:
         self._lexicon, self._maps = lexicon, maps

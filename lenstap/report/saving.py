@@ -120,8 +120,8 @@ def redraw(
     figure_format = figure_format or next((Path(name).suffix[1:] for name in stale), "png")
     require_choice("the figure format", figure_format, layout.FIGURE_FORMATS)
     long = [{n: t for n, t in one.tables.items() if len(t) > ROWS_AT_ONCE} for one in at_hand]
-    both = zip_longest(manifest["results"], long, fillvalue={})
-    sections = [_section(folder, saved, held) for saved, held in both]
+    both = zip_longest(manifest["results"], long)
+    sections = [_section(folder, saved, held or {}) for saved, held in both]
     names, figures = layout.Names(folder, stale), {}
     for section in sections:
         for chart, png in zip(section.page.figures, section.pictures, strict=True):

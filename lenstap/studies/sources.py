@@ -105,7 +105,9 @@ class LiveSource:
 
     def batches(self, **changes: Any) -> Iterator[TokenBatch]:
         texts = self.texts.with_blanks() if self.wanted is None else filter(self.wanted, self.texts)
-        options = self.cutting | changes | {"bidirectional": not self.anatomy.causal}
+        options: dict[str, Any] = (
+            self.cutting | changes | {"bidirectional": not self.anatomy.causal}
+        )
         return token_batches(texts, self.tokenizer, now=self.now, **options)
 
     def units(self, *, opening: bool, **bar: Any) -> Iterator[TokenBatch]:

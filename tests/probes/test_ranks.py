@@ -24,7 +24,8 @@ def make_probe():
 
 
 def study(model, **options):
-    return lt.corpus(model, TEXTS, tokenizer=tiny_tokenizer(), batch_tokens=24, **options)
+    options |= {"tokenizer": tiny_tokenizer(), "batch_tokens": 24, "rotation": True}
+    return lt.corpus(model, TEXTS, **options)
 
 
 def in_another_group(collective, *arguments):
@@ -75,7 +76,7 @@ def test_two_ranks_share_the_work_and_give_the_tables_of_one(tmp_path):
         merged, in_transit, tables, own = pickle.loads((tmp_path / f"{rank}.pickle").read_bytes())
         pd.testing.assert_frame_equal(merged, fed(make_probe(), stream()).compute())
         assert in_transit < 0.5
-        assert own == pytest.approx(n_calls / 2, abs=1)
+        assert own == pytest.approx(n_calls / 2, abs=2)  # Half a batch in each of four passes.
         for name, table in wanted.items():
             pd.testing.assert_frame_equal(tables[name], table, obj=name)
 

@@ -278,11 +278,12 @@ def test_cuda_gives_the_cpus_table(tokenizer):
 
 @pytest.mark.filterwarnings("ignore")
 def test_two_untrained_checkpoints_seldom_differ_in_use():
-    """LENSTAP_NULL_RUNS=100 gives the manual's figure."""
-    runs, claimed, unequal = int(os.environ.get("LENSTAP_NULL_RUNS", 3)), 0, 0
+    """LENSTAP_NULL_RUNS=100 gives the manual's figure. Otherwise three whose effects differ."""
+    seeds = range(int(os.environ.get("LENSTAP_NULL_RUNS", 0))) or (17, 18, 19)
+    runs, claimed, unequal = len(seeds), 0, 0
     test = {"contrast": {"a": "saysa", "b": "saysb"}, "suffix": " then", "detail": False}
     options = {"test": test, "states": [1, 2], "tokenizer": planted_tokenizer()}
-    for run in range(runs):
+    for run in seeds:
         models = (tiny_model(seed=2 * run + side) for side in range(2))
         result = lt.compare(*models, contexts=planted_contexts(seed=run), **options)
         claimed += "effect than in the base" in " ".join(findings(result.tables, result.manifest))

@@ -103,10 +103,11 @@ def _context(view: View) -> Iterator[str]:
     if is_flat(mean):
         yield f"The cosine between texts is {mean.max():.3f} at every state."
         return
-    end = "" if mean.iloc[-1] == mean.min() else f", and is back at {mean.iloc[-1]:.3f} in the end"
+    end = "" if mean.iloc[-1] == mean.min() else f", and is {mean.iloc[-1]:.3f} in the end"
+    start = "is" if mean.iloc[0] == mean.min() else f"goes from {mean.iloc[0]:.3f} to"
     yield (
         f"{view.word.capitalize()} differs most from text to text at state {mean.idxmin()}: the "
-        f"cosine between texts goes from {mean.iloc[0]:.3f} to {mean.min():.3f}{end}."
+        f"cosine between texts {start} {mean.min():.3f}{end}."
     )
     raw, adjusted = (_typically(summary[f"context_dominance{s}"]) for s in ("", "_adjusted"))
     if summary["final_identity"].isna().all():
