@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoConfig,
     AutoModel,
     AutoModelForCausalLM,
@@ -158,8 +159,14 @@ def _with_adapter(
     except ImportError:
         raise InputError(f"{name} is an adapter, which needs peft: pip install peft") from None
     classifier = _CLASSIFIERS.get(adapter.get("task_type") or "")
+    auto = classifier[1] if classifier else auto_class(config)
     later: tuple[str, ...] = ()
     try:
+        if auto is AutoModelForImageTextToText and type(config) in MODEL_FOR_CAUSAL_LM_MAPPING:
+            # An adapter may have been trained on the language model, loaded without its wrapper.
+            keys = peft.load_peft_weights(name, device="cpu", revision=revision)
+            if any(key.startswith("base_model.model.model.layers.") for key in keys):
+                auto = AutoModelForCausalLM
         if classifier is not None:
             # The adapter holds the classifier, and only its shape says how many classes there are.
             saved = peft.load_peft_weights(name, device="cpu", revision=revision)
@@ -170,7 +177,7 @@ def _with_adapter(
         base = _weights(
             adapter["base_model_name_or_path"],
             config,
-            classifier[1] if classifier else auto_class(config),
+            auto,
             later,
             revision=adapter.get("revision"),
             **options,

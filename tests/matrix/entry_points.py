@@ -278,8 +278,7 @@ def causal_trace(cell):
     restored = lt.causal_trace(cell.model, prompts, tokenizer=cell.tokenizer, **options).iloc[0]
     logits = torch.stack([cell.logits(inputs) for inputs in given.alone])
     expected = (logits.sigmoid() if cell.kind.sigmoid else logits.softmax(1))[:, 0].mean()
-    equal = ["clean"] if cell.kind.rereads_embedding else ["clean", "patched"]
-    assert_equal(restored[equal], expected.expand(len(equal)))
+    assert_equal(restored[["clean", "patched"]], expected.expand(2))
     assert_differ(restored["corrupt"], expected)
 
 

@@ -4,7 +4,7 @@ To add one, write a function from a `Model` and some texts to `Given`, and list 
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 
 import torch
@@ -101,10 +101,9 @@ def pictures(model, texts):
     return Given(each, each, each, spanned=each, span="image")
 
 
-def generation(use_cache, model, texts):
-    options = {"use_cache": use_cache, "max_new_tokens": 3, "min_new_tokens": 3, "pad_token_id": 0}
-    alone = [_encoded(model, one) for one in texts]
-    return Given([], None, alone, side="left", generating=options | {"do_sample": False})
+def generation(prompts, model, texts, **options):
+    options |= {"max_new_tokens": 3, "min_new_tokens": 3, "pad_token_id": 0, "do_sample": False}
+    return replace(prompts(model, texts), side="left", generating=options)
 
 
 def batch_of(given):
@@ -140,6 +139,10 @@ def _generates_uncached(model):
     return _generates(model) and not model.learned_tokens  # PEFT counts on the cache.
 
 
+def _sees(model):
+    return model.pictures is not None
+
+
 def _chats(model):
     return not model.encoder
 
@@ -151,9 +154,10 @@ INPUTS = {
     "sentence pairs": Input(sentence_pairs, lambda model: model.segments),
     "open chats": Input(partial(chats, None), _chats),
     "chats that end in the assistant": Input(partial(chats, "The river"), _chats),
-    "pictures": Input(pictures, lambda model: model.pictures is not None),
-    "generate": Input(partial(generation, True), _generates, is_call=True),
+    "pictures": Input(pictures, _sees),
+    "generate": Input(partial(generation, text), _generates, is_call=True),
     "generate without a cache": Input(
-        partial(generation, False), _generates_uncached, is_call=True
+        partial(generation, text, use_cache=False), _generates_uncached, is_call=True
     ),
+    "generate from pictures": Input(partial(generation, pictures), _sees, is_call=True),
 }

@@ -44,8 +44,6 @@ class Model:
     pictures: str | None = None
     #: Hand-written: it takes token ids alone, and has no `generate`.
     bare: bool = False
-    #: Whether every block reads the embedding again, beside the stream.
-    rereads_embedding: bool = False
     #: How many positions PEFT puts before the text.
     learned_tokens: int = 0
     #: What must be open while it is built and run. Such a model is built again for each cell.
@@ -148,7 +146,7 @@ MODELS = {
     "multipliers": Model(_tiny("granite", **_MULTIPLIERS)),
     "experts": Model(_tiny("mixtral", num_local_experts=4, num_experts_per_tok=2)),
     "hybrid": Model(_tiny("lfm2", layer_types=["conv", "full_attention", "conv"])),
-    "shared keys": Model(_tiny("gemma4_text", **_SHARED_KEYS), rereads_embedding=True),
+    "shared keys": Model(_tiny("gemma4_text", **_SHARED_KEYS)),
     "encoder": Model(_tiny("bert"), "bert.encoder.layer", "mask", encoder=True, segments=True),
     "one label": Model(
         _classifier("bert", 1),

@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 import lenstap as lt
 from lenstap.instrument.model.anatomy import Anatomy
@@ -39,3 +40,14 @@ def test_a_wrappers_language_model_still_loads_alone(family, tmp_path):
     AutoModelForCausalLM.from_config(tiny_multimodal(family).config).save_pretrained(tmp_path)
     model = lt.load_model(tmp_path, device="cpu")
     assert type(model).__name__.endswith("ForCausalLM") and Anatomy.of(model).n_layers == LAYERS
+
+
+@pytest.mark.parametrize("auto", [AutoModelForCausalLM, AutoModelForImageTextToText])
+def test_an_adapter_gets_its_base_as_it_was_trained(auto, tmp_path):
+    tiny_multimodal("qwen3_5").save_pretrained(tmp_path / "base")
+    settings = LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+    tuned = get_peft_model(auto.from_pretrained(tmp_path / "base"), settings).eval()
+    tuned.save_pretrained(tmp_path / "adapter")
+    tokens = torch.tensor([[5, 6, 7]])
+    loaded = lt.load_model(tmp_path / "adapter", device="cpu")
+    torch.testing.assert_close(loaded(input_ids=tokens).logits, tuned(input_ids=tokens).logits)
