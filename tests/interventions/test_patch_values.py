@@ -5,7 +5,8 @@ import torch
 from torch.testing import assert_close
 
 import lenstap as lt
-from tests.models import HEADS, WIDTH, random_tokens, tiny_model
+from tests.matrix.models import MODELS
+from tests.models import HEADS, WIDTH, random_tokens, tiny_adapted, tiny_model
 
 D_HEAD = WIDTH // HEADS
 PROMPTS, DONORS = [[5, 6, 7, 8, 9], [10, 11, 12]], [[15, 16, 17, 18, 19], [20, 21, 22]]
@@ -126,3 +127,18 @@ def test_hook_points_read_a_prompt_padded_on_the_left_as_alone(family):
     with lt.hook_points(model, [1]) as points, torch.no_grad():
         logits, _ = points.run_with_cache(LEFT, attention_mask=MASK)
         assert_close(logits[1:, 2:], model(LEFT[1:, 2:]).logits, atol=1e-4, rtol=0)
+
+
+def test_hook_points_refuse_left_padding_that_a_hand_written_model_would_read():
+    with lt.hook_points(tiny_adapted(), [1]) as points, pytest.raises(lt.InputError, match="right"):
+        points.run_with_cache(LEFT, attention_mask=MASK)
+
+
+def test_a_block_that_shares_keys_is_patched_at_the_right_token_in_generate():
+    model = MODELS["shared keys"].build()
+    plain = generated(model)
+    with lt.patch(model, "blocks.3.resid_post", 1, position=0):
+        assert_close(generated(model), plain, atol=1e-4, rtol=0)
+    with lt.patch(model, "blocks.3.resid_post", 1, position=4):
+        moved = (generated(model)[0] - plain[0]).abs().amax(1)
+    assert moved[0] > 0.1 and moved[1] < 1e-4
