@@ -28,7 +28,7 @@ def drift(*arguments):
 def test_a_rated_file_gives_every_table_and_figure(tmp_path, model_folder):
     nouns = {"M1_a": "suitcase", "M1_b": "loan", f"{HOSTILE}_a": "color", f"{HOSTILE}_b": "day"}
     rows = [
-        {"word": "light", "v1": a, "v2": b, "mean_relatedness": len(a + b) % 5}
+        {"word": "light", "v1": a, "v2": b, "mean_relatedness": len(nouns[a] + nouns[b]) % 5}
         | {"sentence1": f"The {nouns[a]} felt light", "sentence2": f"The {nouns[b]} felt light"}
         for a in nouns
         for b in nouns
