@@ -166,10 +166,17 @@ def compare(cell):
     for weight in other.block(EDITED).parameters():
         weight.data *= 1.5
     options = {"tokenizer": cell.tokenizer, "states": [READ]}
-    found = lt.compare(cell.model, other.model, given.together, **options).similarity
+    found = lt.compare(cell.model, other.model, given.together, **options)
     cosines = torch.cosine_similarity(_corpus_states(cell, given), _corpus_states(other, given))
-    assert_equal(found["cosine"], cosines.mean()[None])
+    assert_equal(found.similarity["cosine"], cosines.mean()[None])
     assert_differ(cosines.mean(), 1.0)
+    assert (found.output is not None) == (cell.kind.predicts == "next")
+    if found.output is not None:
+        rows = given.as_corpus or given.alone
+        logits = torch.cat([other.forward(inputs)[0, :-1] for inputs in rows])
+        following = torch.cat([inputs["input_ids"][0, 1:] for inputs in rows])
+        loss = torch.nn.functional.cross_entropy(logits, following)
+        assert_equal(found.output["loss_b"], loss[None])
 
 
 def _contexts(cell, count):
