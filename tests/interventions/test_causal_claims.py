@@ -16,7 +16,7 @@ from tests.interventions.planted import (
     planted_tokenizer,
 )
 from tests.interventions.test_causal import CONTRAST, causal
-from tests.models import tiny_model
+from tests.models import tiny_model, tiny_wordpiece
 
 DRIVES = "drives the logits"
 BRIEF = {"states": [1], "detail": False}
@@ -116,6 +116,17 @@ def test_default_placebos_need_a_marked_word_that_drives_and_never_fail(with_nou
     assert run(pd.DataFrame(contexts).drop(columns="word")).placebos is None
     unknown = run(contexts, tokenizer=planted_tokenizer(unk_token="w0"))
     assert unknown.placebos is None and any("No placebos were run" in c for c in unknown.caveats)
+
+
+def test_a_mask_token_that_is_marked_gets_no_placebos():
+    rows = [
+        {"text": f"{filler} {clue} [MASK]", "word": "[MASK]", "sense": clue}
+        for filler in ("the", "felt", "team", "river")
+        for clue in ("bank", "lead")
+    ]
+    options = {"contrast": {"bank": 7, "lead": 8}, "tokenizer": tiny_wordpiece(), "folds": 2}
+    result = lt.causal(tiny_model("bert"), rows, **options, **BRIEF)
+    assert any("no placebo can replace" in caveat for caveat in result.caveats)
 
 
 def test_placebos_are_right_where_a_token_is_looked_up_in_later_blocks_too():

@@ -143,6 +143,8 @@ def _placebos(
         return {}, []
     tested = [*(word.name for word in words), *(use.context.word.strip() for use in uses)]
     try:
+        if reader.anatomy.predicts == "mask" and reader.prompts.tokenizer.mask_token in tested:
+            raise InputError("the marked word is the mask token, which no placebo can replace")
         nouns = placebo_tokens(reader.prompts.tokenizer, True if wanted is None else wanted, tested)
         longest = max((p for word in words for p in word.with_longest(nouns)), key=len)
         reader.prompts.checked(longest.token_ids, "a text with a placebo in it")
@@ -171,5 +173,5 @@ def _limits(
     if "placebos" in tables:
         yield (
             "A placebo fits its sentence less well than the word does, which alone may weaken "
-            "its effect."
+            "its effect. The default ones are English nouns; for any other word, give your own."
         )
