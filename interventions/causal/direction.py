@@ -11,18 +11,22 @@ import torch
 from torch import Tensor
 
 from lenstap.core.devices import to_device
-from lenstap.core.errors import InputError
+from lenstap.core.errors import InputError, require_count, warn
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.indices import IndicesLike
+from lenstap.instrument.model.running import full_precision
 from lenstap.interventions.causal.design import members
 from lenstap.interventions.causal.nudges import project
 from lenstap.interventions.causal.subspaces import mean_subspaces, principal_axes
 from lenstap.interventions.patch import patch
 
+# The labels of a bare vector's two ends.
+_SIGNS = ("-", "+")
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Direction:
-    """Fitted on all of a word's contexts. Tensors are float32, on the CPU."""
+    """What separates some labels at one state. Tensors are float32, on the CPU."""
 
     word: str
     state: int
@@ -32,8 +36,68 @@ class Direction:
     means: dict[str, Tensor]
     #: The mean of all contexts.
     centre: Tensor
-    #: [2, rank, d_model]. LEACE takes x to x − (x − centre) @ eraser[0].T @ eraser[1].
+    #: [2, rank, d_model]. Erasing takes x to x − (x − centre) @ eraser[0].T @ eraser[1].
     eraser: Tensor
+
+    @classmethod
+    def of(cls, given: Any, state: int | None = None) -> "Direction":
+        """A direction as it is, or any vector as one at `state`. Its step is the vector itself."""
+        if isinstance(given, Direction):
+            if state is not None and state != given.state:
+                raise InputError(
+                    f"the direction is of state {given.state}, not {state}; to use it elsewhere, "
+                    "give the vector direction.step(toward)"
+                )
+            return given
+        try:
+            vector = torch.as_tensor(given).detach().to("cpu", torch.float32).squeeze().clone()
+        except (TypeError, ValueError, RuntimeError):
+            raise InputError(
+                f"expected one state's Direction, or a vector; got {type(given).__name__}"
+            ) from None
+        if vector.ndim != 1 or not 0 < vector.norm() < math.inf:
+            raise InputError(
+                f"a vector must be [d_model], finite and not zero; got shape {tuple(vector.shape)} "
+                f"and length {vector.norm():.3g}"
+            )
+        require_count("a vector's state", state, least=0)
+        ends, unit = (
+            dict(zip(_SIGNS, (-vector / 2, vector / 2), strict=True)),
+            vector / vector.norm(),
+        )
+        return cls("vector", int(state or 0), unit[None], ends, 0 * vector, unit.repeat(2, 1, 1))
+
+    def step(self, toward: str | None = None) -> Tensor:
+        """What strength 1 adds: from the other labels' mean to this one's, within the subspace."""
+        others = dict(self.means)
+        label = _SIGNS[1] if toward is None and tuple(others) == _SIGNS else str(toward)
+        if (target := others.pop(label, None)) is None:
+            raise InputError(f"toward must be one of {list(self.means)}; got {toward!r}")
+        with full_precision():
+            return project(target - torch.stack(list(others.values())).mean(0), self.basis)
+
+    def project(self, states: Tensor, toward: str | None = None) -> Tensor:
+        """[..., d_model] to [...]: how far each state lies from the centre, toward a label.
+
+        By default that is the last label. The result is float32, on the states' device.
+        """
+        step = self.step(list(self.means)[-1] if toward is None else toward)
+        both = torch.stack([self.centre, torch.nn.functional.normalize(step, dim=0)])
+        centre, unit = to_device(both, states.device)
+        return ((states.float() - centre) * unit).sum(-1)
+
+    def require_fit(self, anatomy: Anatomy) -> None:
+        """Refuse a model of another shape, and a state at which the labels do not differ."""
+        if (width := len(self.centre)) != anatomy.d_model or self.state >= anatomy.n_states:
+            raise InputError(
+                f"the direction is of state {self.state} in a width of {width}, but "
+                f"{anatomy.name} has states 0 to {anatomy.n_states - 1} of width {anatomy.d_model}"
+            )
+        if not self.basis.numel():
+            raise InputError(
+                f"the labels do not differ at state {self.state}, so it has no direction; "
+                "choose a later state"
+            )
 
     def __repr__(self) -> str:
         return (
@@ -47,11 +111,16 @@ def fit_direction(
 ) -> Direction:
     member = members(sense, len(labels))
     means = (member @ states.double() / member.sum(1, keepdim=True)).float()
-    basis = basis[basis.any(1)]
-    basis = basis * torch.where(basis @ (means[-1] - means[0]) < 0, -1, 1)[:, None]
+    basis = oriented(basis, means)
     by_label = dict(zip(labels, means, strict=True))
     centre = states.double().mean(0).float()
     return Direction(word, state, basis, by_label, centre, _leace(states, sense, len(labels)))
+
+
+def oriented(basis: Tensor, means: Tensor) -> Tensor:
+    """Without its empty rows, and with each pointing from the first mean toward the last."""
+    basis = basis[basis.any(1)]
+    return basis * torch.where(basis @ (means[-1] - means[0]) < 0, -1, 1)[:, None]
 
 
 def _leace(states: Tensor, sense: Tensor, n_senses: int) -> Tensor:
@@ -74,64 +143,74 @@ def _leace(states: Tensor, sense: Tensor, n_senses: int) -> Tensor:
 
 def steer(
     model: Any,
-    direction: Direction,
-    toward: str,
+    direction: Direction | Tensor,
+    toward: str | None = None,
     *,
-    strength: float = 1.0,
+    state: int | None = None,
+    strength: float | None = None,
     positions: IndicesLike = None,
 ) -> AbstractContextManager[None]:
-    """Push the direction's state toward one label, in every forward call inside the block.
+    """Push a state toward one label, or along a vector, in every forward call inside the block.
 
-        with lt.steer(model, result.direction(6), toward="plural", strength=2):
+        with lt.steer(model, directions[6], toward="plural", strength=0.5):
             model.generate(...)
 
     Args:
-        strength: 1 adds what takes the other labels' mean to this one's, within the subspace.
+        state: Where to add a bare vector. A `Direction` knows its own.
+        strength: 1 adds the vector, or what takes the other labels' mean to this one's. Left out,
+            it is 1, with a warning: no strength is safe for every direction.
         positions: As in `lt.patch`. By default every token is pushed.
     """
-    _check(model, direction, needs="basis")
-    others = dict(direction.means)
-    if (target := others.pop(str(toward), None)) is None:
-        raise InputError(f"toward must be one of {list(direction.means)}; got {toward!r}")
-    if not (isinstance(strength, Real) and math.isfinite(strength)):
-        raise InputError(f"strength must be a finite number; got {strength!r}")
-    step = float(strength) * project(
-        target - torch.stack(list(others.values())).mean(0), direction.basis
-    )
+    direction = Direction.of(direction, state)
+    direction.require_fit(Anatomy.of(model))
+    step = direction.step(toward) * (1.0 if strength is None else checked_strength(strength))
+    if strength is None:
+        warn(
+            "no strength was given, so 1 is used, which can ruin the text; lt.steering_sweep "
+            "measures the cost of each strength, and strength=1 silences this"
+        )
     return patch(model, direction.state, _in_float32(torch.add, step), positions=positions)
 
 
 def erase(
-    model: Any, direction: Direction, *, positions: IndicesLike = None
+    model: Any,
+    direction: Direction | Tensor,
+    *,
+    state: int | None = None,
+    everywhere: bool = False,
+    positions: IndicesLike = None,
 ) -> AbstractContextManager[None]:
-    """Remove the labels from the direction's state by LEACE, in every forward inside the block.
+    """Remove a direction from its state, in every forward call inside the block.
 
-    No linear probe then beats a constant on the contexts that the direction was fitted on. New
-    texts keep a trace that shrinks with more contexts. `positions` is as in `lt.patch`.
+    All labels then have one mean on the contexts that it was fitted on, so no linear probe beats
+    a constant there. New texts keep a trace that shrinks with more contexts.
+
+    Args:
+        state: Where to project a bare vector out.
+        everywhere: Set the component along it to zero in every state, so that no later block can
+            write it again.
+        positions: As in `lt.patch`.
     """
-    _check(model, direction, needs="eraser")
+    needs_no_state = everywhere and state is None and not isinstance(direction, Direction)
+    anatomy, direction = Anatomy.of(model), Direction.of(direction, 0 if needs_no_state else state)
+    direction.require_fit(anatomy)
+    states, centre, eraser = [direction.state], direction.centre, direction.eraser
+    if everywhere:  # One state's centre and covariance say nothing of another's.
+        states, centre = list(range(anatomy.n_states)), 0 * centre
+        eraser = direction.basis.repeat(2, 1, 1)
+    elif not eraser.numel():
+        raise InputError(f"the labels have one mean at state {direction.state} already")
 
     def erased(x: Tensor, centre: Tensor, eraser: Tensor) -> Tensor:
         return x - (x - centre) @ eraser[0].T @ eraser[1]
 
-    change = _in_float32(erased, direction.centre, direction.eraser)
-    return patch(model, direction.state, change, positions=positions)
+    return patch(model, states, _in_float32(erased, centre, eraser), positions=positions)
 
 
-def _check(model: Any, direction: Direction, needs: str) -> None:
-    if not isinstance(direction, Direction):
-        raise InputError(f"expected a result.direction(state); got {type(direction).__name__}")
-    anatomy, width = Anatomy.of(model), len(direction.centre)
-    if width != anatomy.d_model or direction.state >= anatomy.n_states:
-        raise InputError(
-            f"the direction is of state {direction.state} in a width of {width}, but "
-            f"{anatomy.name} has states 0 to {anatomy.n_states - 1} of width {anatomy.d_model}"
-        )
-    if not getattr(direction, needs).numel():
-        raise InputError(
-            f"the labels do not differ at state {direction.state}, so it has no direction; "
-            "choose a later state"
-        )
+def checked_strength(strength: object) -> float:
+    if not (isinstance(strength, Real) and math.isfinite(strength)):
+        raise InputError(f"strength must be a finite number; got {strength!r}")
+    return float(strength)
 
 
 def _in_float32(change: Callable[..., Tensor], *constants: Tensor) -> Callable[[Tensor], Tensor]:

@@ -157,7 +157,7 @@ def test_steering_turns_every_step_of_a_generation(concept):
 def test_strength_one_carries_the_other_mean_to_this_one(concept):
     model, direction = planted_model(read=True), concept.direction(1)
     texts = [ids(c["text"]) for c in planted_contexts(senses="a")]
-    with lt.steer(model, direction, toward="b", positions=-1):
+    with lt.steer(model, direction, toward="b", strength=1, positions=-1):
         moved = torch.stack([state_one(model, text) for text in texts])
     torch.testing.assert_close(moved.mean(0), direction.means["b"], atol=1e-4, rtol=0)
     assert direction.basis[0] @ (direction.means["b"] - direction.means["a"]) > 0
@@ -213,6 +213,6 @@ def test_steering_and_erasing_on_cuda(concept):
     logits = []
     for device in ("cpu", "cuda"):
         model, direction = planted_model(read=True).to(device), concept.direction(1)
-        with lt.erase(model, direction), lt.steer(model, concept.direction(2), toward="b"):
+        with lt.erase(model, direction), lt.steer(model, concept.direction(2), "b", strength=1):
             logits.append(model(ids("w1 a light").to(device)).logits.cpu())
     torch.testing.assert_close(*logits, atol=1e-3, rtol=1e-3)
