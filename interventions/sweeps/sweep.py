@@ -167,7 +167,7 @@ def conclude(
         patching=values.summary(seed),
         patching_pairs=values.per_pair() if details else pd.DataFrame(),
         manifest=manifest,
-        caveats=(*grid.columns.caveats, *gaps, *notes),
+        caveats=(*gaps, *grid.columns.caveats, *notes),
     )
     table = result.plain_table("patching")
     return replace(result, patching=table) if details else table

@@ -50,11 +50,13 @@ def test_two_pictures_are_swept_with_one_pass_of_the_tower_each(family, engine):
     assert table.patched[2] == pytest.approx(patched(model, red, blue, 1, IMAGE), abs=1e-4)
 
 
-@pytest.mark.parametrize("name", ["token_type_ids", "position_ids"])
-def test_prompts_that_differ_only_beside_their_ids(name):
+@pytest.mark.parametrize(
+    ("name", "other"), [("token_type_ids", [0, 1, 4, 5]), ("position_ids", [3, 4, 5, 6])]
+)
+def test_prompts_that_differ_only_beside_their_ids(name, other):
     model, ids = tiny_model(), torch.tensor([[5, 6, 7, 8]])
     clean = {"input_ids": ids, name: torch.tensor([[0, 1, 2, 3]])}
-    corrupt = {"input_ids": ids, name: torch.tensor([[0, 1, 4, 5]])}
+    corrupt = {"input_ids": ids, name: torch.tensor([other])}
     table = lt.sweep(model, clean, corrupt, answers=(30, 31))
     expected = [patched(model, clean, corrupt, r.layer, [r.position]) for r in table.itertuples()]
     np.testing.assert_allclose(table.patched, expected, atol=1e-4)

@@ -122,7 +122,7 @@ def test_budget_engine_and_resuming_change_nothing(method, tmp_path, monkeypatch
     whole = lt.edges(model, **task, checkpoint=tmp_path)
     small = lt.edges(model, **task, memory_mb=0.01, fast=False)
     np.testing.assert_allclose(small.select_dtypes(float), whole.select_dtypes(float), atol=1e-4)
-    monkeypatch.setattr(scoring.Chunk, "of", None)
+    monkeypatch.setattr(scoring.PairRuns, "of", None)
     assert lt.edges(model, **task, checkpoint=tmp_path).equals(whole)
 
 
