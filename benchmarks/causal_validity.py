@@ -5,7 +5,7 @@
 DATA holds coarsewsd-20/ and geometry-of-truth/cities.csv. Each case is written to --out as it
 finishes, so the same command resumes; empty it after a change to the test.
 CoarseWSD-20's contexts are cut to 12 tokens, unless --whole is given. All parts together take
-about 40 minutes on one core.
+about an hour on one core.
 """
 
 import argparse
@@ -129,9 +129,11 @@ def untrained(cases: Cases) -> object:
     return driving_states(table).assign(with_a_gap=patched)
 
 
-def _with_placebos(cases: Cases, part: str, name: str, test: Any = verdicts) -> pd.DataFrame:
+def _ten_words(cases: Cases, part: str, name: str, test: Any = verdicts) -> pd.DataFrame:
+    """Placebos take half of the time, so only Pythia-160M gets them."""
+    options = {"max_per_sense": 40, "placebos": None if name == "pythia-160m" else False}
     states = None if cases.whole else [2, 4, 6, 8, 10]
-    return cases.every_word(part, name, None, test, max_per_sense=40, states=states, placebos=None)
+    return cases.every_word(part, name, None, test, states=states, **options)
 
 
 def _placebo_ranks(table: pd.DataFrame) -> pd.DataFrame:
@@ -141,7 +143,7 @@ def _placebo_ranks(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def trained(cases: Cases) -> object:
-    table = pd.concat(_with_placebos(cases, "trained", name) for name in ("pythia-160m", "gpt2"))
+    table = pd.concat(_ten_words(cases, "trained", name) for name in ("pythia-160m", "gpt2"))
     return f"{driving_states(table)}\n\n{_placebo_ranks(table)}"
 
 
@@ -156,7 +158,7 @@ def _thing_instead(name: str, seed: None, contexts: Contexts, **options: Any) ->
 
 def stand_in(cases: Cases) -> object:
     """The same contexts, with "thing" in each word's place."""
-    table = _with_placebos(cases, "thing", "pythia-160m", _thing_instead)
+    table = _ten_words(cases, "thing", "pythia-160m", _thing_instead)
     return f"{driving_states(table)}\n\n{_placebo_ranks(table)}"
 
 
