@@ -47,6 +47,8 @@ class Source:
     head: "Unembedding | None" = None
     #: The other sites that will arrive, through `update_site`, in the order of a forward.
     named: tuple[NamedSite, ...] = ()
+    #: For each site of features, its name and a hash of its `encode` and `decode`.
+    digests: tuple[tuple[str, str], ...] = ()
 
     @property
     def sites(self) -> tuple[str, ...]:

@@ -38,7 +38,7 @@ class SiteEditor:
 
     def edit(self, activation: Tensor, forward: Forward) -> Tensor:
         """Shaped as in TransformerLens, where a pattern has its heads before its slots."""
-        is_pattern = self.site.kind == "pattern"
+        is_pattern = self.site.traits.over_keys
         value, slot_axis, head_axis = self.value, *((2, 1) if is_pattern else (1, 2))
         if self.cached is not None and isinstance(value, Tensor):
             value = self._from_cache(self.cached, value, activation, forward)

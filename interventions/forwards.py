@@ -52,10 +52,13 @@ class ForwardTracker:
         self._tokens_read: int | Tensor | None = None
 
     def follow(self, hooks: Hooks, first_layer: int) -> None:
-        """Add these hooks after those that edit, which then still run inside the forward."""
+        """Add these hooks after those that edit, which then still run inside the forward.
+
+        A `first_layer` of -1 is for an edit of the embeddings, which may be the trunk's input.
+        """
         trunk = self._anatomy.trunk
-        hooks.before(trunk, self._enter)
-        for block in self._anatomy.blocks[first_layer:]:
+        hooks.before(trunk, self._enter, first=first_layer < 0)
+        for block in self._anatomy.blocks[max(first_layer, 0) :]:
             hooks.before(block.module, self._enter_block)
         hooks.after(trunk, self._leave, always=True)
 

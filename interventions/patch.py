@@ -42,7 +42,8 @@ def patch(
 
     Args:
         site: A state's number, a TransformerLens name, a short name for that site in every
-            block, a name from a table of edges ("a5.h5", "a5.h5<q>", "m3", "input"), or a list.
+            block, a module's path, `lt.features`, a name from a table of edges ("a5.h5",
+            "a5.h5<q>", "m3", "input"), or a list.
         value: The new activation, or a function from the old one to it. It is shaped as in
             TransformerLens, without the axis of slots if `position` is given; a tensor may be
             anything that broadcasts, or a number. From a result of `lt.cache`, the chosen part is
@@ -61,7 +62,7 @@ def patch(
     editors = [_editor(one, heads, value, where) for one, heads in _targets(anatomy, site, head)]
     if not editors:
         raise InputError("site is empty, so nothing would be patched")
-    described = (part for e in editors for part in (e.site.name, e.heads, e.value))
+    described = (part for e in editors for part in (e.site.name, e.heads, e.value, e.site.features))
     with altering(anatomy, where, *described), _Patch(anatomy, editors).applied():
         yield
     # Only now, so that no hook waits for the device.
@@ -133,7 +134,8 @@ class _Patch:
     def applied(self) -> Iterator[None]:
         try:
             self._attach()
-            self._forwards.follow(self._feeds, min(e.site.layer for e in self._editors))
+            layers = (-1 if e.site.kind == "embed" else e.site.layer for e in self._editors)
+            self._forwards.follow(self._feeds, min(layers))
             yield
         finally:
             self._forwards.close()
@@ -199,7 +201,9 @@ def _targets(anatomy: Anatomy, names: Any, head: IndicesLike) -> list[tuple[Site
             name = f"blocks.{match[1]}.mlp_out"
         elif text == "input":
             name = 0
-        found |= {(site.name, own_head): site for site in find_sites(anatomy, name)}
+        sites = find_sites(anatomy, name)
+        find_sites(anatomy, [*found.values(), *sites])  # Refuses two sites with one name.
+        found |= {(site.name, own_head): site for site in sites}
     return [(site, head if own is None else own) for (_, own), site in found.items()]
 
 
@@ -212,7 +216,7 @@ def _editor(
     one_head = head is not None and not isinstance(head, slice) and not _is_list(head)
     # A cache of one token for each prompt broadcasts, whatever their lengths.
     kept = value.kept if isinstance(value, Cache) and value.mask.shape[1] > 1 else None
-    cached = kept and CachedTokens(kept, is_pattern=site.kind == "pattern")
+    cached = kept and CachedTokens(kept, is_pattern=site.traits.over_keys)
     return SiteEditor(site, own, where, heads, one_head, own is not value, cached)
 
 

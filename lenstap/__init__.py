@@ -76,6 +76,7 @@ _HOMES = {
     "edges": "interventions.circuits.edges",
     "erase": "interventions.causal.direction",
     "estimate_memory": "instrument.memory.estimate",
+    "features": "instrument.model.features",
     "hook_points": "interventions.patch",
     "load": "instrument.store.run",
     "load_direction": "report.directions",
@@ -104,6 +105,7 @@ if TYPE_CHECKING:
     from lenstap.instrument.memory.profile import Memory as Memory
     from lenstap.instrument.memory.profile import MemoryResult as MemoryResult
     from lenstap.instrument.model.adapting import adapt as adapt
+    from lenstap.instrument.model.features import features as features
     from lenstap.instrument.model.loading import load_model as load_model
     from lenstap.instrument.observer import Batch as Batch
     from lenstap.instrument.observer import NamedSite as NamedSite

@@ -112,7 +112,7 @@ def cache(
             for site, part in _read(anatomy, wanted, forward, *at):
                 if site.name not in activations:
                     # A pattern's last axis is the keys, of which other batches have more.
-                    keys = [max(lengths)] if site.kind == "pattern" else part.shape[-1:]
+                    keys = [max(lengths)] if site.traits.over_keys else part.shape[-1:]
                     shape = (*slots.shape, *part.shape[2:-1], *keys)
                     whole = site.by_token(part.new_empty(shape, device="meta"))
                     activations[site.name] = part.new_zeros(whole.shape, device=device)
@@ -140,7 +140,7 @@ def _read(
     anatomy: Anatomy, sites: Sequence[Site], forward: Any, slots: Tensor, real: Tensor
 ) -> Iterable[tuple[Site, Tensor]]:
     at = torch.arange(len(slots))[:, None].expand_as(slots), slots
-    found = read_sites(anatomy, [site.name for site in sites], forward, at, stop_early=True)
+    found = read_sites(anatomy, sites, forward, at, stop_early=True)
     for site in sites:
         part = found.pop(site.name)
         padding = to_device(real == 0, part.device).view(*real.shape, *[1] * len(site.shape))

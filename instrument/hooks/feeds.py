@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from lenstap.core import private
 from lenstap.core.errors import LenstapError
 from lenstap.instrument.hooks.hooks import Hooks, hidden_input, hidden_output
-from lenstap.instrument.hooks.patterns import catch_pattern
+from lenstap.instrument.hooks.patterns import catch_inside
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.sites import Site
 
@@ -46,20 +46,24 @@ class Feeds(Hooks):
 
         if not self._added:
             self.keep_every_token(self._anatomy)
-        if site.kind == "pattern":
-            listener = lambda fetch: function(fetch())  # noqa: E731
-            catch_pattern(self, self._anatomy, site, listener, wanted=due, first=self._first)
+        if site.access == "inside":
+            listener = partial(self._feed_inside, site, function)
+            catch_inside(self, self._anatomy, site, listener, wanted=due, first=self._first)
+        elif site.access == "embeddings":
+            self._feed_embeddings(site, function, due)
         elif site.is_input:
             feed = partial(self._feed_input, site, function, due, edits)
             self.before(site.module, feed, first=self._first)
         else:
             feed_output = partial(self._feed_output, site, function, due)
             self.after(site.module, feed_output, first=self._first)
-        if site.kind == "final" and site.module is self._anatomy.final_norm:
+        if site.module is self._anatomy.final_norm:
             self._follow_last_block()
         elif site.turns > 1:
             self._count_turns(site)
-        if site.kind in ("attn_out", "resid_mid", "neurons", "mlp_out"):
+        if site.layer < self._anatomy.n_layers and (
+            site.traits.in_mlp or site.kind in ("attn_out", "resid_mid")
+        ):
             # Checkpointing may repeat a block's parts without calling the block's own hooks.
             block = self._anatomy.blocks[site.layer]
             entered = block.module if block.attention is None else block.attention
@@ -96,14 +100,40 @@ class Feeds(Hooks):
         return self._turns_done[site] % site.turns == site.turn
 
     def _through(self, site: Site, function: Function, tensor: Tensor) -> Tensor:
-        # Some MLPs run on flattened tokens.
-        flat = tensor.ndim == 2 and self._grid
-        activation = site.activation(tensor.reshape(*self._grid, -1) if flat else tensor)
+        activation = site.activation(site.on_grid(tensor, self._grid))
         result = function(activation)
         # A reshaped activation is put back even if unchanged, so that gradients pass through it.
         if result is None or result is tensor:
             return tensor
-        return site.replaced(tensor, result)
+        return site.replaced(site.on_grid(tensor, self._grid), result).reshape(tensor.shape)
+
+    def _feed_inside(
+        self, site: Site, function: Function, fetch: Callable[[], Tensor]
+    ) -> Tensor | None:
+        if site.traits.over_keys:  # A reader returns None, which leaves sdpa in its place.
+            return function(fetch())
+        return self._through(site, function, fetch())
+
+    def _feed_embeddings(self, site: Site, function: Function, due: Callable[[], bool]) -> None:
+        """The vectors that the language model is given, or else its first lookup in the table.
+
+        A multimodal wrapper looks up the tokens earlier, and GPT-2 its token types later.
+        """
+        awaited: list[bool] = []
+
+        def enter(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
+            given = kwargs.get("inputs_embeds")
+            awaited[:] = [True] if given is None else []
+            if given is None or not due():
+                return None
+            return args, kwargs | {"inputs_embeds": self._through(site, function, given)}
+
+        def look_up(args: object, output: Tensor) -> Any:
+            is_first = bool(awaited and awaited.pop())
+            return self._feed_output(site, function, due, args, output) if is_first else None
+
+        self.before(self._anatomy.trunk, enter, first=self._first)
+        self.after(site.module, look_up, first=self._first)
 
     def _feed_input(
         self,
@@ -117,7 +147,7 @@ class Feeds(Hooks):
         if not due():
             return None
         tensor = hidden_input(args, kwargs)
-        if edits and site.kind == "resid_mid":
+        if edits and site.access == "residual":
             # The block holds this tensor as its residual, which only a write in place can reach.
             tensor.copy_(self._through(site, function, tensor.clone()))
             return None

@@ -13,6 +13,7 @@ from lenstap.core import private
 from lenstap.core.errors import warn
 from lenstap.instrument.hooks import compiled
 from lenstap.instrument.model.anatomy import Anatomy
+from lenstap.instrument.model.module_outputs import in_trial
 from lenstap.instrument.model.running import open_pauses, parameters_of
 
 
@@ -85,7 +86,7 @@ class Hooks:
 
     @property
     def paused(self) -> bool:
-        return self._pauses is not None and open_pauses() > self._pauses
+        return in_trial.get() or (self._pauses is not None and open_pauses() > self._pauses)
 
     def note_replica(self) -> None:
         """At once, since the Trainer turns to DataParallel unasked and the run may last days."""

@@ -1,4 +1,4 @@
-"""Attention patterns, caught while an attention module runs, whatever its architecture.
+"""What a module forms and does not return: attention patterns, and a router's logits.
 
 Eager attention hands its pattern to us from its softmax. sdpa never forms one, so it is computed
 on the side, and the model's own kernel still runs unless somebody edits the pattern.
@@ -15,32 +15,37 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from lenstap.core import private
-from lenstap.core.errors import InputError, LenstapError
+from lenstap.core.errors import InputError
 from lenstap.instrument.hooks import compiled
 from lenstap.instrument.hooks.hooks import Hooks, hidden_input
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.sites import Site
 
-#: Gets a function that fetches the [rows, heads, slots, keys] pattern, and may return a new one.
-PatternListener = Callable[[Callable[[], Tensor]], Tensor | None]
+#: Gets a function that fetches the [rows, heads, slots, keys] pattern or the router's logits, and
+#: may return others in their place.
+InsideListener = Callable[[Callable[[], Tensor]], Tensor | None]
 
 _SOFTMAXES = (functional.softmax, torch.softmax, Tensor.softmax)
 _running = threading.local()
 
 
-def catch_pattern(
+class NotFormedError(InputError):
+    """The model never forms this site's activation in one piece."""
+
+
+def catch_inside(
     hooks: Hooks,
     anatomy: Anatomy,
     site: Site,
-    listener: PatternListener,
+    listener: InsideListener,
     *,
     wanted: Callable[[], bool],
     first: bool = False,
 ) -> None:
-    """Call the listener in each run of the site's attention for which `wanted()` holds."""
+    """Call the listener in each run of the site's module for which `wanted()` holds."""
     kernel = private.attention_implementation(anatomy.config)
-    if kernel not in (None, "eager", "sdpa"):
-        raise InputError(
+    if site.traits.over_keys and kernel not in (None, "eager", "sdpa"):
+        raise NotFormedError(
             f"{kernel} never forms an attention pattern; first call "
             "model.set_attn_implementation('sdpa')"
         )
@@ -51,7 +56,8 @@ def catch_pattern(
             catcher = getattr(_running, "catcher", None)
             if catcher is None or catcher.site.module is not site.module or catcher.caught:
                 _close()
-                catcher = _running.catcher = _Catcher(site, hidden_input(args, kwargs).shape[:2])
+                make = _PatternCatcher if site.traits.over_keys else _LogitCatcher
+                catcher = _running.catcher = make(site, hidden_input(args, kwargs).shape[:2])
                 catcher.__enter__()  # type: ignore[no-untyped-call]
             catcher.listeners[listener] = None
 
@@ -74,10 +80,49 @@ def _close() -> "_Catcher | None":
 
 
 class _Catcher(TorchFunctionMode):
+    _WANTED = ""
+
     def __init__(self, site: Site, grid: tuple[int, ...]) -> None:
         self.site, self._grid = site, grid
-        self.listeners: dict[PatternListener, None] = {}
+        self.listeners: dict[InsideListener, None] = {}
         self.caught = 0
+
+    def refuse(self) -> Tensor:
+        raise NotFormedError(
+            f"{self.site.name} is undefined: one run of {type(self.site.module).__name__} formed "
+            f"{self.caught} {self._WANTED}"
+        )
+
+    def _offer(self, compute: Callable[[], Tensor]) -> Tensor | None:
+        """The edited activation, or None if nobody gave one."""
+        self.caught += 1
+        edited = None
+
+        def fetch() -> Tensor:
+            return compute() if edited is None else edited
+
+        for listener in self.listeners:
+            result = listener(fetch)
+            edited = edited if result is None else result
+        return edited
+
+
+class _LogitCatcher(_Catcher):
+    _WANTED = "sets of logits with a linear map"
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        result = func(*args, **kwargs or {})
+        return compiled.outside_graph(self._linear, result) if func is functional.linear else result
+
+    def _linear(self, logits: Tensor) -> Tensor:
+        edited = self._offer(lambda: logits)
+        return logits if edited is None else edited
+
+
+class _PatternCatcher(_Catcher):
+    _WANTED = "patterns over all its heads with softmax or sdpa"
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -88,29 +133,14 @@ class _Catcher(TorchFunctionMode):
         result = func(*args, **kwargs)
         return compiled.outside_graph(self._softmax, result) if func in _SOFTMAXES else result
 
-    def refuse(self) -> Tensor:
-        raise LenstapError(
-            f"{self.site.name} is undefined: one run of {type(self.site.module).__name__} formed "
-            f"{self.caught} patterns over all its heads with softmax or sdpa"
-        )
-
     def _fits(self, tensor: Tensor) -> bool:
         """Heads may be folded into the rows or, for one new token, into the slots."""
         rows, slots = self._grid
         return tensor.ndim > 2 and tensor.shape[:-1].numel() == rows * self.site.heads * slots
 
     def _offer(self, compute: Callable[[], Tensor]) -> Tensor | None:
-        """The edited pattern, or None if nobody gave one."""
-        self.caught += 1
-        (rows, slots), edited = self._grid, None
-
-        def fetch() -> Tensor:
-            return compute().reshape(rows, self.site.heads, slots, -1) if edited is None else edited
-
-        for listener in self.listeners:
-            result = listener(fetch)
-            edited = edited if result is None else result
-        return edited
+        rows, slots = self._grid
+        return super()._offer(lambda: compute().reshape(rows, self.site.heads, slots, -1))
 
     def _softmax(self, weights: Tensor) -> Tensor:
         if not self._fits(weights):

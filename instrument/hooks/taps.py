@@ -15,6 +15,10 @@ from lenstap.instrument.model.running import parameters_of, run_model
 from lenstap.instrument.model.sites import Site, SiteName, find_sites, listed
 
 
+def _is_alias(name: str) -> bool:
+    return name.startswith("blocks.") and "hook_" in name
+
+
 class Taps(HookedRootModule):
     """HookPoints for some sites of a model, live for one `with` block.
 
@@ -26,27 +30,31 @@ class Taps(HookedRootModule):
     Taps that edit pass `first`, so that every reader sees the edited value.
     """
 
+    point_type: type[HookPoint] = HookPoint
+
     def __init__(
         self, anatomy: Anatomy, sites: SiteName | Iterable[SiteName], *, first: bool = False
     ) -> None:
         super().__init__()
+        sites = listed(sites)
         self.anatomy = anatomy
         #: By the name of each one's HookPoint. One of TransformerLens's aliases stays as given.
         self.sites: dict[str, Site] = {
-            name if str(name).startswith("blocks.") and "hook_" in name else site.name: site
-            for name in listed(sites)
+            name if isinstance(name, str) and _is_alias(name) else site.name: site
+            for name in sites
             for site in find_sites(anatomy, name)
         }
+        find_sites(anatomy, sites)  # Refuses two sites with one name.
         self._first = first
         self._feeds = Feeds(anatomy, first=first)
-        for name in self.sites:
+        for name in sorted(self.sites, key=len):  # One point may hold another, as modules do.
             *path, leaf = name.split(".")
             owner: nn.Module = self
             for step in path:
-                if not hasattr(owner, step):
+                if step not in dict(owner.named_children()):
                     owner.add_module(step, nn.Module())
                 owner = owner.get_submodule(step)
-            owner.add_module(leaf, HookPoint())
+            owner.add_module(leaf, self.point_type())
         self.setup()  # type: ignore[no-untyped-call]
 
     def forward(

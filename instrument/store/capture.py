@@ -96,7 +96,7 @@ class Capture(Observer):
             source.states,
             self._dtype,
             ranks.world_size(),
-            self._recipe,
+            self._recipe | {f"autoencoder of {name}": own for name, own in source.digests},
             sites=tuple(StoredSite(*site) for site in source.named),
         )
         claim = Claim(self.path, wanted, ranks.rank(), go_on=self._append or self._resume)

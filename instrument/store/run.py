@@ -12,6 +12,7 @@ import pandas as pd
 from tqdm.auto import tqdm
 
 from lenstap.core.errors import InputError, warn
+from lenstap.instrument.model.features import Features
 from lenstap.instrument.model.sites import SiteName, listed, site_names, state_sites
 from lenstap.instrument.store.array_file import ArrayFile, write_arrays
 from lenstap.instrument.store.catalog import Catalog
@@ -183,7 +184,7 @@ class Run:
             asked |= {site: keys[0]} if len(keys) == 1 else dict(zip(keys, keys, strict=True))
         if not asked:
             raise InputError("batches needs a state or a site")
-        is_single = isinstance(sites, str | int | np.integer) and list(asked) == [sites]
+        is_single = isinstance(sites, str | int | np.integer | Features) and list(asked) == [sites]
         chosen = self._select(rows, conditions) if rows is not None or conditions else None
         wanted = next(iter(asked.values())) if is_single else asked
         return Batches(self._catalog, wanted, chosen, listed(columns), order)
@@ -310,15 +311,16 @@ class Run:
         """What is stored of a state, a site, or a short name's site in every block."""
         states, stored = state_sites(self.n_layers), self._description.shapes
         keys: list[Key] = []
-        if isinstance(site, str):
+        is_named = isinstance(site, str | Features)
+        if is_named:
             # Block n's input is state n, which goes by the name of the output before it.
             inputs = site_names("resid_pre", self.n_layers)
             numbers = {name: n for names in (states, inputs) for n, name in enumerate(names)}
             for name in site_names(site, self.n_layers):
                 keys.append(name if name in stored else numbers.get(name, name))
         elif site in range(-len(states), len(states)):
-            keys = [int(site) % len(states)]
+            keys = [range(len(states))[site]]
         if found := [key for key in keys if key in stored]:
             return found
-        kind = "site" if isinstance(site, str) else "state"
+        kind = "site" if is_named else "state"
         raise InputError(f"{self.path} has no {kind} {site!r}; it has {list(stored)}")

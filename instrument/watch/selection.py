@@ -1,6 +1,5 @@
 """Which tokens of a step the observers see."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import reduce
@@ -45,12 +44,10 @@ class ShownSite:
     def take(self, tensor: Tensor, chosen: "StepTokens") -> tuple[Tensor, Batch]:
         """From the module's own input or output, or a pattern, to the tokens' [n, *shape]."""
         site = self.site
-        if site.kind == "pattern":
+        if site.traits.over_keys:
             hidden, batch = chosen.take(site.by_token(tensor))
         else:
-            # Some MLPs run on flattened tokens.
-            flat = tensor.ndim == 2 and len(tensor) == math.prod(chosen.grid)
-            hidden, batch = chosen.take(tensor.reshape(*chosen.grid, -1) if flat else tensor)
+            hidden, batch = chosen.take(site.on_grid(tensor, chosen.grid))
             hidden = site.activation(hidden)
             if hidden.shape[1:] != site.shape:
                 raise LenstapError(

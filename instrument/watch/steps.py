@@ -16,7 +16,7 @@ from lenstap.core.errors import LenstapError
 from lenstap.instrument.hooks import compiled
 from lenstap.instrument.hooks.compiled import Listener, Values
 from lenstap.instrument.hooks.hooks import Hooks, hidden_input, hidden_output
-from lenstap.instrument.hooks.patterns import catch_pattern
+from lenstap.instrument.hooks.patterns import catch_inside
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.running import open_pauses
 from lenstap.instrument.model.sites import Site, find_site
@@ -46,6 +46,8 @@ class _OpenStep:
     lookup: EmbeddingCall | None = None
     chosen: StepTokens | None = None
     left_last_block: bool = False
+    #: Copies of the sites that came before state 0, which says what the tokens are.
+    early: dict[str, Tensor] = field(default_factory=dict)
     #: How often the forward has come to each site's module.
     arrivals: Counter[str] = field(default_factory=Counter)
 
@@ -101,17 +103,17 @@ class StepTracker:
 
     def _listen(self, site: Site) -> None:
         listener = self._guarded(partial(self._reach, site, site.name))
-        if site.kind == "pattern":
-            catch_pattern(
+        if site.access == "inside":
+            catch_inside(
                 self._hooks,
                 self._anatomy,
                 site,
-                lambda pattern: listener(lambda: (pattern(),)),
+                lambda fetch: listener(lambda: (fetch(),)),
                 wanted=lambda: self._step is not None and not self._busy,
             )
         elif site.is_input:
             self._hooks.read_before(site.module, _pick_input, listener)
-        else:
+        elif site.access == "output":  # The step keeps its embeddings in any case.
             self._hooks.read_after(site.module, _pick_output, listener)
 
     def _guarded(self, handle: Listener) -> Listener:
@@ -187,16 +189,19 @@ class StepTracker:
         if step is None or step.thread != threading.get_ident():
             return
         # A logit lens of the user's own calls the final norm on earlier states.
-        if site.kind == "final" and site.module is self._anatomy.final_norm:
+        if site.module is self._anatomy.final_norm:
             if not step.left_last_block:
                 return
         elif not self._is_turn(step, site, name):
             return
         step.left_last_block |= name == self._last.name
         begins = step.chosen is None and name == self._first.name
-        if begins or (name in step.pending and step.chosen is not None):
+        if begins or name in step.pending:
             with self._own_work():
-                self._show(step, name, fetch()[0].detach())
+                if begins or step.chosen is not None:
+                    self._show(step, name, fetch()[0].detach())
+                else:
+                    step.early[name] = _copy(fetch()[0])
         if not step.pending and not self._in_trunk:
             self._end()
 
@@ -213,6 +218,12 @@ class StepTracker:
             step.chosen = self._choose(step, tensor)
             begun = step.chosen.batch
             tell(lambda observer: observer.begin_step(begun))
+            vectors = step.call.inputs_embeds
+            vectors = step.lookup.vectors if vectors is None and step.lookup else vectors
+            for early, one in list(step.pending.items()):
+                kept = vectors if one.site.access == "embeddings" else step.early.pop(early, None)
+                if kept is not None:
+                    self._show(step, early, kept)
         if (shown := step.pending.get(name)) is not None:
             (hidden, batch), state = shown.take(tensor, step.chosen), shown.state
             if state is None:

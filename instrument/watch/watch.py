@@ -44,8 +44,8 @@ def watch(
     Args:
         every: Watch the forward calls whose number is a multiple of this.
         states: The states to show, from 0 to L + 1; negative ones count from the end.
-        sites: Sites to show, by short or TransformerLens name. Without this or `states`, every
-            state is shown.
+        sites: Sites to show: short or TransformerLens names, modules' paths, or `lt.features`.
+            Without this or `states`, every state is shown.
         heads: Show only these heads, at the sites that have heads.
         token_ids: Show only these tokens.
         positions: Show only these positions: numbers or slices, counted over real tokens.
@@ -75,7 +75,13 @@ def watch(
     named = tuple(one.described() for one in shown if one.state is None)
     if named and all(type(observer).update_site is Observer.update_site for observer in observers):
         warn(f"no observer has `update_site`, so none will see {named[0].name}")
-    source = Source(anatomy.name, anatomy.n_layers, anatomy.d_model, numbered, anatomy, named=named)
+    digests = tuple(
+        (site.name, site.features.digest(anatomy, site.encoded))
+        for site in (one.site for one in shown)
+        if site.features and site.encoded
+    )
+    sizes = anatomy.n_layers, anatomy.d_model
+    source = Source(anatomy.name, *sizes, numbered, anatomy, named=named, digests=digests)
     return Watch(steps, source, observers, strict=on_error == "raise")
 
 

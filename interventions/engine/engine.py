@@ -34,7 +34,6 @@ _WORKING_VECTORS = 32
 _READOUT_ROWS = 8
 # For each entry of replay's mask, with the copies that are made on the way.
 _MASK_ENTRY_BYTES = 12
-_REACH_OTHER_TOKENS = ("resid_pre", "k", "v")
 
 
 class Engine:
@@ -238,7 +237,7 @@ class Engine:
     def _in_reach(self, baseline: Recording, site: str, edits: Edits) -> Edits:
         """Drop the edits that no later attention can carry to a token that is read."""
         found = find_site(self.anatomy, site)
-        attends_later = found.layer < self.anatomy.n_layers - 1 or found.kind in _REACH_OTHER_TOKENS
+        attends_later = found.layer < self.anatomy.n_layers - 1 or found.traits.reaches_later
         if attends_later or not self._skips_unread:
             return edits
         first_read = baseline.lengths[edits.prompt[edits.cell]] - self._tail

@@ -241,7 +241,7 @@ class ReplayRunner:
                 forwards[block.module] = partial(first_rows, joined, block.module.forward)
         # A patch inside the last MLP needs to find every token in its place.
         found = [find_site(self.anatomy, site) for site in sites]
-        inside = any(s.layer == len(blocks) - 1 and s.kind in ("mlp_out", "neurons") for s in found)
+        inside = any(s.layer == len(blocks) - 1 and s.traits.in_mlp for s in found)
         running = read[0] < joined
         if (mlp := blocks[-1].mlp) is not None and not inside:
             forwards[mlp] = partial(only_at, (read[0][running], read[1][running]), mlp.forward)
@@ -249,12 +249,7 @@ class ReplayRunner:
 
     def _entry(self, site: str) -> tuple[str, int]:
         """Where the baseline's stream is put back, and the first block that must run."""
-        found = find_site(self.anatomy, site)
-        if found.kind == "final":
-            return site, found.layer
-        if found.kind == "resid_post":
-            return site, found.layer + 1
-        return block_site("resid_pre", found.layer), found.layer
+        return find_site(self.anatomy, site).restart(self.anatomy)
 
     def _note_output(self, layer: int, _: object, output: Any) -> None:
         self._extra_outputs[layer] = None if isinstance(output, Tensor) else len(output) - 1

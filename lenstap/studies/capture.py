@@ -21,7 +21,7 @@ from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.indices import IndicesLike
 from lenstap.instrument.model.provenance import make_manifest
 from lenstap.instrument.model.running import ForwardEnded, can_end_early, cpu_by_default, evaluating
-from lenstap.instrument.model.sites import SiteName, find_sites, listed, state_sites
+from lenstap.instrument.model.sites import Site, SiteName, find_sites, listed, state_sites
 from lenstap.instrument.observer import Source
 from lenstap.instrument.store.capture import Capture, require_storable
 from lenstap.instrument.store.format import Description
@@ -137,15 +137,15 @@ class CorpusCapture:
         self._capture = capture = Capture(
             path, dtype=kept.dtype, resume=True, unembedding=kept.unembedding, recipe=plan.recipe()
         )
-        self._names = names = _site_names(anatomy, kept.states, kept.sites)
-        self._identity = _identity(anatomy, names, wishes.keep)
+        self._sites = sites = _sites(anatomy, kept.states, kept.sites)
+        self._identity = _identity(anatomy, [site.name for site in sites], wishes.keep)
         self._probes = [*probes, *([] if self._identity is None else [self._identity])]
         self._shares = [probe.empty() for probe in self._probes]
         # Probes must see the same values whether a step is new or was stored earlier.
         self._live = self._shares if kept.dtype is None and wishes.keep != "mean" else []
         observers = (RowMeans(capture) if wishes.keep == "mean" else capture, *self._live)
         self._watch = watch(
-            anatomy, *observers, sites=names, token_ids=wishes.token_ids, positions=plan.positions
+            anatomy, *observers, sites=sites, token_ids=wishes.token_ids, positions=plan.positions
         )
         self._batches = plan.batches()
 
@@ -175,7 +175,7 @@ class CorpusCapture:
         with suppress(ForwardEnded), evaluating(anatomy), steps, Hooks() as hooks:
             if (first := next(batches, None)) is None:
                 stop()
-            for module in _first_unwatched(anatomy, self._names) if can_end_early(anatomy) else ():
+            for module in _first_unwatched(anatomy, self._sites) if can_end_early(anatomy) else ():
                 hooks.before(module, stop)
             for batch, tags in chain(filter(None, [first]), batches):
                 steps.step = batch.number
@@ -214,13 +214,13 @@ def _begun_run(path: Path) -> Description | None:
     return ranks.gather(found if found is not None and spans_of(list_folder(path)) else None)[0]
 
 
-def _site_names(anatomy: Anatomy, states: Iterable[int] | None, sites: Any) -> list[str]:
+def _sites(anatomy: Anatomy, states: Iterable[int] | None, sites: Any) -> tuple[Site, ...]:
     wanted = [] if sites is None else listed(sites)
     if states is not None or sites is None:
         wanted += resolve_states(states, anatomy.n_states)
     found = find_sites(anatomy, wanted)
     require_storable(site.name for site in found if site.width is None)
-    return [site.name for site in found]
+    return found
 
 
 def _identity(anatomy: Anatomy, names: list[str], keep: Keep) -> Identity | None:
@@ -244,12 +244,13 @@ def _own_share(batches: Iterable[TokenBatch], done: set[int], bar: Any) -> Itera
             ranks.gather(None)
 
 
-def _first_unwatched(anatomy: Anatomy, names: list[str]) -> list[nn.Module]:
+def _first_unwatched(anatomy: Anatomy, sites: tuple[Site, ...]) -> list[nn.Module]:
     """Modules that a forward reaches only after these sites."""
     blocks = [block.module for block in anatomy.blocks]
-    if names == [state_sites(anatomy.n_layers)[0]]:  # It is read on the way into the first block.
+    # State 0 is read on the way into the first block.
+    if [site.name for site in sites] == [state_sites(anatomy.n_layers)[0]]:
         return list(blocks[0].children())
-    needed = max(site.layer for site in find_sites(anatomy, names)) + 1
+    needed = max(site.layer for site in sites) + 1
     return [block for block in blocks[needed:][:1] if block not in blocks[:needed]]
 
 

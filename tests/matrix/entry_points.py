@@ -26,7 +26,7 @@ class EntryPoint:
 ENTRY_POINTS = {}
 #: The public functions that run no prompt through a model.
 WITHOUT_A_FORWARD = {
-    *("adapt", "load_model", "estimate_memory"),
+    *("adapt", "features", "load_model", "estimate_memory"),
     *("load", "load_direction", "save", "show", "compare_models", "score_decisions"),
     *("read_contexts", "read_corpus", "read_prompt_pairs"),
 }
