@@ -25,7 +25,7 @@ class SiteKind:
     hook: str
     #: Whether a token's numbers mean something one by one, so that a sweep may take `neurons=`.
     has_neurons: bool = False
-    #: Whether the last axis runs over the keys, and TransformerLens puts the heads before the slots.
+    #: Whether the last axis runs over the keys, and the heads come before the slots.
     over_keys: bool = False
     #: Whether its own block's attention carries a change to later tokens.
     reaches_later: bool = False
@@ -130,7 +130,7 @@ def _places(site: Any, n_layers: int) -> list[tuple[str, int]]:
 
 @dataclass(frozen=True, eq=False)
 class Site:
-    """A place in one model. `activation` reads it from its module's tensor; `replaced` writes it."""
+    """A place in one model. `activation` reads it, and `replaced` writes it."""
 
     name: str
     kind: str
@@ -226,7 +226,7 @@ class Site:
         return activation.transpose(1, 2) if self.traits.over_keys else activation
 
     def on_grid(self, tensor: "Tensor", grid: tuple[int, ...]) -> "Tensor":
-        """The module's tensor as [rows, slots, width]: some flatten tokens, and some split heads."""
+        """The module's tensor as [rows, slots, width]. Some flatten tokens, or split heads."""
         flattened = tensor.ndim == 2 and grid and len(tensor) == math.prod(grid)
         if flattened:
             return tensor.reshape(*grid, -1)

@@ -28,7 +28,7 @@ def test_a_watch_shows_every_site_at_the_real_tokens(family):
         model.module(TOKENS) if by_hand else model(TOKENS, attention_mask=RIGHT)
 
     names = every_site(anatomy)
-    assert len(names) == len(BLOCK_SITES) * LAYERS + 1
+    assert len(names) == len(BLOCK_SITES) * LAYERS + 2
     recorder, whole = record(model, run, sites=names), read_sites(anatomy, names, run)
     recorder.assert_whole([0])
     assert [site.name for site in recorder.source.named] == list(recorder.sites[0])
