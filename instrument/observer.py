@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor
 
+from lenstap.core.ranks import Share
 from lenstap.instrument.model.sites import state_sites
+from lenstap.instrument.model.tensor_parallel import share_of
 
 if TYPE_CHECKING:
     from lenstap.instrument.model.anatomy import Anatomy
@@ -54,6 +56,11 @@ class Source:
     def sites(self) -> tuple[str, ...]:
         """TransformerLens names, indexed by state."""
         return state_sites(self.n_layers)
+
+    @property
+    def share(self) -> Share:
+        """This rank's part of the job. The ranks of a tensor-parallel group see the same tokens."""
+        return share_of(self.anatomy and self.anatomy.model)
 
 
 @dataclass(frozen=True, eq=False)

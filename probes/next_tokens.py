@@ -26,6 +26,7 @@ class NextTokens(Probe):
     columns = ("rank", "probability", "token_id")
     key_columns = ("rank",)
     _running: transient[Source | None] = transient(lambda _: None)
+    _head: transient[Unembedding | None] = transient(lambda _: None)
     _kept: transient[Readback | None] = transient(lambda _: None)
 
     def __init__(self, *, top: int = 5) -> None:
@@ -41,11 +42,13 @@ class NextTokens(Probe):
         self._running = source
 
     def close(self) -> None:
-        self._running = None
+        self._running = self._head = None
         super().close()
 
     def begin_step(self, batch: Batch) -> None:
         super().begin_step(batch)
+        # Now, since a sharded head is gathered by all ranks, also those that have no token here.
+        self._head = _head_of(self._running or self.source)
         self._kept = None if batch.keep is None else Readback(batch.keep)
 
     def observe(self, state: Places, tokens: Tokens) -> None:
@@ -53,8 +56,7 @@ class NextTokens(Probe):
             super().observe(state, tokens)
 
     def measure(self, tokens: Tokens) -> Totals:
-        # Looked up afresh, since sharded training swaps the weight in for each forward.
-        head = _head_of(self._running or self.source)
+        head = self._head or _head_of(self.source)
         total = torch.zeros(len(head.weight), dtype=torch.float64, device=head.weight.device)
         hidden, keep = tokens.hidden, tokens.keep
         if self._kept is not None:

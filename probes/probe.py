@@ -86,6 +86,8 @@ class Probe(Observer):
     #: Totals that the states of a stack have in common.
     _shared: ClassVar[tuple[str, ...]] = ()
     _stackable = False
+    #: Whether another rank of a tensor-parallel group counts the same tokens.
+    _is_copy = False
 
     _not_finite: transient[NotFinite] = transient(lambda _: NotFinite())
     _stacker: transient[Stacker] = transient(lambda _: Stacker(()))
@@ -119,6 +121,7 @@ class Probe(Observer):
             measures = "no attention pattern" if self.takes_sites else "numbered states only"
             raise InputError(f"{self.describe()} measures {measures}; add states= to the watch")
         self._adopt(source)
+        self._is_copy = source.share.is_copy
         self._stacker = Stacker(source.states)
         super().start(source)
 
@@ -169,7 +172,7 @@ class Probe(Observer):
 
     def merged_across_ranks(self) -> Self:
         """A new probe that holds every rank's stream. Every rank must call this."""
-        whole, pieces = self.empty(), list(self._pieces())
+        whole, pieces = self.empty(), [] if self._is_copy else list(self._pieces())
         for description, source in ranks.gather((self.describe(), self._source)):
             whole._require_same(description, "merge")
             if source is not None:
@@ -179,7 +182,7 @@ class Probe(Observer):
 
     def hand_to_first_rank(self) -> None:
         """Add each rank's stream to the first's, and forget it here. Every rank must call this."""
-        pieces = list(self._pieces()) if ranks.rank() else []
+        pieces = list(self._pieces()) if ranks.rank() and not self._is_copy else []
         sources = [source for source in ranks.gather(self._source) if source is not None]
         if sources:
             self._adopt(sources[0])
@@ -195,7 +198,7 @@ class Probe(Observer):
     def empty(self) -> Self:
         """A probe with the same settings that has seen nothing."""
         twin = object.__new__(type(self))
-        twin.__dict__.update(self._lasting(), _source=None)
+        twin.__dict__.update(self._lasting(), _source=None, _is_copy=False)
         twin.reset()
         return twin
 

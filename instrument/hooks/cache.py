@@ -15,7 +15,7 @@ from lenstap.core.errors import InputError, require_count
 from lenstap.instrument.hooks.reading import read_sites
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.indices import IndicesLike, Positions
-from lenstap.instrument.model.running import cpu_by_default, evaluating, run_trunk
+from lenstap.instrument.model.running import entry_point, evaluating, run_trunk
 from lenstap.instrument.model.sites import (
     BLOCK_SITES,
     Site,
@@ -62,7 +62,7 @@ class Cache(ActivationCache):
         return found
 
 
-@cpu_by_default()
+@entry_point
 def cache(
     model: nn.Module | Anatomy,
     prompts: Any,

@@ -12,6 +12,7 @@ from lenstap.instrument.hooks.hooks import Hooks, hidden_input, hidden_output
 from lenstap.instrument.hooks.patterns import catch_inside
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.sites import Site
+from lenstap.instrument.model.tensor_parallel import own_part, whole
 
 #: Returns the activation or another in its place. One that only reads returns None.
 Function = Callable[[Tensor], Tensor | None]
@@ -99,7 +100,12 @@ class Feeds(Hooks):
             )
         return self._turns_done[site] % site.turns == site.turn
 
-    def _through(self, site: Site, function: Function, tensor: Tensor) -> Tensor:
+    def _through(self, site: Site, function: Function, own: Tensor) -> Tensor:
+        tensor = whole(site, own)
+        result = self._through_whole(site, function, tensor)
+        return result if tensor is own else own_part(site, own, result)
+
+    def _through_whole(self, site: Site, function: Function, tensor: Tensor) -> Tensor:
         activation = site.activation(site.on_grid(tensor, self._grid))
         result = function(activation)
         # A reshaped activation is put back even if unchanged, so that gradients pass through it.

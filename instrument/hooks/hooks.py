@@ -13,6 +13,7 @@ from lenstap.core import private
 from lenstap.core.errors import warn
 from lenstap.instrument.hooks import compiled
 from lenstap.instrument.model.anatomy import Anatomy
+from lenstap.instrument.model.lockstep import silent
 from lenstap.instrument.model.module_outputs import in_trial
 from lenstap.instrument.model.running import open_pauses, parameters_of
 
@@ -38,6 +39,10 @@ class _Hook:
             compiled.note_graph_break()
             return compiled.outside_graph(self, module, *args)
         return self.function(*args) if module is self.module and not self.owner.paused else None
+
+    def remove_all(self) -> None:
+        """This hook, and the others of its set."""
+        self.owner.remove()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Callable[..., None]:
         if id(self.module) in memo:
@@ -148,11 +153,11 @@ class Hooks:
         # Compiled code checks a hook's key. torch's own keys count up and never repeat, so each
         # new watch would compile the model again; ours count down and are used again.
         key = next(key for key in itertools.count(-1, -1) if key not in table)
+        self._added.append((key, hook, before))  # First, in case Ctrl-C comes next.
         table[key] = hook
         table.move_to_end(key, last=not first)
         if before or always:
             flags[key] = True
-        self._added.append((key, hook, before))
 
     def read_last(self) -> bool:
         """Move the reading hooks behind any that were added since. Says whether there were some."""
@@ -170,14 +175,22 @@ class Hooks:
         self._on_removal.append(function)
 
     def remove(self) -> None:
+        try:
+            self._remove()
+        except KeyboardInterrupt:
+            self._remove()
+            raise
+
+    def _remove(self) -> None:
         while self._on_removal:
             self._on_removal.pop()()
         while self._added:
-            key, hook, before = self._added.pop()
+            key, hook, before = self._added[-1]
             _unhook(hook.module, key, hook, before)
             for reference in hook.copies:
                 if (copy := reference()) is not None:
                     _unhook(copy, key, _inert, before)
+            self._added.pop()
         compiled.forget_graph_breaks()
 
     def __enter__(self) -> Self:
@@ -190,8 +203,8 @@ class Hooks:
 def _unhook(module: nn.Module, key: int, hook: object, before: bool) -> None:
     table, flags = private.hook_tables(module, before=before)
     if table.get(key) is hook:
-        del table[key]
         flags.pop(key, None)
+        del table[key]
 
 
 def hooked_by_others(model: nn.Module) -> bool:
@@ -200,7 +213,7 @@ def hooked_by_others(model: nn.Module) -> bool:
     def may_edit(hook: Any) -> bool:
         if isinstance(hook, _Hook):
             return not (isinstance(hook, _ReadingHook) or hook.owner.paused)
-        return hook is not _inert and not private.records_outputs(hook)
+        return hook not in (_inert, silent) and not private.records_outputs(hook)
 
     tables = (private.hook_tables(m, before=b)[0] for m in model.modules() for b in (True, False))
     return any(may_edit(hook) for table in tables for hook in table.values())

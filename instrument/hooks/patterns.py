@@ -20,6 +20,7 @@ from lenstap.instrument.hooks import compiled
 from lenstap.instrument.hooks.hooks import Hooks, hidden_input
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.sites import Site
+from lenstap.instrument.model.tensor_parallel import hides
 
 #: Gets a function that fetches the [rows, heads, slots, keys] pattern or the router's logits, and
 #: may return others in their place.
@@ -48,6 +49,11 @@ def catch_inside(
         raise NotFormedError(
             f"{kernel} never forms an attention pattern; first call "
             "model.set_attn_implementation('sdpa')"
+        )
+    if site.traits.over_keys and hides(site.module):
+        raise NotFormedError(
+            f"under tensor parallelism a rank forms only its own heads' part of {site.name}; "
+            "q, k, v and head are gathered"
         )
 
     def enter(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -19,7 +19,7 @@ from lenstap.instrument.model.architectures import (
     is_causal,
     paths_of,
 )
-from lenstap.instrument.model.weights import device_of, refuse_tensor_parallelism
+from lenstap.instrument.model.weights import device_of, require_whole_stream, shape_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,7 +89,7 @@ class Anatomy:
     needs_wrapper: str | None = None
 
     def __post_init__(self) -> None:
-        refuse_tensor_parallelism(self.model)
+        require_whole_stream(self.model, (block.parts for block in self.blocks))
 
     @classmethod
     def of(cls, model: object) -> "Anatomy":
@@ -99,6 +99,7 @@ class Anatomy:
         inner = _only_model(model)
         if isinstance(inner, Adapted):
             return replace(inner.anatomy)
+        require_whole_stream(inner, ())
         paths, embedding = paths_of(inner.config), inner.get_input_embeddings()
         stack = find(inner, paths.blocks)
         if not isinstance(stack, nn.ModuleList) or not len(stack):
@@ -165,7 +166,7 @@ class Anatomy:
 
     @property
     def vocab_size(self) -> int:
-        return int(next(self.embedding.parameters()).shape[0])
+        return shape_of(next(self.embedding.parameters()))[0]
 
     @property
     def context_length(self) -> int | None:

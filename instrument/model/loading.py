@@ -1,6 +1,7 @@
 """Loading a model or an adapter by hub name or folder."""
 
 import json
+import os
 import warnings
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,8 @@ from transformers import (
 )
 from transformers.utils.peft_utils import find_adapter_config_file
 
-from lenstap.core.errors import InputError, first_line, require_choice
+from lenstap.core import ranks
+from lenstap.core.errors import InputError, first_line, require_choice, require_count
 from lenstap.core.units import DTYPES
 from lenstap.instrument.model.architectures import ENCODERS, architecture_of, is_causal, wrapper_of
 from lenstap.instrument.model.provenance import note_revision
@@ -38,6 +40,7 @@ def load_model(
     dtype: str = "float32",
     revision: str | None = None,
     trust_remote_code: bool = False,
+    tensor_parallel: int = 1,
 ) -> Any:
     """A Hugging Face model with the head that it was saved with, in eval mode.
 
@@ -48,13 +51,17 @@ def load_model(
     Args:
         device: By default the GPU, if there is one. "auto" fills the GPUs, and then the host.
         trust_remote_code: Let code that is stored with the model run.
+        tensor_parallel: Under torchrun, split the model over groups of this many ranks.
     """
     require_choice("dtype", dtype, DTYPES)
     name, place = str(name), "auto" if device == "auto" else resolve_device(device)
     config = load_config(name, revision=revision, trust_remote_code=trust_remote_code)
     options = {"dtype": getattr(torch, dtype), "trust_remote_code": trust_remote_code}
+    require_count("tensor_parallel", tensor_parallel)
+    if tensor_parallel > 1:
+        options["distributed_config"] = _split_over(tensor_parallel, name, revision, config, device)
     # Straight to the device, or each rank would first hold the whole model in host memory.
-    if place != torch.device("cpu") or getattr(config, "quantization_config", None):
+    elif place != torch.device("cpu") or getattr(config, "quantization_config", None):
         options["device_map"] = place
     if (adapter := adapter_settings(name, revision)) is None:
         model = inner = _weights(name, config, auto_class(config), revision=revision, **options)
@@ -129,6 +136,28 @@ def auto_class(config: Any) -> Any:
         return AutoModel
     with_images = wrapper_of(config) and not saved.endswith("ForCausalLM")
     return AutoModelForImageTextToText if with_images else AutoModelForCausalLM
+
+
+def _split_over(size: int, name: str, revision: str | None, config: Any, device: str | None) -> Any:
+    """transformers' settings for tensor parallelism. Further groups share the weights by FSDP2."""
+    from transformers.distributed import DistributedConfig
+
+    n_ranks = ranks.world_size() if ranks.is_distributed() else int(os.environ.get("WORLD_SIZE", 1))
+    text = config.get_text_config()
+    heads = getattr(text, "num_key_value_heads", None) or getattr(text, "num_attention_heads", size)
+    if not getattr(text, "base_model_tp_plan", None):
+        cause = f"transformers has no plan for {text.model_type}"
+    elif heads % size:
+        cause = f"that does not divide its {heads} key and value heads"
+    elif n_ranks % size:
+        cause = f"there are {n_ranks}; launch it with torchrun --nproc-per-node {size}"
+    elif adapter_settings(name, revision) is not None:
+        cause = "it is an adapter; merge it into its base model first"
+    elif device == "auto" or resolve_device(device).type != resolve_device(None).type:
+        cause = f"each rank takes its own GPU if there is one, and not device {device!r}"
+    else:
+        return DistributedConfig(tp_size=size, fsdp_size=n_ranks // size)
+    raise InputError(f"cannot split {name} over {size} ranks by tensor parallelism: {cause}")
 
 
 def _weights(name: str, config: Any, auto: Any, later: tuple[str, ...] = (), **options: Any) -> Any:

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from lenstap.core.result import digest
 from lenstap.instrument.model.anatomy import Anatomy
+from lenstap.instrument.model.lockstep import together
 from lenstap.instrument.model.weights import stored_tensors
 
 _LIBRARIES = ("lenstap", "torch", "transformers", "transformer-lens")
@@ -24,7 +25,14 @@ _SCHEME = "whole "
 _SAMPLED = 1024
 _COPIED_BYTES = 64 << 20
 #: Settings that say where a model is from or how it is run, and not what it computes.
-_INCIDENTAL = ("architectures", "transformers_version", "dtype", "use_cache", "name_or_path")
+_INCIDENTAL = (
+    "architectures",
+    "transformers_version",
+    "dtype",
+    "use_cache",
+    "name_or_path",
+    "distributed_config",
+)
 
 _commits: WeakKeyDictionary[nn.Module, tuple[str, str]] = WeakKeyDictionary()
 _open_edits: WeakKeyDictionary[nn.Module, list[list[object]]] = WeakKeyDictionary()
@@ -43,8 +51,9 @@ def fingerprint(anatomy: Anatomy, like: str | None = None) -> str:
         return f"{anatomy.dtype} {_sample(anatomy.model)}"
     total = xxhash.xxh3_128()
     _add(total, _settings(anatomy.config))
-    for tensor in stored_tensors(anatomy.model):
-        _add(total, tensor)
+    with together(anatomy.outermost):
+        for tensor in stored_tensors(anatomy.model):
+            _add(total, tensor)
     _add(total, [adapters, edits])
     return f"{_SCHEME}{anatomy.dtype} {total.hexdigest()[:16]}"
 

@@ -2,18 +2,26 @@
 
 import inspect
 import sys
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
-from functools import cache, partial
-from typing import Any
+from functools import cache, partial, wraps
+from typing import Any, ParamSpec, TypeVar
+from weakref import WeakKeyDictionary
 
+import pandas as pd
 import torch
 from torch import Tensor, nn
 
 from lenstap.core import private
 from lenstap.core.errors import InputError, warn
+from lenstap.instrument.model import lockstep
 from lenstap.instrument.model.anatomy import Anatomy, learned_prompt
+from lenstap.instrument.model.weights import objection_to_studies
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 NO_MPS = "MPS has no float64, in which lenstap keeps its sums; use the CPU or CUDA"
 
@@ -21,7 +29,63 @@ NO_MPS = "MPS has no float64, in which lenstap keeps its sums; use the CPU or CU
 IMAGE_EMBEDS, IMAGE_SLOTS = "image_embeds_by_token", "image_slots"
 
 _users_default: ContextVar[torch.device | None] = ContextVar("users_default", default=None)
-_pauses = 0
+_pauses = ContextVar("pauses", default=0)
+_locks: WeakKeyDictionary[nn.Module, Any] = WeakKeyDictionary()
+#: Arguments in which the ranks of a tensor-parallel group may differ.
+_EACH_RANKS_OWN = ("progress", "checkpoint")
+
+
+class _Switches:
+    """Process-wide settings. What overlapping calls flip is put back when the last one ends."""
+
+    def __init__(self) -> None:
+        self._lock, self._undo = threading.RLock(), ExitStack()
+        self._holders: set[object] = set()
+
+    @contextmanager
+    def flipped(self, flip: Callable[[ExitStack], object]) -> Iterator[None]:
+        """`flip` changes what is not yet as it should be, and puts the undoing on its stack."""
+        holder = object()
+        try:
+            with self._lock:
+                self._holders.add(holder)
+                flip(self._undo)
+            yield
+        finally:
+            with self._lock:
+                self._holders.discard(holder)
+                if not self._holders:
+                    self._undo.close()
+
+
+_precision, _onednn, _stance = _Switches(), _Switches(), _Switches()
+
+
+def entry_point(study: Callable[P, R]) -> Callable[P, R]:
+    """For a public study: the CPU is the default device, and a sharded model's ranks keep step."""
+
+    @wraps(study)
+    def run(*args: P.args, **kwargs: P.kwargs) -> R:
+        given = (a.outermost if isinstance(a, Anatomy) else a for a in (*args, *kwargs.values()))
+        with cpu_by_default(), lockstep.together(*(a for a in given if isinstance(a, nn.Module))):
+            if (step := lockstep.current()) and step.group:
+                shared = {k: kwargs[k] for k in sorted(kwargs) if k not in _EACH_RANKS_OWN}
+                step.require_same("arguments", repr(_plain_data([study.__name__, args, shared])))
+            return study(*args, **kwargs)
+
+    return run
+
+
+def _plain_data(value: Any) -> Any:
+    """What an argument holds, as far as that is numbers and text."""
+    if isinstance(value, pd.DataFrame):
+        value = value.to_numpy()
+    if isinstance(value, Mapping):
+        value = sorted(value.items(), key=lambda item: str(item[0]))
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, list | tuple):
+        return [_plain_data(item) for item in value]
+    return value if isinstance(value, str | int | float | slice | range) else None
 
 
 @contextmanager
@@ -31,9 +95,10 @@ def evaluating(model: Anatomy | nn.Module) -> Iterator[None]:
         module, objection, device = model.outermost, model.needs_wrapper, model.device
     else:
         module, objection, device = model, learned_prompt(model), next(model.parameters()).device
+    objection = objection or objection_to_studies(module)
     if objection or device.type == "mps":
         raise InputError(objection or NO_MPS)
-    if isinstance(model, Anatomy) and not _pauses and model.depends_on_batch:
+    if isinstance(model, Anatomy) and not open_pauses() and model.depends_on_batch:
         warn(
             "8-bit quantisation makes a text's states depend on the rest of its batch, so results "
             "can differ from single forwards; llm_int8_threshold=0 or 4 bits avoids that"
@@ -48,23 +113,65 @@ def undisturbed(module: nn.Module) -> Iterator[None]:
 
     Watches entered earlier neither see nor count these forwards, so enter your own watch inside.
     A compiled model runs eagerly, which spares it a recompile for each of our shapes and hooks.
+    Studies of one model in several threads take turns.
     """
-    modes = [(inner, inner.training) for inner in module.modules()]
-    eager = torch.compiler.set_stance("force_eager") if is_compiled(module) else nullcontext()
-    # accelerate's mixed precision wraps a model's forward in an autocast of its own.
-    mixed = [(m, m.forward) for m, _ in modes if {"forward", "_original_forward"} <= vars(m).keys()]
-    try:
-        for inner, _ in modes:
-            inner.training = False
-        for inner, _ in mixed:
-            vars(inner)["forward"] = vars(inner)["_original_forward"]
-        with eager, pausing(), cpu_by_default(), full_precision(), torch.no_grad():
-            yield
-    finally:
-        for inner, training in modes:
-            inner.training = training
-        for inner, forward in mixed:
-            vars(inner)["forward"] = forward
+    first_part = next(
+        inner for inner in module.modules() if not any(True for _ in inner.children())
+    )
+    with _locks.setdefault(first_part, threading.RLock()), lockstep.together(module):
+        found = [_AsFound(inner) for inner in module.modules()]
+        try:
+            for inner in module.modules():
+                inner.training = False
+                # accelerate's mixed precision wraps a model's forward in an autocast of its own.
+                if {"forward", "_original_forward"} <= vars(inner).keys():
+                    vars(inner)["forward"] = vars(inner)["_original_forward"]
+            eager = _stance.flipped(_run_eagerly) if is_compiled(module) else nullcontext()
+            with eager, pausing(), cpu_by_default(), full_precision(), torch.no_grad():
+                yield
+        except KeyboardInterrupt:  # It may have come while hooks were being added or removed.
+            for each in found:
+                each.drop_later_hooks()
+            raise
+        finally:
+            try:
+                for each in found:
+                    each.restore()
+            except KeyboardInterrupt:
+                for each in found:
+                    each.restore()
+                raise
+
+
+class _AsFound:
+    """A module's mode, forward and hooks before a study."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module, self._training = module, module.training
+        self._forward = vars(module).get("forward")
+        self._tables = [private.hook_tables(module, before=before) for before in (True, False)]
+        self._hooks = [hook for table, _ in self._tables for hook in table.values()]
+
+    def restore(self) -> None:
+        own = vars(self._module)
+        own["training"] = self._training
+        if self._forward is None:
+            own.pop("forward", None)
+        else:
+            own["forward"] = self._forward
+
+    def drop_later_hooks(self) -> None:
+        for table, flags in self._tables:
+            for key, hook in list(table.items()):
+                source = getattr(getattr(hook, "func", hook), "__module__", None) or ""
+                if source.startswith("lenstap.") and hook not in self._hooks:
+                    getattr(hook, "remove_all", lambda: None)()
+                    table.pop(key, None)
+                    flags.pop(key, None)
+
+
+def _run_eagerly(undo: ExitStack) -> None:
+    undo.enter_context(torch.compiler.set_stance("force_eager"))
 
 
 def is_compiled(module: nn.Module) -> bool:
@@ -75,28 +182,32 @@ def is_compiled(module: nn.Module) -> bool:
 @contextmanager
 def full_precision() -> Iterator[None]:
     """No autocast, and no TF32 or bfloat16 inside float32 products."""
-    backends: Any = torch.backends
-    products, conv = (backends.cuda.matmul, backends.mkldnn.matmul), backends.cudnn.conv
     with ExitStack() as stack:
         for kind in ("cpu", "cuda"):
             if torch.is_autocast_enabled(kind):
                 stack.enter_context(torch.autocast(kind, enabled=False))
-        if any(setting.fp32_precision in ("tf32", "bf16") for setting in products):
-            for setting in products:
-                stack.callback(setattr, setting, "fp32_precision", _own_precision(setting))
-            # torch has an older switch too, which raises when it is read and the two disagree.
-            with suppress(RuntimeError):
-                older = torch.get_float32_matmul_precision()
-                stack.callback(torch.set_float32_matmul_precision, older)
-                torch.set_float32_matmul_precision("highest")
-            for setting in products:
-                setting.fp32_precision = "ieee"
-        # Its default cannot be written back, so it is changed through its parent if that works.
-        for setting in (backends.cudnn, conv):
-            if conv.fp32_precision == "tf32" and torch.cuda.is_initialized():
-                stack.callback(setattr, setting, "fp32_precision", _own_precision(setting))
-                setting.fp32_precision = "ieee"
-        yield
+        with _precision.flipped(_use_ieee):
+            yield
+
+
+def _use_ieee(undo: ExitStack) -> None:
+    backends: Any = torch.backends
+    products, conv = (backends.cuda.matmul, backends.mkldnn.matmul), backends.cudnn.conv
+    if any(setting.fp32_precision in ("tf32", "bf16") for setting in products):
+        for setting in products:
+            undo.callback(setattr, setting, "fp32_precision", _own_precision(setting))
+        # torch has an older switch too, which raises when it is read and the two disagree.
+        with suppress(RuntimeError):
+            older = torch.get_float32_matmul_precision()
+            undo.callback(torch.set_float32_matmul_precision, older)
+            torch.set_float32_matmul_precision("highest")
+        for setting in products:
+            setting.fp32_precision = "ieee"
+    # Its default cannot be written back, so it is changed through its parent if that works.
+    for setting in (backends.cudnn, conv):
+        if conv.fp32_precision == "tf32" and torch.cuda.is_initialized():
+            undo.callback(setattr, setting, "fp32_precision", _own_precision(setting))
+            setting.fp32_precision = "ieee"
 
 
 def _own_precision(setting: Any) -> str:
@@ -117,12 +228,16 @@ def any_shape(anatomy: Anatomy) -> Iterator[None]:
     oneDNN keeps a GELU kernel for each shape, and these pin the heap, so that freed memory piles
     up. Half precision needs oneDNN for its speed.
     """
-    onednn: Any = torch.backends.mkldnn
-    with ExitStack() as stack:
-        if anatomy.device.type == "cpu" and anatomy.dtype == torch.float32:
-            stack.callback(setattr, onednn, "enabled", onednn.enabled)
-            onednn.enabled = False
+    on_cpu = anatomy.device.type == "cpu" and anatomy.dtype == torch.float32
+    with _onednn.flipped(_turn_off_onednn) if on_cpu else nullcontext():
         yield
+
+
+def _turn_off_onednn(undo: ExitStack) -> None:
+    onednn: Any = torch.backends.mkldnn
+    if onednn.enabled:
+        undo.callback(setattr, onednn, "enabled", True)
+        onednn.enabled = False
 
 
 @contextmanager
@@ -141,18 +256,18 @@ def cpu_by_default() -> Iterator[None]:
 
 
 def open_pauses() -> int:
-    return _pauses
+    return _pauses.get()
 
 
 @contextmanager
 def pausing() -> Iterator[None]:
-    """Silence the pausable hooks that exist so far. Those made inside the block do fire."""
-    global _pauses
-    _pauses += 1
+    """In this thread, silence the pausable hooks that exist so far. Later ones do fire."""
+    depth = _pauses.get()
     try:
+        _pauses.set(depth + 1)
         yield
     finally:
-        _pauses -= 1
+        _pauses.set(min(depth, _pauses.get()))
 
 
 class ForwardEnded(Exception):
@@ -164,6 +279,8 @@ def can_end_early(anatomy: Anatomy) -> bool:
 
     Sharded models free what they gathered, and PEFT removes an activated adapter's hooks.
     """
+    if (step := lockstep.current()) and step.is_needed and anatomy.outermost in step.modules:
+        return not reads_whole_prompt(anatomy)
     outer, fsdp = anatomy.outermost, sys.modules.get("torch.distributed.fsdp")
     parts = (outer, anatomy.model, anatomy.trunk, anatomy.blocks[0].module)
     if fsdp and any(isinstance(m, fsdp.FSDPModule | fsdp.FullyShardedDataParallel) for m in parts):
@@ -236,6 +353,8 @@ def run_whole(
     if anatomy.needs_wrapper:
         raise InputError(anatomy.needs_wrapper)
     module = anatomy.outermost
+    if step := lockstep.current():
+        step.require_same("prompts", input_ids)
     with ExitStack() as stack:
         if IMAGE_EMBEDS in inputs:
             merge = partial(_merge_images, inputs.pop(IMAGE_EMBEDS), inputs.pop(IMAGE_SLOTS))

@@ -1,9 +1,10 @@
 """From the final state to logits: in float32, and checked against the model."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 import torch
@@ -14,8 +15,10 @@ from lenstap.core.errors import InputError
 from lenstap.instrument.model import running
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.architectures import HeadStep
+from lenstap.instrument.model.lockstep import is_shard, together
 from lenstap.instrument.model.rounding import tolerance
-from lenstap.instrument.model.weights import device_of, fetched, is_sharded
+from lenstap.instrument.model.tensor_parallel import SplitRows
+from lenstap.instrument.model.weights import device_of, fetched, is_sharded, shape_of
 
 # Vocabulary rows at a time: a half-precision matrix is never widened whole, and on a CPU blocks
 # that stay in the cache are faster than one product.
@@ -30,7 +33,7 @@ _faithful: WeakKeyDictionary[Anatomy, bool] = WeakKeyDictionary()
 class Unembedding:
     """A model's head. Half precision would round Pythia's logits, near 840, to steps of 0.5."""
 
-    #: [logits, width], with any adapter merged in.
+    #: [logits, width], with any adapter merged in. Under tensor parallelism it is `SplitRows`.
     weight: Tensor
     bias: Tensor | None = None
     scale: float = 1.0
@@ -67,13 +70,14 @@ class Unembedding:
     def logits(self, final: Tensor) -> Tensor:
         """[..., d_model] to [..., logits]."""
         with running.full_precision():
-            hidden = self._hidden(final)
-            columns = hidden.reshape(-1, hidden.shape[-1]).T
-            # On a GPU each block costs a launch, and float32 needs no widening.
-            whole = self.weight.is_cuda and self.weight.dtype == torch.float32
-            blocks = self.weight.split(len(self.weight) if whole else _BLOCK_ROWS)
-            raw = torch.cat([(rows.float() @ columns).T for rows in blocks], 1)
-            return self._finish(raw.view(*final.shape[:-1], len(self.weight)), self.bias)
+            hidden, weight = self._hidden(final), self.weight
+            split = isinstance(weight, SplitRows)
+            raw = (
+                cast(SplitRows, weight).times(hidden, _product)
+                if split
+                else _product(weight, hidden)
+            )
+            return self._finish(raw, self.bias)
 
     def logits_of(self, final: Tensor, token_ids: Tensor) -> Tensor:
         """[n, d_model] and [n, k] to [n, k], without the rest of the vocabulary."""
@@ -96,13 +100,38 @@ class Unembedding:
         return torch.tanh(raw / self.soft_cap) * self.soft_cap if self.soft_cap else raw
 
 
+def _product(weight: Tensor, hidden: Tensor) -> Tensor:
+    columns = hidden.reshape(-1, hidden.shape[-1]).T
+    # On a GPU each block costs a launch, and float32 needs no widening.
+    whole = weight.is_cuda and weight.dtype == torch.float32
+    blocks = weight.split(len(weight) if whole else _BLOCK_ROWS)
+    raw = torch.cat([(rows.float() @ columns).T for rows in blocks], 1)
+    return raw.view(*hidden.shape[:-1], len(weight))
+
+
 def _matrix(layer: nn.Module, anatomy: Anatomy) -> tuple[Tensor, Tensor | None]:
     """The weight and bias that a linear layer amounts to."""
     inner: Any = getattr(layer, "original_component", layer)  # A bridge wraps the layer.
-    if type(inner).forward is nn.Linear.forward and not _is_quantised(inner.weight):
+    sharded = any(is_shard(m, w) for m in layer.modules() for w in m.parameters(recurse=False))
+    with together(anatomy.outermost) if sharded else nullcontext():
+        if type(inner).forward is not nn.Linear.forward or _is_quantised(inner.weight):
+            return _matrix_by_running(layer, anatomy)
         with fetched(inner):
-            return inner.weight.detach(), None if inner.bias is None else inner.bias.detach()
-    # Adapters and quantisers keep weights in many forms, but each can be run on unit vectors.
+            weight, bias = inner.weight, inner.bias
+            if weight.shape != shape_of(weight):
+                raise InputError(f"the unembedding of {anatomy.name} is sharded, and out of reach")
+            by_rows = hasattr(weight, "placements") and weight.placements[-1].is_shard(0)
+            matrix = cast(Tensor, SplitRows(weight)) if by_rows else _plain(weight)
+            return matrix, None if bias is None else _plain(bias)
+
+
+def _plain(weight: Any) -> Tensor:
+    plain: Tensor = weight.full_tensor() if hasattr(weight, "full_tensor") else weight
+    return plain.detach()
+
+
+def _matrix_by_running(layer: nn.Module, anatomy: Anatomy) -> tuple[Tensor, Tensor]:
+    """Adapters and quantisers keep weights in many forms, but each can be run on unit vectors."""
     width = getattr(layer, "in_features", anatomy.d_model)
     with running.undisturbed(layer):
         units = torch.eye(width + 1, width, dtype=anatomy.dtype, device=device_of(layer))
@@ -124,7 +153,7 @@ def _transform(steps: Sequence[HeadStep], hidden: Tensor) -> Tensor:
             continue
         hidden, wants_gradient = hidden.to(device_of(step)), torch.is_grad_enabled()
         with running.undisturbed(step), torch.set_grad_enabled(wants_gradient):
-            if any(weight.is_meta or _is_quantised(weight) for weight in weights.values()):
+            if is_sharded(step) or any(w.is_meta or _is_quantised(w) for w in weights.values()):
                 own = next((w.dtype for w in weights.values() if w.is_floating_point()), None)
                 hidden = step(hidden.to(own or hidden.dtype)).float()
             else:
@@ -159,6 +188,6 @@ def _gives_models_logits(head: Unembedding, anatomy: Anatomy) -> bool:
             return False
         size = own.norm()
         if own.shape[1] < 64:  # A few logits may all be near 0 by chance.
-            terms = head._hidden(final) * head.weight.float() * head.scale
+            terms = head._hidden(final) * head.weight[:].float() * head.scale
             size = size + terms.norm().to(size.device)
         return bool((ours - own).norm() <= tolerance(anatomy) * size)

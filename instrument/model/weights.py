@@ -1,14 +1,16 @@
 """Weights that are not plain tensors in memory: offloaded, quantised or sharded."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lenstap.core import private
+from lenstap.core import private, ranks
 from lenstap.core.errors import InputError
+from lenstap.instrument.model.lockstep import whole_weights
+from lenstap.instrument.model.tensor_parallel import Group
 
 
 def device_of(module: nn.Module) -> torch.device:
@@ -19,13 +21,21 @@ def device_of(module: nn.Module) -> torch.device:
             for hook in _accelerate_hooks(inner):
                 if getattr(hook, "execution_device", None) is not None:
                     return torch.device(hook.execution_device)
+    mesh = getattr(weight, "device_mesh", None)
+    if mesh is not None and weight.is_cpu and mesh.device_type == "cuda":  # Offloaded by FSDP2.
+        return torch.device("cuda", torch.cuda.current_device())
     return weight.device
 
 
+def shape_of(weight: Tensor) -> torch.Size:
+    """Also under ZeRO-3, where a weight is empty between forwards."""
+    return torch.Size(getattr(weight, "ds_shape", weight.shape))
+
+
 def fetched(module: nn.Module) -> AbstractContextManager[Any]:
-    """An offloaded module has its own weights, on the CPU, inside the block."""
+    """A sharded or offloaded module has its weights inside the block; the latter on the CPU."""
     if not any(getattr(hook, "offload", False) for hook in _accelerate_hooks(module)):
-        return nullcontext()
+        return whole_weights(module)
     from accelerate.utils import align_module_device  # type: ignore[import-untyped]
 
     block: AbstractContextManager[Any] = align_module_device(module, torch.device("cpu"))
@@ -35,46 +45,48 @@ def fetched(module: nn.Module) -> AbstractContextManager[Any]:
 def stored_tensors(module: nn.Module) -> Iterator[Tensor]:
     """Every weight and saved buffer, as the plain tensors that hold it. One module at a time."""
     with fetched(module):
-        own: list[Tensor] = list(module.parameters(recurse=False))
-        if buffers := dict(module.named_buffers(recurse=False)):
-            # The others are derived from the config, and differ by device in their last digit.
-            saved = module.state_dict()
-            own += [buffer for name, buffer in buffers.items() if name in saved]
-        for tensor in own:
+        # Other buffers are derived from the config, and differ by device in their last digit.
+        for tensor in (*module.parameters(recurse=False), *private.saved_buffers(module)):
             yield from _plain_parts(tensor)
         for child in module.children():
             yield from stored_tensors(child)
 
 
 def is_sharded(model: nn.Module) -> bool:
-    """Whether a forward needs every rank, as under FSDP and ZeRO 3."""
+    """Whether a forward needs other ranks, as under FSDP, ZeRO-3 and tensor parallelism."""
     return any(map(private.is_fsdp_managed, model.modules())) or any(
-        hasattr(weight, "ds_id") for weight in model.parameters()
+        hasattr(weight, "ds_id") or hasattr(weight, "device_mesh") for weight in model.parameters()
     )
 
 
-def require_whole_weights(model: nn.Module, study: str) -> None:
-    if is_sharded(model):
-        raise InputError(
-            f"{study} needs whole weights, and this model's are sharded; load a saved checkpoint"
-        )
-
-
-def refuse_tensor_parallelism(model: nn.Module) -> None:
-    if not torch.distributed.is_available() or not torch.distributed.is_initialized():
+def require_whole_stream(model: nn.Module, blocks: Iterable[Mapping[str, nn.Module]]) -> None:
+    """Refuse a model of whose residual stream a rank sees only a part. Takes each block's parts."""
+    if not ranks.is_distributed():
         return
-    spread: list[Any] = [p for p in model.parameters() if hasattr(p, "device_mesh")]
-    named = any("tp" in (p.device_mesh.mesh_dim_names or ()) for p in spread)
-    by_columns = any(place.is_shard(1) for p in spread for place in p.placements)
-    if (
-        (getattr(model, "tp_size", None) or 1) > 1
-        or named
-        or (by_columns and not is_sharded(model))
-    ):
-        raise InputError(
-            "this model uses tensor parallelism, under which a rank holds only some of the heads, "
-            "neurons and logits; use DDP or FSDP, or spread the blocks with device_map"
-        )
+    norms = (parts[name] for parts in blocks for name in ("ln1", "ln2") if name in parts)
+    if private.is_pipeline_stage(model):
+        cause = "pipeline parallelism, under which a rank runs only some of the blocks"
+    elif any(map(Group.of, norms)):
+        cause = "sequence parallelism, under which a rank holds only some of the tokens"
+    elif (getattr(model, "tp_size", None) or 1) > 1 and Group.of(model) is None:
+        cause = "expert parallelism alone, where nothing shows which ranks share a batch"
+    else:
+        return
+    raise InputError(f"this model uses {cause}; use tensor parallelism, FSDP2 or device_map")
+
+
+def objection_to_studies(model: nn.Module) -> str | None:
+    """Why only the model's own loop can gather its weights, if that is so."""
+    for module in model.modules() if ranks.is_distributed() else ():
+        meshes = (getattr(w, "device_mesh", None) for w in module.parameters(recurse=False))
+        by_expert = any("ep" in (getattr(m, "mesh_dim_names", None) or ()) for m in meshes)
+        if by_expert or private.is_flattened(module):
+            how = "expert parallelism" if by_expert else "the first FSDP"
+            return (
+                f"a study cannot run a model that is sharded by {how}; use lt.watch around your "
+                "own calls, FSDP2 (fully_shard), or a saved checkpoint"
+            )
+    return None
 
 
 def _accelerate_hooks(module: nn.Module) -> list[Any]:

@@ -5,13 +5,13 @@ import json
 import math
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lenstap.core import ranks
 from lenstap.core.devices import Downloader
 from lenstap.core.errors import InputError, require_choice, warn
 from lenstap.core.units import DTYPES
@@ -89,22 +89,28 @@ class Capture(Observer):
             raise InputError(f"another capture is writing to {self.path}")
         require_storable(site.name for site in source.named if site.width is None)
         head = _head_of(source) if self._unembedding else None
+        if (share := source.share).is_copy:  # The first rank of its group stores these tokens.
+            return
         wanted = Description(
             source.name,
             source.n_layers,
             source.d_model,
             source.states,
             self._dtype,
-            ranks.world_size(),
+            share.out_of,
             self._recipe | {f"autoencoder of {name}": own for name, own in source.digests},
             sites=tuple(StoredSite(*site) for site in source.named),
         )
-        claim = Claim(self.path, wanted, ranks.rank(), go_on=self._append or self._resume)
+        claim = Claim(self.path, wanted, share.number, go_on=self._append or self._resume)
         try:
             if head is not None:
                 keep_head(self.path / HEAD_FILE, claim.description, head)
             self._session = _OpenCapture(
-                claim, self._tail, self._max_bytes, resume=self._resume, embeddings=self._embeddings
+                claim,
+                self._tail,
+                self._max_bytes / share.out_of,
+                resume=self._resume,
+                embeddings=self._embeddings,
             )
         except BaseException:
             claim.lease.release()
@@ -177,7 +183,7 @@ class _OpenCapture:
         self._warned: set[str] = set()
         used = sum(shard.nbytes for shard in claim.shards) if math.isfinite(max_bytes) else 0
         self._shelf = Shelf(claim)
-        self.writer = Writer(self._shelf, tail, max_bytes / ranks.world_size() - used)
+        self.writer = Writer(self._shelf, tail, max_bytes - used)
 
     def number_for(self, step: int) -> int | None:
         """The number to store this step under, or None if it is not to be stored."""
@@ -223,7 +229,8 @@ def require_storable(patterns: Iterable[str]) -> None:
 
 def _head_of(source: Source) -> Unembedding:
     if source.anatomy is not None:
-        return Unembedding.of(source.anatomy)
+        head = Unembedding.of(source.anatomy)
+        return replace(head, weight=head.weight.cpu())
     if source.head is None:
         raise InputError("unembedding=True, but the run that is being read kept none")
     return source.head

@@ -4,7 +4,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from lenstap.core.errors import InputError, LenstapError
 from lenstap.instrument.model.unembedding import Unembedding
@@ -21,8 +20,6 @@ def keep_head(path: Path, description: Description, head: Unembedding) -> None:
             "unembedding=True keeps a matrix, but this model's head has layers before it; use the "
             "probes that read logits while the model runs"
         )
-    if type(head.weight) is not Tensor:
-        raise InputError("unembedding=True needs it whole, and this one is sharded")
     arrays = {
         "head/weight": to_array(head.weight.cpu()),
         "head/scale": np.array([head.scale], "f8"),

@@ -13,6 +13,7 @@ from lenstap.core.errors import InputError, LenstapError
 from lenstap.core.private import Generation
 from lenstap.instrument.model.indices import Indices
 from lenstap.instrument.model.sites import Site
+from lenstap.instrument.model.tensor_parallel import whole
 from lenstap.instrument.observer import Batch, NamedSite, Tag
 from lenstap.instrument.watch.layout import CallInputs, Layout, is_among, layout_of
 
@@ -47,7 +48,7 @@ class ShownSite:
         if site.traits.over_keys:
             hidden, batch = chosen.take(site.by_token(tensor))
         else:
-            hidden, batch = chosen.take(site.on_grid(tensor, chosen.grid))
+            hidden, batch = chosen.take(site.on_grid(whole(site, tensor), chosen.grid))
             hidden = site.activation(hidden)
             if hidden.shape[1:] != site.shape:
                 raise LenstapError(

@@ -18,7 +18,7 @@ from lenstap.core.errors import InputError, LenstapError, require_choice, requir
 from lenstap.core.files import sealed
 from lenstap.core.result import Result
 from lenstap.core.statistics import Array, ratio_interval, recovery
-from lenstap.instrument.model.running import cpu_by_default, evaluating
+from lenstap.instrument.model.running import entry_point, evaluating
 from lenstap.interventions.circuits.chunks import PairRuns, split, wiring_for
 from lenstap.interventions.circuits.edges import edge_table
 from lenstap.interventions.circuits.graph import EdgeSet, Graph, Port
@@ -63,7 +63,7 @@ class CircuitResult(Result):
 
 
 @execution_options()
-@cpu_by_default()
+@entry_point
 def circuit(
     model: Any,
     clean: Any,

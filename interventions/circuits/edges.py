@@ -10,7 +10,7 @@ import torch
 
 from lenstap.core.errors import require_choice, require_count
 from lenstap.core.result import Result, table_or_result
-from lenstap.instrument.model.running import cpu_by_default, evaluating
+from lenstap.instrument.model.running import entry_point, evaluating
 from lenstap.interventions.circuits.chunks import wiring_for
 from lenstap.interventions.circuits.graph import EdgeSet, Graph
 from lenstap.interventions.circuits.scoring import Scorer
@@ -27,7 +27,7 @@ class EdgesResult(Result):
 
 @table_or_result
 @execution_options()
-@cpu_by_default()
+@entry_point
 def edges(
     model: Any,
     clean: Any,

@@ -16,6 +16,8 @@ from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.rounding import is_rounding, relative_error
 from lenstap.instrument.model.running import reads_whole_prompt
 from lenstap.instrument.model.sites import FINAL, block_site, find_site, find_sites
+from lenstap.instrument.model.tensor_parallel import hides
+from lenstap.instrument.model.weights import is_sharded
 from lenstap.interventions.circuits.graph import Graph, Port
 from lenstap.interventions.engine.edits import Outputs, Recording, pick
 from lenstap.interventions.engine.engine import Engine, PromptLike
@@ -53,6 +55,8 @@ class Wiring:
         self.sites.append(block_site("resid_post", layers[-1]))
         if not anatomy.causal:
             raise _refusal(anatomy, "it reads text in both directions")
+        if hides(anatomy.trunk):
+            raise _refusal(anatomy, "tensor parallelism splits the weights that edges pass through")
         if hooked_by_others(anatomy.model):
             raise _refusal(
                 anatomy, "an open patch or a hook of yours may change what its parts write"
@@ -226,11 +230,11 @@ def _at(run: Recording, kind: str, layer: int, where: Where) -> Tensor:
 
 def _affine_map(module: Any, like: Tensor) -> tuple[Tensor, Tensor]:
     """A projection's weight [in, out] and bias [1, out]. `like` is one of its inputs."""
-    if type(module) in (nn.Linear, Conv1D) and not module.weight.is_meta:
+    if type(module) in (nn.Linear, Conv1D) and not module.weight.is_meta and not is_sharded(module):
         weight = (module.weight.T if type(module) is nn.Linear else module.weight).detach()
         bias = weight.new_zeros(weight.shape[1]) if module.bias is None else module.bias.detach()
         return weight, bias[None]
-    # Adapted, quantised or offloaded weights show only in what the module computes.
+    # Adapted, quantised, sharded or offloaded weights show only in what the module computes.
     width = like.shape[-1]
     rows = module.forward(torch.eye(width + 1, width, dtype=like.dtype, device=like.device))
     return rows[:-1] - rows[-1], rows[-1:]

@@ -96,6 +96,7 @@ class Execution:
         earlier = [int(mark.stem) for mark in marks if mark.stem.isdecimal()]
         fresh: int = 2 ** max(free.bit_length() - 2, 0)
         budget = max((size for size in earlier if 0 < size <= 0.8 * free), default=fresh)
+        budget = ranks.company.get().least(budget)
         if self.split_ranks:
             budget = min(ranks.gather(budget))
         if self.folder:

@@ -102,7 +102,7 @@ class Journal:
         named tensors, or plain JSON values.
         """
         folder, indices = self.folder([experiment, units]), range(len(units))
-        mine = indices[ranks.rank() :: ranks.world_size()] if self._split else indices
+        mine = ranks.own(indices) if self._split else indices
         done = {}
         for index in tqdm(mine, desc=label, disable=not self._progress, leave=False):
             arrays = folder and read_arrays(folder / f"{index}.npz")

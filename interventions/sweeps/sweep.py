@@ -14,7 +14,7 @@ from torch import nn
 from lenstap.core.errors import InputError, require_choice, require_count, warn
 from lenstap.core.result import Result, table_or_result
 from lenstap.instrument.model.anatomy import Anatomy
-from lenstap.instrument.model.running import cpu_by_default, evaluating
+from lenstap.instrument.model.running import entry_point, evaluating
 from lenstap.instrument.model.sites import BLOCK_SITES, block_site, find_site
 from lenstap.interventions.engine.engine import Engine
 from lenstap.interventions.engine.execution import Execution, ExecutionOptions, execution_options
@@ -41,7 +41,7 @@ class SweepResult(Result):
 
 @table_or_result
 @execution_options()
-@cpu_by_default()
+@entry_point
 def sweep(
     model: nn.Module | Anatomy,
     clean: Any,

@@ -13,8 +13,9 @@ from lenstap.core.devices import to_device
 from lenstap.core.errors import InputError, require_choice, require_count
 from lenstap.core.result import table_or_result
 from lenstap.instrument.model.anatomy import Anatomy
-from lenstap.instrument.model.running import cpu_by_default
+from lenstap.instrument.model.running import entry_point
 from lenstap.instrument.model.sites import block_site
+from lenstap.instrument.model.weights import shape_of
 from lenstap.interventions.engine.edits import pick
 from lenstap.interventions.engine.engine import Engine
 from lenstap.interventions.engine.execution import Execution, ExecutionOptions, execution_options
@@ -34,7 +35,7 @@ _STILL_SEEN = (
 
 @table_or_result
 @execution_options()
-@cpu_by_default()
+@entry_point
 def causal_trace(
     model: nn.Module | Anatomy,
     clean: Any,
@@ -171,7 +172,7 @@ def _draw(
     items: Sequence[tuple[int, int]],
 ) -> Tensor:
     """The noise of some (run, sample) items. Each has its own generator, so batching is moot."""
-    width = next(task.anatomy.embedding.parameters()).shape[1]
+    width = shape_of(next(task.anatomy.embedding.parameters()))[1]
     noise = torch.zeros(len(items), max(len(task.clean[run]) for run, _ in items), width)
     for row, (run, sample) in enumerate(items):
         hidden = task.prompts[task.pair[run]][0].spans[span]

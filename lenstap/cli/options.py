@@ -15,7 +15,7 @@ import os
 import re
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import wraps
 from pathlib import Path
 from typing import Any
@@ -188,6 +188,7 @@ class ModelChoice:
     dtype: str
     revision: str | None
     trust_remote_code: bool
+    tensor_parallel: int = 1
 
     def load(self, *, ranks: bool = False) -> tuple[Any, Any]:
         """The model and its tokenizer. A command that splits its work passes `ranks`."""
@@ -204,12 +205,14 @@ class ModelChoice:
         from lenstap.instrument.model.loading import load_model
 
         _show_only_downloads()
+        split = self.tensor_parallel > 1
         return load_model(
             self.name,
-            device=join_ranks(self.device) if ranks else self.device,
+            device=join_ranks(self.device, tensors=split) if ranks or split else self.device,
             dtype=self.dtype,
             revision=self.revision,
             trust_remote_code=self.trust_remote_code,
+            tensor_parallel=self.tensor_parallel,
         )
 
 
@@ -241,12 +244,13 @@ def model(
         ),
         click.option("--revision", help="Branch, tag or commit of a hub model."),
         click.option("--trust-remote-code", is_flag=True, help="Run code stored with the model."),
+        count("--tensor-parallel", "Split the model over so many of torchrun's ranks.", 1),
     )
 
     def decorate(command: Command) -> Command:
         @wraps(command)
         def run(*, model: Any, **given: Any) -> Any:
-            how = {k: given.pop(k) for k in ("device", "dtype", "revision", "trust_remote_code")}
+            how = {field.name: given.pop(field.name) for field in fields(ModelChoice)[1:]}
             if multiple:
                 return command(models=tuple(ModelChoice(name, **how) for name in model), **given)
             return command(model=ModelChoice(model, **how), **given)

@@ -55,9 +55,6 @@ _COUNT: dict[str, Any] = {"type": click.IntRange(1), "metavar": "N", "show_defau
     "--estimate", is_flag=True, help="From the config alone, for a GPU unless --device is cpu."
 )
 @click.option("--card", metavar="SIZE", help="With --estimate: the largest batch for, say, 24GiB.")
-@click.option(
-    "--tensor-parallel", default=1, help="With --estimate: for one of so many ranks.", **_COUNT
-)
 @options.seed
 @options.output
 def command(
@@ -66,7 +63,6 @@ def command(
     steps: int,
     estimate: bool,
     card: str | None,
-    tensor_parallel: int,
     seed: int,
     out: Output,
     **work: Any,
@@ -78,7 +74,7 @@ def command(
             raise InputError(
                 "--card goes with --estimate, which tries batches without running them"
             )
-    if tensor_parallel > 1 and not estimate:
+    if model.tensor_parallel > 1 and not estimate:
         raise InputError("--tensor-parallel goes with --estimate")
     out.check(own=(_TRACE,), heed=("device",))
 
@@ -98,7 +94,7 @@ def command(
                 trust_remote_code=model.trust_remote_code,
                 sublayers=sublayers,
                 card=card,
-                tensor_parallel=tensor_parallel,
+                tensor_parallel=model.tensor_parallel,
                 **work,
             )
         )

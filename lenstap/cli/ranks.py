@@ -13,10 +13,11 @@ def is_first_rank() -> bool:
     return not _under_torchrun() or os.environ["RANK"] == "0"
 
 
-def join_ranks(device: str | None) -> str | None:
+def join_ranks(device: str | None, *, tensors: bool = False) -> str | None:
     """Join the process group until the command ends, and return this rank's device.
 
-    Outside torchrun this does nothing, and returns `device`.
+    Outside torchrun this does nothing, and returns `device`. With `tensors`, the ranks will
+    exchange activations.
     """
     if not _under_torchrun():
         return device
@@ -31,8 +32,9 @@ def join_ranks(device: str | None) -> str | None:
     if place.type == "cuda":
         torch.cuda.set_device(place)
     if not dist.is_initialized():
-        # Commands exchange only small objects, and gloo does so even where ranks share a GPU.
-        dist.init_process_group("gloo", timeout=_LONGEST_WAIT)
+        # For small objects gloo will do, and it works even where ranks share a GPU.
+        backend = "nccl" if tensors and place.type == "cuda" else "gloo"
+        dist.init_process_group(backend, timeout=_LONGEST_WAIT)
         click.get_current_context().call_on_close(dist.destroy_process_group)
     return str(place)
 

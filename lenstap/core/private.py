@@ -165,9 +165,46 @@ def is_fsdp_managed(module: nn.Module) -> bool:
     return bool(getattr(module, "_is_fsdp_managed_module", False))
 
 
-def is_sharded(module: nn.Module) -> bool:
-    """Whether `fully_shard` was called on this very module."""
-    return hasattr(module, "_get_fsdp_state")
+def is_flattened(module: nn.Module) -> bool:
+    """Whether the first FSDP holds this module's weights, in one flat tensor."""
+    return hasattr(module, "_flat_param")
+
+
+def fsdp_shards(module: nn.Module) -> Iterator[tuple[tuple[nn.Module, str], Tensor]]:
+    """Where `fully_shard` was called on this very module: each weight's place, and its shard."""
+    state: Any = getattr(type(module), "_get_fsdp_state", lambda _: None)(module)
+    groups = getattr(state, "_fsdp_param_groups", None)
+    for group in filter(
+        None, [getattr(state, "_fsdp_param_group", None)] if groups is None else groups
+    ):
+        for weight in group.fsdp_params:
+            at = weight._module_info
+            shared = zip(at.shared_modules, at.shared_param_names, strict=True)
+            for place in ((at.module, at.param_name), *shared):
+                yield place, weight.sharded_param
+
+
+def weights_of(module: nn.Module) -> dict[str, Any]:
+    """The table of a module's own parameters."""
+    return module._parameters
+
+
+def saved_buffers(module: nn.Module) -> list[Tensor]:
+    """Its own buffers that a checkpoint holds. A call of `state_dict` would move FSDP's weights."""
+    named = module.named_buffers(recurse=False)
+    return [buffer for name, buffer in named if name not in module._non_persistent_buffers_set]
+
+
+def is_pipeline_stage(model: nn.Module) -> bool:
+    return getattr(model, "_pp_stage", None) is not None
+
+
+def timeout_of(group: Any) -> Any:
+    """How long a process group waits, or None if its backend does not say."""
+    try:
+        return group._get_backend(group._device_types[0]).options._timeout
+    except (AttributeError, IndexError, RuntimeError):
+        return None
 
 
 def attention_implementation(config: Any) -> str | None:

@@ -19,8 +19,15 @@ from lenstap.instrument.forwarding import Forwarding
 from lenstap.instrument.hooks.hooks import Hooks
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.indices import IndicesLike
+from lenstap.instrument.model.lockstep import together
 from lenstap.instrument.model.provenance import make_manifest
-from lenstap.instrument.model.running import ForwardEnded, can_end_early, cpu_by_default, evaluating
+from lenstap.instrument.model.running import (
+    ForwardEnded,
+    can_end_early,
+    cpu_by_default,
+    entry_point,
+    evaluating,
+)
 from lenstap.instrument.model.sites import Site, SiteName, find_sites, listed, state_sites
 from lenstap.instrument.observer import Source
 from lenstap.instrument.store.capture import Capture, require_storable
@@ -49,7 +56,7 @@ class CaptureResult(Result):
     identity: pd.DataFrame | None
 
 
-@cpu_by_default()
+@entry_point
 def capture_corpus(
     model: Any,
     corpus: Any,
@@ -117,7 +124,7 @@ class CorpusCapture:
     With `afresh`, the caller is to discard the run that is there before calling `run`.
     """
 
-    @cpu_by_default()
+    @entry_point
     def __init__(
         self,
         model: Any,
@@ -149,8 +156,11 @@ class CorpusCapture:
         )
         self._batches = plan.batches()
 
-    @cpu_by_default()
     def run(self, progress: bool) -> CaptureResult:
+        with cpu_by_default(), together(self._anatomy.outermost):
+            return self._run(progress)
+
+    def _run(self, progress: bool) -> CaptureResult:
         done = _stored_steps(self._capture.path)
         with tqdm(total=len(self._texts), unit="text", desc="capture", disable=not progress) as bar:
             self._store(self._plan.tagged(_own_share(self._batches, done, bar)))
@@ -236,8 +246,9 @@ def _stored_steps(path: Path) -> set[int]:
 
 
 def _own_share(batches: Iterable[TokenBatch], done: set[int], bar: Any) -> Iterator[TokenBatch]:
+    share = ranks.company.get().share()
     for batch in batches:
-        if batch.number not in done and batch.number % ranks.world_size() == ranks.rank():
+        if batch.number not in done and batch.number % share.out_of == share.number:
             yield batch
         bar.update(batch.n_texts_read - bar.n)
         if (batch.number + 1) % (_BATCHES_BETWEEN_MEETINGS * ranks.world_size()) == 0:
@@ -256,7 +267,7 @@ def _first_unwatched(anatomy: Anatomy, sites: tuple[Site, ...]) -> list[nn.Modul
 
 def _feed(run: Run, probes: list[Probe], unseen: list[int], anatomy: Anatomy) -> None:
     """The ranks share the steps that the probes did not see as they were made."""
-    if probes and (mine := unseen[ranks.rank() :: ranks.world_size()]):
+    if probes and (mine := ranks.own(unseen)):
         run.feed(_WithModel(anatomy, *probes), steps=mine, device=anatomy.device)
 
 

@@ -10,14 +10,12 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from lenstap.core import private
 from lenstap.core.errors import InputError, require_choice, require_count
 from lenstap.core.statistics import ALPHA
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.provenance import make_manifest
 from lenstap.instrument.model.running import cpu_by_default, require_head, undisturbed
 from lenstap.instrument.model.sites import state_sites
-from lenstap.instrument.model.weights import require_whole_weights
 from lenstap.interventions.causal.verdicts import DRIVES
 from lenstap.probes.formulas import context_with_others, identity
 from lenstap.probes.separations import cosine_separation
@@ -49,7 +47,7 @@ class DriftTracker:
             ...
         tracker.compute()
 
-    Under FSDP2 every rank must call it at the same steps. An open watch does not see it.
+    On a sharded model every rank must call it at the same steps. An open watch does not see it.
     `causal` also runs `lt.causal` each time; give True, or a dict of its options.
     """
 
@@ -144,17 +142,12 @@ class DriftTracker:
             raise InputError(f"causal takes True or a dict of {sorted(known)}; got {given!r}")
         check_senses(self._contexts, options.get("contrast"), skip_bad_rows=False)
         require_head(self._anatomy)
-        self._require_testable()
+        if self._anatomy.needs_wrapper:
+            raise InputError(self._anatomy.needs_wrapper)
         defaults = {"tokenizer": self._tokenizer, "bos": bos, "detail": False, "placebos": False}
         return {**defaults, **options}
 
-    def _require_testable(self) -> None:
-        if self._anatomy.needs_wrapper:
-            raise InputError(self._anatomy.needs_wrapper)
-        require_whole_weights(self._anatomy.model, "the causal test")
-
     def _verdicts(self, options: dict[str, Any]) -> pd.DataFrame:
-        self._require_testable()  # A trainer may have sharded the model since.
         result = causal_test(self._given, self._contexts, **options)
         self._caveats, verdicts = result.caveats, result.verdicts
         return verdicts[["word", "state"]].assign(
@@ -202,10 +195,5 @@ class DriftTracker:
 @contextmanager
 def _unnoticed(model: nn.Module) -> Iterator[None]:
     gpus = {p.device.index for p in model.parameters() if p.device.type == "cuda"}
-    try:
-        with undisturbed(model), torch.random.fork_rng(devices=gpus):
-            yield
-    finally:
-        # FSDP2 keeps the root's weights gathered until a backward, and they would go stale.
-        for module in filter(private.is_sharded, model.modules()):
-            module.reshard()  # type: ignore[operator]
+    with undisturbed(model), torch.random.fork_rng(devices=gpus):
+        yield

@@ -11,6 +11,7 @@ from statistics import mean
 import torch
 
 import lenstap as lt
+from lenstap.core import ranks
 from tests.matrix.inputs import CLEAN, CORRUPT, batch_of
 from tests.matrix.oracle import EDITED, PADDING, READ, assert_differ, assert_equal, hooked
 from tests.models import WIDTH
@@ -89,6 +90,7 @@ def watch(cell):
                 config.output_hidden_states = False
     with lt.watch(cell.model, lt.Capture(cell.folder), states=[READ]):
         assert_equal(cell.own_call(), expected)
+    ranks.gather(None)  # One rank of a tensor-parallel group stores for all.
     run, (states, positions) = lt.load(cell.folder), map(torch.cat, zip(*seen, strict=True))
     assert_equal(run.states(READ), states)
     assert_equal(run.tokens["position"], positions)

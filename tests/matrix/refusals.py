@@ -61,6 +61,12 @@ REFUSALS = (
         "Its projections differ from token to token",
     ),
     Refusal(
+        _GRAPHS,
+        ("tensor parallelism",),
+        "tensor parallelism splits the weights",
+        "An edge passes through weights of which a rank holds only a part",
+    ),
+    Refusal(
         ("causal_trace",),
         (*_PADDED, "sentence pairs"),
         "no tokens in a span",

@@ -19,6 +19,7 @@ from tests.matrix.inputs import INPUTS
 from tests.matrix.models import MODELS
 from tests.matrix.oracle import Cell
 from tests.matrix.refusals import REFUSALS, as_table
+from tests.sharding import SHARDINGS
 
 
 def refusals_of(entry_point, *kinds):
@@ -78,6 +79,6 @@ def test_every_public_function_has_a_row():
 def test_the_manual_lists_the_refused_cells():
     for refusal in REFUSALS:
         assert set(refusal.entry_points) <= set(ENTRY_POINTS)
-        assert set(refusal.kinds) <= {*MODELS, *INPUTS}
+        assert set(refusal.kinds) <= {*MODELS, *INPUTS, *SHARDINGS}
     manual = Path(__file__).parents[2] / "docs" / "models.md"
     assert f"\n\n{as_table()}\n\n" in manual.read_text(), "run python -m tests.matrix.refusals"

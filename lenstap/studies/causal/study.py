@@ -10,7 +10,7 @@ import torch
 from lenstap.core.errors import InputError
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.provenance import make_manifest
-from lenstap.instrument.model.running import cpu_by_default, evaluating, require_head
+from lenstap.instrument.model.running import entry_point, evaluating, require_head
 from lenstap.instrument.watch.watch import resolve_states
 from lenstap.interventions.causal.placebos import placebo_tokens
 from lenstap.interventions.engine.execution import Execution, ExecutionOptions, execution_options
@@ -27,7 +27,7 @@ from lenstap.studies.contexts import ContextReader
 
 
 @execution_options()
-@cpu_by_default()
+@entry_point
 def causal(
     model: Any,
     contexts: Any,

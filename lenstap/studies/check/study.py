@@ -15,7 +15,7 @@ from lenstap.core.result import Result
 from lenstap.instrument.model import rounding
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.provenance import make_manifest
-from lenstap.instrument.model.running import cpu_by_default, evaluating
+from lenstap.instrument.model.running import entry_point, evaluating
 from lenstap.studies.check import patching, reading, sites
 from lenstap.studies.check.trial import ROWS, SLOTS, CheckOutcome, ModelTrial
 
@@ -49,7 +49,7 @@ class CheckResult(Result):
         return bool(self.manifest["can_patch"])
 
 
-@cpu_by_default()
+@entry_point
 def check(model: nn.Module | Anatomy, *, seed: int = 0, progress: bool = False) -> CheckResult:
     """Say what lenstap can do on this model, by trying it on a few random tokens.
 

@@ -13,7 +13,7 @@ from lenstap.core.errors import InputError, warn
 from lenstap.core.result import Result, digest
 from lenstap.core.statistics import jackknife_interval
 from lenstap.instrument.model.provenance import fingerprint
-from lenstap.instrument.model.running import cpu_by_default
+from lenstap.instrument.model.running import entry_point
 from lenstap.instrument.model.sites import state_sites
 from lenstap.instrument.store.run import Run
 from lenstap.instrument.text.encoding import spell
@@ -46,7 +46,7 @@ class CompareResult(Result):
 
 
 @execution_options("memory_mb", "progress")
-@cpu_by_default()
+@entry_point
 def compare(
     base: Any,
     others: Any,

@@ -12,7 +12,6 @@ from torch import Tensor
 from lenstap.core.devices import to_device
 from lenstap.core.errors import InputError
 from lenstap.instrument.model.running import evaluating
-from lenstap.instrument.model.weights import require_whole_weights
 from lenstap.probes.probe import Probe
 from lenstap.probes.rotation import CANDIDATES_AT_ONCE, Lexicon, RotationFit, RotationTest
 from lenstap.studies.corpus.probes import state_groups
@@ -34,7 +33,6 @@ class Rotation:
             """By content, so that copies of a text stay on one side."""
             return zlib.crc32(f"{seed}{text!r}".encode()) < _TESTED_SHARE * 2**32
 
-        require_whole_weights(source.anatomy.model, "the rotation")
         self._anatomy, self._seed, width = source.anatomy, seed, source.d_model
         self._fitted = source.part(lambda text: not is_tested(text), 1 - _TESTED_SHARE)
         self._tested = source.part(is_tested, _TESTED_SHARE)

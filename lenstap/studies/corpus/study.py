@@ -8,7 +8,7 @@ from typing import Any, Unpack
 
 from lenstap.core import ranks
 from lenstap.core.errors import InputError, require_count
-from lenstap.instrument.model.running import cpu_by_default
+from lenstap.instrument.model.running import entry_point
 from lenstap.instrument.store.run import Run
 from lenstap.interventions.engine.execution import Execution, ExecutionOptions, execution_options
 from lenstap.probes.formulas import HALF_LIFE_THRESHOLD
@@ -25,7 +25,7 @@ _FORMAT = 1
 
 
 @execution_options("memory_mb", "checkpoint", "split_ranks", "progress")
-@cpu_by_default()
+@entry_point
 def corpus(
     model: Any,
     texts: str | os.PathLike[str] | Iterable[Any] | None = None,

@@ -29,6 +29,7 @@ class Tally:
     def __init__(self, probes: list[Probe], file: Path | None, *, split_ranks: bool) -> None:
         self._probes, self._file = probes, file
         self._rank, self._n_ranks = (ranks.rank(), ranks.world_size()) if split_ranks else (0, 1)
+        self._share = ranks.company.get().share() if split_ranks else ranks.Share(0, 1)
         self._due = time.monotonic() + SAVE_EVERY
 
     def own_share(self, units: Iterable[Unit]) -> Iterator[Unit]:
@@ -39,7 +40,7 @@ class Tally:
         for done, unit in enumerate(units, 1):
             if done <= saved:
                 continue
-            if (done - 1) % self._n_ranks == self._rank:
+            if (done - 1) % self._share.out_of == self._share.number:
                 yield unit
             if done % period == 0 and self._as_on_first_rank(time.monotonic() >= self._due):
                 saved = self._save(done)

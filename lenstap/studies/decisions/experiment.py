@@ -7,8 +7,7 @@ from typing import Any, Unpack
 from lenstap.core.errors import InputError, require_choice, require_count, warn
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.provenance import make_manifest
-from lenstap.instrument.model.running import cpu_by_default, evaluating
-from lenstap.instrument.model.weights import require_whole_weights
+from lenstap.instrument.model.running import entry_point, evaluating
 from lenstap.instrument.text.loading import tokenizer_for
 from lenstap.interventions.engine.execution import Execution, ExecutionOptions, execution_options
 from lenstap.readers.rows import gather
@@ -59,7 +58,7 @@ class _Asking:
 
 
 @execution_options("checkpoint", "progress")
-@cpu_by_default()
+@entry_point
 def decide(
     model: Any,
     messages: Any,
@@ -107,7 +106,6 @@ def decide(
         given = {"task": task, "labels": labels, "examples": examples, "columns": columns}
         job = read_task(messages, **given, skip_bad_rows=skip_bad_rows)
     anatomy, tokenizer = Anatomy.of(model), tokenizer_for(model, tokenizer)
-    require_whole_weights(anatomy.model, "lt.decide")
     job, questions = _fitting(job, anatomy, tokenizer, asking, skip_bad_rows)
     journal = execution.journal(anatomy)
 

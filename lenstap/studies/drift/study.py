@@ -11,8 +11,7 @@ import pandas as pd
 from lenstap.core.result import Result
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.provenance import make_manifest
-from lenstap.instrument.model.running import cpu_by_default, evaluating
-from lenstap.instrument.model.weights import require_whole_weights
+from lenstap.instrument.model.running import entry_point, evaluating
 from lenstap.instrument.text.encoding import uses_bos
 from lenstap.probes.baseline import Baseline
 from lenstap.probes.formulas import HALF_LIFE_THRESHOLD
@@ -55,7 +54,7 @@ class DriftResult(Result):
     neighbour_accuracy: pd.DataFrame | None = None
 
 
-@cpu_by_default()
+@entry_point
 def drift(
     model: Any,
     contexts: Any,
@@ -97,7 +96,6 @@ def drift(
     anatomy = Anatomy.of(model)
     reader = ContextReader(model, anatomy, tokenizer, bos)
     tokenizer = reader.prompts.tokenizer
-    require_whole_weights(anatomy.model, "lt.drift")
     read, targets = reader.locate_all(read, skip_bad_rows=skip_bad_rows)
     source, sample = ordinary_tokens(anatomy, tokenizer, corpus, targets, bos, chosen)
     targets = as_read(anatomy, targets)

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.distributed.tensor.parallel import SequenceParallel, parallelize_module
 
 import lenstap as lt
 from lenstap.instrument.model.anatomy import Anatomy
@@ -66,7 +66,7 @@ def test_robertas_context_is_what_it_can_read():
         model(random_tokens(1, length + 1))
 
 
-def test_tensor_parallelism_is_refused_and_fsdp_is_not():
+def test_sequence_parallelism_is_refused_and_fsdp_is_not():
     torch.distributed.init_process_group(
         "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
     )
@@ -76,9 +76,8 @@ def test_tensor_parallelism_is_refused_and_fsdp_is_not():
             tiny_model("llama"),
             init_device_mesh("cpu", (1,)),
         )
-        plan = {"up_proj": ColwiseParallel(), "down_proj": RowwiseParallel()}
-        parallelize_module(split.model.layers[0].mlp, mesh, plan)
-        with pytest.raises(lt.InputError, match="tensor parallelism"):
+        parallelize_module(split.model.layers[0], mesh, {"input_layernorm": SequenceParallel()})
+        with pytest.raises(lt.InputError, match="sequence parallelism"):
             lt.watch(split, lt.Norms())
         plain = fingerprint(Anatomy.of(sharded))
         assert not is_sharded(sharded) and is_sharded(fully_shard(sharded, mesh=mesh))
