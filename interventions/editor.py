@@ -13,6 +13,7 @@ from lenstap.instrument.hooks.cache import KeptTokens
 from lenstap.instrument.model.indices import Indices
 from lenstap.instrument.model.sites import Site
 from lenstap.instrument.watch.layout import Layout, layout_of
+from lenstap.instrument.watch.spans import Spans
 from lenstap.interventions.forwards import Forward
 
 Value = Tensor | Callable[[Tensor], Tensor]
@@ -25,7 +26,7 @@ class SiteEditor:
     site: Site
     value: Value
     #: A tensor is [1, 1] or [rows, 1], and chooses one token in each sequence.
-    where: Tensor | Indices | None
+    where: Tensor | Indices | Spans | None
     heads: tuple[int, ...] | None
     #: Whether the value lacks the axis of heads, because one head was named by its number.
     one_head: bool = False
@@ -72,7 +73,7 @@ class SiteEditor:
         by_token = old.movedim(slot_axis, 1)
         layout = layout_of(forward.call, by_token)
         chosen = self._chosen(layout, self.where, forward)
-        if self.is_whole or isinstance(self.where, Indices):
+        if self.is_whole or not isinstance(self.where, Tensor):
             new = _fitted(value, old, forward).movedim(slot_axis, 1)
             return _mixed(chosen, new, by_token).movedim(1, slot_axis)
         # A packed row has the position once in each sequence, and a function must see them all.
@@ -86,10 +87,16 @@ class SiteEditor:
             result = _mixed(one_each, new.unsqueeze(1), result)
         return result.movedim(1, slot_axis)
 
-    def _chosen(self, layout: Layout, where: Tensor | Indices, forward: Forward) -> Tensor:
+    def _chosen(self, layout: Layout, where: Tensor | Indices | Spans, forward: Forward) -> Tensor:
         rows = len(layout.position)
         if isinstance(where, Indices):
             chosen = layout.at(where)
+        elif isinstance(where, Spans):
+            if forward.in_spans is None:
+                raise InputError(f"positions names {where}, but a block was called on its own")
+            # In `generate`, some models give their last blocks only the last token.
+            slots = layout.position.shape[1]
+            chosen = to_device(forward.in_spans[:, -slots:], layout.position.device)
         else:
             wanted = _for_each_beam(to_device(where, layout.position.device), rows, forward)
             if len(wanted) not in (1, rows):

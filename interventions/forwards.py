@@ -17,7 +17,8 @@ from lenstap.core import private
 from lenstap.instrument.hooks import compiled
 from lenstap.instrument.hooks.hooks import Hooks, hidden_input
 from lenstap.instrument.model.anatomy import Anatomy
-from lenstap.instrument.watch.layout import CallInputs, CallReader, tokens_read
+from lenstap.instrument.watch.layout import CallInputs, CallReader, layout_of, tokens_read
+from lenstap.instrument.watch.spans import Spans
 
 
 @dataclass(eq=False)
@@ -29,6 +30,8 @@ class Forward:
     first: int = 0
     stop: float = float("inf")
     generating: bool = False
+    #: [rows, slots]: those of the named spans, if there are any.
+    in_spans: Tensor | None = None
     has_graph: bool = False
     #: Whether checkpointing will run a noted edit again, or the whole trunk.
     repeats_edit: bool = False
@@ -41,8 +44,13 @@ class ForwardTracker:
     It calls `on_late_backward` when, after `close`, checkpointing is about to repeat an edit.
     """
 
-    def __init__(self, anatomy: Anatomy, on_late_backward: Callable[[Forward], None]) -> None:
-        self._anatomy = anatomy
+    def __init__(
+        self,
+        anatomy: Anatomy,
+        on_late_backward: Callable[[Forward], None],
+        spans: Spans | None = None,
+    ) -> None:
+        self._anatomy, self._spans = anatomy, spans
         self._on_late_backward: Callable[[Forward], None] | None = on_late_backward
         self._read_call = CallReader(anatomy.trunk)
         self._opened_at: int = private.next_sequence_number()
@@ -57,6 +65,8 @@ class ForwardTracker:
         A `first_layer` of -1 is for an edit of the embeddings, which may be the trunk's input.
         """
         trunk = self._anatomy.trunk
+        if self._spans is not None:
+            self._spans.follow(hooks)
         hooks.before(trunk, self._enter, first=first_layer < 0)
         for block in self._anatomy.blocks[max(first_layer, 0) :]:
             hooks.before(block.module, self._enter_block)
@@ -93,10 +103,15 @@ class ForwardTracker:
             before = self._tokens_read if call.resumes else None
             self._tokens_read = tokens_read(call, before)
             call = call if before is None else call._replace(past=before, attention_mask=None)
+        generation, in_spans = private.generation(), None
+        inputs = call.input_ids if call.inputs_embeds is None else call.inputs_embeds
+        if self._spans is not None and inputs is not None:
+            in_spans = self._spans.at(layout_of(call, inputs), call, generation)
         forward = self._in_trunk = Forward(
             call._replace(input_ids=None, inputs_embeds=None),
             first=private.next_sequence_number(),
-            generating=private.generation() is not None,
+            generating=generation is not None,
+            in_spans=in_spans,
             has_graph=torch.is_grad_enabled(),
         )
         if not private.in_backward():

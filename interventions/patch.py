@@ -21,6 +21,7 @@ from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.indices import Indices, IndicesLike
 from lenstap.instrument.model.provenance import altering
 from lenstap.instrument.model.sites import Site, SiteName, every_site, find_sites, listed
+from lenstap.instrument.watch.spans import Spans, choose_positions
 from lenstap.interventions.editor import CachedTokens, SiteEditor, Value
 from lenstap.interventions.forwards import Forward, ForwardTracker
 
@@ -34,6 +35,7 @@ def patch(
     position: int | Sequence[int] | Tensor | slice | None = None,
     positions: IndicesLike = None,
     head: IndicesLike = None,
+    tokenizer: Any = None,
 ) -> Iterator[None]:
     """Replace an activation in every forward call inside the block, those of `generate` too.
 
@@ -50,13 +52,15 @@ def patch(
             taken.
         position: One for all rows or one for each, counted over real tokens, so that padding
             and a KV cache do not move it. Negative ones count from each call's last real token.
-        positions: In place of `position`, several for every row: numbers or slices. The value
+        positions: In place of `position`, several for every row: numbers, slices, or the names
+            "prompt", "generated", "system", "user", "assistant" and "image". The value
             covers all slots, and only these take it.
         head: The heads to patch, as a list or slice in the value's order, or one number to drop
             the axis of heads.
+        tokenizer: Its chat template shows the roles. By default it is the model's own.
     """
     anatomy = Anatomy.of(model)
-    where = _where(position, positions)
+    where = _where(anatomy, position, positions, tokenizer)
     if isinstance(value, Real):
         value = torch.tensor(float(value), device="cpu")
     editors = [_editor(one, heads, value, where) for one, heads in _targets(anatomy, site, head)]
@@ -70,7 +74,7 @@ def patch(
         if editor.cached is not None:
             editor.cached.require_fit()
     if (missed := next((editor for editor in editors if not editor.reached), None)) is not None:
-        asked = where if isinstance(where, Indices) else position
+        asked = position if isinstance(where, Tensor) else where
         outcome = f"missed a row that has no token at position {asked}"
         if missed.reached is None:
             outcome = "changed nothing: the model was not called, or never came to that site"
@@ -126,7 +130,8 @@ class _Patch:
 
     def __init__(self, anatomy: Anatomy, editors: Sequence[SiteEditor]) -> None:
         self._anatomy, self._editors = anatomy, editors
-        self._forwards = ForwardTracker(anatomy, self._on_late_backward)
+        spans = where if isinstance(where := editors[0].where, Spans) else None
+        self._forwards = ForwardTracker(anatomy, self._on_late_backward, spans)
         self._feeds = Feeds(anatomy, first=True)
         self._attached = False
 
@@ -170,11 +175,13 @@ class _Patch:
             private.after_backward(self._detach)
 
 
-def _where(position: Any, positions: IndicesLike) -> Tensor | Indices | None:
+def _where(
+    anatomy: Anatomy, position: Any, positions: IndicesLike, tokenizer: Any
+) -> Tensor | Indices | Spans | None:
     if position is not None and positions is not None:
         raise InputError("give position or positions, not both")
     if positions is not None or isinstance(position, slice):
-        return Indices.of(position if positions is None else positions)
+        return choose_positions(anatomy, position if positions is None else positions, tokenizer)
     if position is None:
         return None
     problem = InputError(f"position must be a whole number, or one for each row; got {position}")
@@ -208,7 +215,7 @@ def _targets(anatomy: Anatomy, names: Any, head: IndicesLike) -> list[tuple[Site
 
 
 def _editor(
-    site: Site, head: IndicesLike, value: Any, where: Tensor | Indices | None
+    site: Site, head: IndicesLike, value: Any, where: Tensor | Indices | Spans | None
 ) -> SiteEditor:
     heads, own = site.choose_heads(head), _value_at(site, value)
     if _is_list(head) and not isinstance(head, set | frozenset):

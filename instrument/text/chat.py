@@ -142,6 +142,20 @@ def render_with_roles(
     raise InputError(f"the model's chat template fails: {cause}") from failure
 
 
+def without_date(tokenizer: Any, text: str) -> str:
+    """A regular expression for a template's text, less its white space, on any day."""
+    pattern = re.escape(text)
+    for _, form in _CLOCK.findall(str(tokenizer.chat_template)):
+        today = "".join(datetime.now().strftime(form).split())
+        parts = re.findall(r"\d+|[^\W\d]+|.", today)
+        shape = (
+            rf"\d{{{len(p)}}}" if p.isdigit() else r"[^\W\d]+" if p.isalpha() else "."
+            for p in parts
+        )
+        pattern = pattern.replace(re.escape(today), "".join(shape))
+    return pattern
+
+
 def template_options(tokenizer: Any, chat: Chat, ask: bool | None = None) -> dict[str, Any]:
     """The arguments of `apply_chat_template`."""
     goes_on = ask is None and chat.turns[-1][0] == "assistant"

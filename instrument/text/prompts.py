@@ -245,9 +245,7 @@ class Prompts:
 
     @cached_property
     def _image_ids(self) -> set[int]:
-        config = getattr(self._anatomy.model, "config", None)
-        found = (getattr(config, name, None) for name in ("image_token_id", "image_token_index"))
-        return {token_id for token_id in found if token_id is not None}
+        return image_ids(self._anatomy)
 
     def _encoded(self, text: str | Chat, name: str) -> Encoded:
         if not text:
@@ -421,6 +419,13 @@ class Prompts:
                 f"some rows of {name} begin or end with the pad token ({pad}), and it is read "
                 "as text; to leave it out, give the tokenizer's output with its attention_mask"
             )
+
+
+def image_ids(anatomy: Anatomy) -> set[int]:
+    """The ids that stand for the parts of an image."""
+    config = getattr(anatomy.model, "config", None)
+    found = (getattr(config, name, None) for name in ("image_token_id", "image_token_index"))
+    return {token_id for token_id in found if token_id is not None}
 
 
 def _token_edges(encoded: Encoded, parts: Sequence[str]) -> list[int]:

@@ -16,6 +16,7 @@ from lenstap.instrument.model.sites import Site
 from lenstap.instrument.model.tensor_parallel import whole
 from lenstap.instrument.observer import Batch, NamedSite, Tag
 from lenstap.instrument.watch.layout import CallInputs, Layout, is_among, layout_of
+from lenstap.instrument.watch.spans import Spans
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,7 +24,7 @@ class TokenFilter:
     """A token is kept if it is real and meets every condition that is given."""
 
     token_ids: tuple[int, ...] | None = None
-    positions: Indices | None = None
+    positions: Indices | Spans | None = None
     mask: Tensor | None = None
     tags: Mapping[str, Tag | tuple[Tag, ...]] | None = None
 
@@ -116,7 +117,7 @@ def select(
     rows, slots = hidden.shape[:2]
     layout = layout_of(call, hidden)
     token_id, embedding = _identify(call, lookup, hidden)
-    keep = _wanted(selection, layout, token_id, generation)
+    keep = _wanted(selection, layout, call, token_id, generation)
 
     index, per_row = None, None
     if keep is not None and can_compact(hidden.device):
@@ -151,14 +152,20 @@ def select(
 
 
 def _wanted(
-    selection: TokenFilter, layout: Layout, token_id: Tensor, generation: Generation | None
+    selection: TokenFilter,
+    layout: Layout,
+    call: CallInputs,
+    token_id: Tensor,
+    generation: Generation | None,
 ) -> Tensor | None:
     """[rows, slots], or None for all."""
     grid, device = tuple(token_id.shape), token_id.device
     conditions = [] if layout.real is None else [layout.real]
     if selection.token_ids is not None:
         conditions.append(is_among(token_id, selection.token_ids))
-    if selection.positions is not None:
+    if isinstance(selection.positions, Spans):
+        conditions.append(selection.positions.at(layout, call, generation))
+    elif selection.positions is not None:
         conditions.append(layout.at(selection.positions))
     if selection.mask is not None:
         if selection.mask.shape != grid:
@@ -181,7 +188,8 @@ def _candidates(
     Only where the host knows that few are kept, since taking them costs each site an operation.
     """
     (rows, slots), mask = keep.shape, selection.mask
-    most = None if selection.positions is None or packed else selection.positions.most
+    where = selection.positions
+    most = where.most if isinstance(where, Indices) and not packed else None
     if most is not None and 2 * most <= slots:
         kept_first = keep.byte().argsort(dim=1, descending=True, stable=True)
         row_starts = torch.arange(0, rows * slots, slots, device=keep.device)[:, None]

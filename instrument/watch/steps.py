@@ -28,6 +28,7 @@ from lenstap.instrument.watch.selection import (
     TokenFilter,
     select,
 )
+from lenstap.instrument.watch.spans import Spans
 from lenstap.instrument.watch.trouble import ObserverGroup, WatchWarnings
 
 Fetch = Callable[[], Values]
@@ -89,6 +90,8 @@ class StepTracker:
             if not open_pauses():
                 stack.enter_context(compiled.relaying_under_ddp())
             hooks.keep_every_token(anatomy)
+            if isinstance(self.selection.positions, Spans):
+                self.selection.positions.follow(hooks)
             hooks.read_before(anatomy.trunk, self._read_trunk, guard(self._enter_trunk))
             hooks.read_after(anatomy.embedding, _pick_lookup, guard(self._note_lookup))
             hooks.read_before(first_block, CallReader(first_block), guard(self._enter_blocks))

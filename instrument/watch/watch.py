@@ -12,11 +12,12 @@ from torch import Tensor
 
 from lenstap.core.errors import InputError, first_line, require_choice, require_count, warn
 from lenstap.instrument.model.anatomy import Anatomy
-from lenstap.instrument.model.indices import Indices, IndicesLike
+from lenstap.instrument.model.indices import IndicesLike
 from lenstap.instrument.model.running import NO_MPS
 from lenstap.instrument.model.sites import SiteName, find_sites, listed, state_sites
 from lenstap.instrument.observer import Observer, Source, Tag
 from lenstap.instrument.watch.selection import ShownSite, TokenFilter
+from lenstap.instrument.watch.spans import choose_positions
 from lenstap.instrument.watch.steps import StepTracker
 from lenstap.instrument.watch.trouble import ObserverGroup
 
@@ -35,6 +36,7 @@ def watch(
     positions: IndicesLike = None,
     first_step: int = 0,
     on_error: Literal["raise", "warn"] = "raise",
+    tokenizer: Any = None,
 ) -> "Watch":
     """Show a model's activations to observers, for the length of a `with` block.
 
@@ -49,10 +51,12 @@ def watch(
         heads: Show only these heads, at the sites that have heads.
         token_ids: Show only these tokens.
         positions: Show only these positions: numbers or slices, counted over real tokens.
-            Negative ones count from each sequence's end.
+            Negative ones count from each sequence's end. The names "prompt", "generated",
+            "system", "user", "assistant" and "image" may stand among them.
         first_step: The number of the first forward call, for a run that resumes.
         on_error: With "warn" the loop goes on, without an observer that fails or past a step
             that cannot be read.
+        tokenizer: Its chat template shows the roles. By default it is the model's own.
     """
     require_count("every", every)
     require_choice("on_error", on_error, ("raise", "warn"))
@@ -62,7 +66,7 @@ def watch(
         raise InputError("an observer is listed twice, and would count every token twice")
     anatomy = Anatomy.of(model)
     shown = _shown(anatomy, states, sites, heads)
-    where = None if positions is None else Indices.of(positions)
+    where = None if positions is None else choose_positions(anatomy, positions, tokenizer)
     selection = TokenFilter(_counts("token_ids", token_ids), where)
     if selection.token_ids and max(selection.token_ids) >= anatomy.vocab_size:
         raise InputError(

@@ -49,7 +49,12 @@ PLACES = {
     "set_frame_strategy": "torch._C._dynamo.eval_frame:set_code_exec_strategy",
     "EffectType": "torch._library.effects:EffectType",
 }
-_GENERATION_LOOPS = ("_sample", "_beam_search", "_assisted_decoding")
+#: Each loop of `generate`, with its name for the token ids so far.
+_GENERATION_LOOPS = {
+    "_sample": "input_ids",
+    "_beam_search": "flat_running_sequences",
+    "_assisted_decoding": "candidate_input_ids",
+}
 
 
 def __getattr__(name: str) -> Any:
@@ -87,18 +92,65 @@ class Generation(NamedTuple):
     unfinished: Tensor | None
     #: [rows], under beam search: the row of the previous forward that each row continues.
     parents: Tensor | None
+    #: [rows, slots]: the prompts and what has followed them. `new` of the slots were generated.
+    token_ids: Tensor
+    new: int
+    #: The last slots of a prompt that is read in chunks, which later calls will read.
+    unread: int
+    #: [rows, the prompt's slots], or None without padding.
+    prompt_mask: Tensor | None
+    #: The rows that each prompt has, side by side, for its samples or beams.
+    copies: int
+    #: An object that only this call of `generate` has.
+    call: object
+
+    @property
+    def read(self) -> Tensor:
+        """The token ids up to the running forward's last."""
+        return self.token_ids[:, : self.token_ids.shape[1] - self.unread]
 
 
 def generation() -> Generation | None:
     """Of the `generate` call that this thread is inside, if any."""
     frame: FrameType | None = sys._getframe()
+    method, loop, chunks = "", {}, {}
     while frame is not None:
         name = frame.f_code.co_name
-        if name in _GENERATION_LOOPS and frame.f_globals["__name__"].startswith("transformers."):
+        wanted = name in ("_prefill", "generate", *_GENERATION_LOOPS)
+        if wanted and frame.f_globals.get("__name__", "").startswith("transformers."):
             known = frame.f_locals
-            return Generation(name[1:], known.get("unfinished_sequences"), known.get("beam_idx"))
+            if name == "_prefill" and not method:
+                chunks = known
+            elif name in _GENERATION_LOOPS and not method:
+                method, loop = name, known
+            elif method and name == "generate" and _is_main_call(known):
+                return _generation(method, loop, chunks, known)
         frame = frame.f_back
     return None
+
+
+def _is_main_call(known: dict[str, Any]) -> bool:
+    """A draft model's prompt holds what the main one has generated."""
+    return "input_ids_length" in known and not known["generation_config"].is_assistant
+
+
+def _generation(
+    method: str, loop: dict[str, Any], chunks: dict[str, Any], call: dict[str, Any]
+) -> Generation:
+    """From the variables of the loop, of the reading of the prompt, and of `generate` itself."""
+    ids, config = loop.get(_GENERATION_LOOPS[method], loop["input_ids"]), call["generation_config"]
+    later = chunks["input_chunks"][chunks["chunk_idx"] + 1 :] if "chunk_idx" in chunks else ()
+    return Generation(
+        method[1:],
+        loop.get("unfinished_sequences"),
+        loop.get("beam_idx"),
+        token_ids=ids,
+        new=ids.shape[1] - call["input_ids_length"],
+        unread=sum(chunk.shape[1] for chunk in later),
+        prompt_mask=call["model_kwargs"].get("attention_mask"),
+        copies=max(config.num_beams or 1, config.num_return_sequences or 1),
+        call=call["prepared_stopping_criteria"],
+    )
 
 
 def sequence_number(node: Any) -> int:
