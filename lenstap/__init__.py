@@ -30,6 +30,7 @@ _HOMES = {
     "DamagedRunError": "instrument.store.format",
     "Decisions": "studies.decisions.scoring",
     "Direction": "interventions.causal.direction",
+    "DirectionsResult": "studies.steering.directions",
     "DriftResult": "studies.drift.study",
     "DriftTracker": "studies.tracking",
     "EdgesResult": "interventions.circuits.edges",
@@ -55,6 +56,7 @@ _HOMES = {
     "SelfSimilarity": "probes.context",
     "Separation": "probes.senses",
     "Source": "instrument.observer",
+    "SteeringResult": "studies.steering.sweep",
     "SweepResult": "interventions.sweeps.sweep",
     "Tokens": "probes.tokens",
     "Watch": "instrument.watch.watch",
@@ -72,6 +74,7 @@ _HOMES = {
     "compare_models": "studies.drift.comparison",
     "corpus": "studies.corpus.study",
     "decide": "studies.decisions.experiment",
+    "directions": "studies.steering.directions",
     "drift": "studies.drift.study",
     "edges": "interventions.circuits.edges",
     "erase": "interventions.causal.direction",
@@ -89,6 +92,7 @@ _HOMES = {
     "score_decisions": "studies.decisions.scoring",
     "show": "report.notebook",
     "steer": "interventions.causal.direction",
+    "steering_sweep": "studies.steering.sweep",
     "sweep": "interventions.sweeps.sweep",
     "watch": "instrument.watch.watch",
 }
@@ -170,6 +174,10 @@ if TYPE_CHECKING:
     from lenstap.studies.drift.comparison import compare_models as compare_models
     from lenstap.studies.drift.study import DriftResult as DriftResult
     from lenstap.studies.drift.study import drift as drift
+    from lenstap.studies.steering.directions import DirectionsResult as DirectionsResult
+    from lenstap.studies.steering.directions import directions as directions
+    from lenstap.studies.steering.sweep import SteeringResult as SteeringResult
+    from lenstap.studies.steering.sweep import steering_sweep as steering_sweep
     from lenstap.studies.tracking import DriftTracker as DriftTracker
 
 

@@ -15,6 +15,7 @@ COMMANDS = {
     "demo": "Follow 'light' through Pythia-160M, then run the causal test.",
     "drift": "Follow marked words through every state of a model.",
     "causal": "Test whether the separation of senses drives the logits.",
+    "steer": "Steer generated text, and measure what that costs.",
     "patch": "Sweep patches between clean and corrupt prompts.",
     "trace": "Trace where a model recalls facts, under noise.",
     "edges": "Patch the paths between heads and MLPs.",

@@ -13,14 +13,14 @@ from lenstap.studies.causal.result import DIRECTIONS, pick_direction, read_direc
 def load_direction(
     folder: str | os.PathLike[str], state: int, word: str | None = None
 ) -> Direction:
-    """`result.direction(state, word)` of the causal test that was saved in this folder."""
+    """One state's direction, from the saved result of `lt.directions` or of a causal test."""
     folder = Path(folder).expanduser()
     results = (read_manifest(folder) or {}).get("results", [])
     files = [
         r["attachments"][DIRECTIONS] for r in results if DIRECTIONS in r.get("attachments", {})
     ]
     if not files:
-        raise InputError(f"{folder} holds no directions; save the result of a causal test there")
+        raise InputError(f"{folder} holds no directions; save lt.directions or a causal test there")
     directions = []
     for entry in files:
         path = folder / entry["file"]

@@ -48,7 +48,7 @@ def save(
 
 def as_results(results: Saveable | Iterable[Saveable]) -> list[Result]:
     listed: list[Any] = [results]
-    if isinstance(results, Iterable) and not isinstance(results, pd.DataFrame):
+    if isinstance(results, Iterable) and not isinstance(results, pd.DataFrame | Result):
         listed = list(results)
     listed = [Result.of_table(one) if isinstance(one, pd.DataFrame) else one for one in listed]
     if not listed or not all(isinstance(result, Result) for result in listed):

@@ -40,14 +40,18 @@ class CausalResult(Result):
 
     @property
     def attachments(self) -> dict[str, bytes]:
-        tensors: dict[str, torch.Tensor] = {}
-        index = []
-        for number, one in enumerate(self.directions):
-            index.append({"word": one.word, "state": one.state, "labels": list(one.means)})
-            means = torch.stack(list(one.means.values()))
-            parts = {"basis": one.basis, "means": means, "centre": one.centre, "eraser": one.eraser}
-            tensors |= {f"{number}.{name}": t.contiguous().clone() for name, t in parts.items()}
-        return {DIRECTIONS: safetensors.torch.save(tensors, {"directions": json.dumps(index)})}
+        return {DIRECTIONS: directions_file(self.directions)}
+
+
+def directions_file(directions: Sequence[Direction]) -> bytes:
+    tensors: dict[str, torch.Tensor] = {}
+    index = []
+    for number, one in enumerate(directions):
+        index.append({"word": one.word, "state": one.state, "labels": list(one.means)})
+        means = torch.stack(list(one.means.values()))
+        parts = {"basis": one.basis, "means": means, "centre": one.centre, "eraser": one.eraser}
+        tensors |= {f"{number}.{name}": t.contiguous().clone() for name, t in parts.items()}
+    return safetensors.torch.save(tensors, {"directions": json.dumps(index)})
 
 
 def read_directions(path: str) -> list[Direction]:

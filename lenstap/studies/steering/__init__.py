@@ -1,0 +1,1 @@
+"""Directions from labelled texts, and what steering with them does to generated text."""
