@@ -20,12 +20,24 @@ from benchmarks.timing import hardware, interleave, synchronize
 from lenstap.studies.steering import generation, sweep
 
 NAME, STATES, STRENGTHS = "distilbert/distilgpt2", (1, 2, 3, 4, 5), (0.5, 1.0, 2.0)
-PROMPTS = (
-    "The weather today is|My brother told me that|In the middle of the night|The new museum|"
-    "She opened the door and|Scientists have found|After the game, the coach said|It was a|"
-    "The best way to learn is|When the train arrived,|Our town has|He looked at the map and|"
-    "The company announced|Last summer we|The recipe calls for|Nobody knew why"
-).split("|")
+PROMPTS = [
+    "The weather today is",
+    "My brother told me that",
+    "In the middle of the night",
+    "The new museum",
+    "She opened the door and",
+    "Scientists have found",
+    "After the game, the coach said",
+    "It was a",
+    "The best way to learn is",
+    "When the train arrived,",
+    "Our town has",
+    "He looked at the map and",
+    "The company announced",
+    "Last summer we",
+    "The recipe calls for",
+    "Nobody knew why",
+]
 
 
 def capitals(text: str) -> float:

@@ -1,5 +1,6 @@
 """Find French in a chat model's own replies, steer toward it, and erase it."""
 
+import re
 from pathlib import Path
 
 from transformers import pipeline
@@ -7,13 +8,13 @@ from transformers import pipeline
 import lenstap as lt
 
 NAME, DATA = "HuggingFaceTB/SmolLM2-135M-Instruct", Path(__file__).parent / "data"
-FRENCH = set("le la les un une des du de et est en que qui je vous pour dans pas il au".split())
+FRENCH = re.compile(r"\b(les?|la|une?|des?|du|et|est|que|qui|je|vous|pour|dans|pas)\b", re.I)
 model, questions = lt.load_model(NAME), list(lt.read_corpus(DATA / "questions.jsonl"))
 chat = pipeline("text-generation", model, tokenizer=NAME, do_sample=False, max_new_tokens=24)
 
 
 def french(text):
-    return sum(word in FRENCH for word in text.lower().split()) / max(len(text.split()), 1)
+    return len(FRENCH.findall(text)) / max(len(text.split()), 1)
 
 
 found = lt.directions(model, DATA / "replies.jsonl", positions="assistant")

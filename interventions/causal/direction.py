@@ -149,6 +149,7 @@ def steer(
     state: int | None = None,
     strength: float | None = None,
     positions: IndicesLike = None,
+    tokenizer: Any = None,
 ) -> AbstractContextManager[None]:
     """Push a state toward one label, or along a vector, in every forward call inside the block.
 
@@ -159,7 +160,8 @@ def steer(
         state: Where to add a bare vector. A `Direction` knows its own.
         strength: 1 adds the vector, or what takes the other labels' mean to this one's. Left out,
             it is 1, with a warning: no strength is safe for every direction.
-        positions: As in `lt.patch`. By default every token is pushed.
+        positions: As in `lt.patch`, such as "generated". By default every token is pushed.
+        tokenizer: For roles among the positions. By default the model's own.
     """
     direction = Direction.of(direction, state)
     direction.require_fit(Anatomy.of(model))
@@ -169,7 +171,13 @@ def steer(
             "no strength was given, so 1 is used, which can ruin the text; lt.steering_sweep "
             "measures the cost of each strength, and strength=1 silences this"
         )
-    return patch(model, direction.state, _in_float32(torch.add, step), positions=positions)
+    return patch(
+        model,
+        direction.state,
+        in_float32(torch.add, step),
+        positions=positions,
+        tokenizer=tokenizer,
+    )
 
 
 def erase(
@@ -179,6 +187,7 @@ def erase(
     state: int | None = None,
     everywhere: bool = False,
     positions: IndicesLike = None,
+    tokenizer: Any = None,
 ) -> AbstractContextManager[None]:
     """Remove a direction from its state, in every forward call inside the block.
 
@@ -189,7 +198,7 @@ def erase(
         state: Where to project a bare vector out.
         everywhere: Set the component along it to zero in every state, so that no later block can
             write it again.
-        positions: As in `lt.patch`.
+        positions: As in `lt.patch`, and so is `tokenizer`.
     """
     needs_no_state = everywhere and state is None and not isinstance(direction, Direction)
     anatomy, direction = Anatomy.of(model), Direction.of(direction, 0 if needs_no_state else state)
@@ -204,7 +213,9 @@ def erase(
     def erased(x: Tensor, centre: Tensor, eraser: Tensor) -> Tensor:
         return x - (x - centre) @ eraser[0].T @ eraser[1]
 
-    return patch(model, states, _in_float32(erased, centre, eraser), positions=positions)
+    return patch(
+        model, states, in_float32(erased, centre, eraser), positions=positions, tokenizer=tokenizer
+    )
 
 
 def checked_strength(strength: object) -> float:
@@ -213,7 +224,8 @@ def checked_strength(strength: object) -> float:
     return float(strength)
 
 
-def _in_float32(change: Callable[..., Tensor], *constants: Tensor) -> Callable[[Tensor], Tensor]:
+def in_float32(change: Callable[..., Tensor], *constants: Tensor) -> Callable[[Tensor], Tensor]:
+    """`change(state, *constants)` as a patch's function. The constants move once to a device."""
     on_device: dict[torch.device, list[Tensor]] = {}
 
     def changed(x: Tensor) -> Tensor:

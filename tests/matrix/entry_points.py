@@ -216,6 +216,40 @@ def tracker(cell):
     assert_equal(table["norm"][table["state"] == READ], _last_norms(cell, inputs).mean()[None])
 
 
+@row("prompts")
+def directions(cell):
+    rows, inputs = _contexts(cell, 2)
+    found = lt.directions(cell.model, rows, states=[READ], tokenizer=cell.tokenizer)[READ]
+    last = torch.stack([state[_last_token(cell)] for state in cell.states(inputs.values())])
+    assert_equal(found.step(CLEAN), last[:2].mean(0) - last[2:].mean(0))
+
+
+@row("prompts")
+def steering_sweep(cell):
+    given = cell.given()
+    options = {"strengths": [1], "positions": None, "max_new_tokens": 2, "score": len}
+    result = lt.steering_sweep(
+        cell.model, {EDITED: 9 * _UNIT}, given.together, tokenizer=cell.tokenizer, **options
+    )
+    texts = result.generations.query("direction == 'given'")
+    for text, inputs in zip(texts.itertuples(), given.alone, strict=True):
+        tokens, losses = result.tokens.query(f"generation == {text.generation}"), []
+        for token in tokens["token_id"]:
+            push = cell.block(EDITED), lambda old: old + 9 * _UNIT.to(old.device)
+            assert token == cell.logits(inputs, push).argmax()
+            losses.append(-float(cell.logits(inputs).log_softmax(0)[token]))
+            inputs = _followed_by(inputs, token)
+        assert_equal(tokens["loss"], losses)
+
+
+def _followed_by(inputs, token):
+    """The mask and the type ids go on as they end."""
+    by_token = [name for name, own in inputs.items() if own.shape == inputs["input_ids"].shape]
+    longer = {name: torch.cat([inputs[name], inputs[name][:, -1:]], 1) for name in by_token}
+    longer["input_ids"][0, -1] = token
+    return {**inputs, **longer}
+
+
 def _writing(donor, position):
     """A change that puts the donor's vector at a position of the text."""
 

@@ -29,6 +29,8 @@ REFUSALS = (
             "sweep",
             "causal_trace",
             *_GRAPHS,
+            "directions",
+            "steering_sweep",
             "decide",
             "check",
         ),
@@ -79,10 +81,16 @@ REFUSALS = (
         "A corpus is cut into rows of tokens; use `lt.watch` around your own calls",
     ),
     Refusal(
-        ("decide",),
+        ("steering_sweep", "decide"),
         ("encoder", *_CLASSIFIERS),
         "does not predict a next token",
-        "They cannot write a label",
+        "They cannot write a text",
+    ),
+    Refusal(
+        ("steering_sweep",),
+        ("`lt.adapt`",),
+        "has no generate",
+        "A hand-written model has no `generate`; use `lt.steer` around your own loop",
     ),
     Refusal(
         ("decide",),

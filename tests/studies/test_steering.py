@@ -40,7 +40,7 @@ def pushed(model, state, vector, *, prompt_too):
 def test_greedy_texts_are_those_of_one_generate_a_cell(family, options):
     model = tiny_model(family)
     # Many tokens end a text, so that rows finish at different times.
-    model.generation_config.eos_token_id = [0, *range(100, 130)]
+    model.generation_config.eos_token_id = list(range(0, VOCAB, 9))
     model.generation_config.repetition_penalty = 1.3
     result = sweep(model, TOKENIZER(PROMPTS, padding=True), **options)
     for row in result.generations.itertuples():
@@ -137,7 +137,7 @@ def test_a_planted_behaviour_is_chosen_and_its_opposite_is_not():
 
 
 def planted_page(cells, *, prompts=16, only_choosing=False):
-    """`cells` has each strength's gain in score, random gain, loss and share of different tokens."""
+    """Each strength has its gain in score, random gain, loss and share of different tokens."""
     rows, noise = [], np.random.default_rng(0)
     for n in range(prompts):
         settings = [(0.0, "none", 0, 2.0, 0.9)]
@@ -191,13 +191,14 @@ def test_what_cannot_be_swept_says_why():
         "finite number": {"strengths": [float("nan")]},
         "temperature": {"temperature": -1},
         "context length": {"max_new_tokens": 500},
-        "nothing would be steered": {"max_new_tokens": 1},
-        "no such span": {"positions": "user"},
+        "positions names 'subject'": {"positions": "subject"},
         "a vector's state": {"states": None},
         "state 2 has no direction": {"vector": {1: VECTOR}},
     }.items():
         with pytest.raises(lt.InputError, match=cause):
             sweep(model, **options)
+    with pytest.warns(lt.LenstapWarning, match="missed a row"):
+        sweep(model, max_new_tokens=1)
 
 
 @pytest.mark.cuda

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from lenstap.report.page import Chart, Page, Table
@@ -75,6 +76,8 @@ def _chart(curve: pd.DataFrame, choice: pd.DataFrame, limit: float) -> Chart:
     states = list(curve.groupby("state"))
     across = min(len(states), _PANELS_ACROSS)
     figure, axes = new_figure(-(len(states) // -across), across, sharex=True, sharey=True)
+    # The marks of points that are closer than this would overlap.
+    apart = 0.05 * np.array([max(np.ptp(curve.loss), limit), np.ptp(curve.score.dropna())])
     for ax in axes.flat[len(states) :]:
         ax.remove()
     for ax, (state, own) in zip(axes.flat, states, strict=False):
@@ -89,21 +92,19 @@ def _chart(curve: pd.DataFrame, choice: pd.DataFrame, limit: float) -> Chart:
             ax.plot(
                 chosen.loss, chosen.score, "o", color=color(2), mfc="none", ms=12, label="chosen"
             )
-        for row in own.itertuples():
-            ax.annotate(
-                f"{row.strength:g}",
-                (row.loss, row.score),
-                (5, 4),
-                textcoords="offset points",
-                size=8,
-            )
+        ax.plot(plain.loss, plain.score, "D", color="black", ms=5, label="unsteered")
+        marked = [plain[["loss", "score"]].to_numpy(float)]
+        for strength, *point in own[["strength", "loss", "score"]].to_numpy():
+            if all((abs(point - other) > apart).any() for other in marked):
+                ax.annotate(f"{strength:g}", point, (7, 3), textcoords="offset points", size=8)
+                marked.append(np.array(point))
         ax.set(title=f"state {state}", xlabel="cost: the unsteered model's loss")
         ax.tick_params(labelbottom=True)
     for ax in axes[:, 0]:
         ax.set_ylabel("behaviour: mean score")
     legend_below(figure, *axes.flat[: len(states)])
     caption = (
-        "Over all prompts, with 95% intervals. Each point is marked with its strength. A loop has "
+        "Over all prompts, with 95% intervals. The numbers are strengths. A loop has "
         "a low loss, so text can be damaged to the left of the line too."
     )
     return Chart("steering", figure, caption)

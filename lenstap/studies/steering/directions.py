@@ -18,7 +18,7 @@ from lenstap.instrument.hooks.reading import read_sites
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.indices import IndicesLike, Positions
 from lenstap.instrument.model.provenance import make_manifest
-from lenstap.instrument.model.running import any_shape, cpu_by_default, evaluating, run_trunk
+from lenstap.instrument.model.running import any_shape, entry_point, evaluating, run_trunk
 from lenstap.instrument.text.batching import by_length, collate
 from lenstap.instrument.text.prompts import Prompt
 from lenstap.instrument.watch.watch import resolve_states
@@ -65,7 +65,7 @@ class DirectionsResult(Result, Mapping[int, Direction]):
 
 
 @execution_options("memory_mb", "progress")
-@cpu_by_default()
+@entry_point
 def directions(
     model: Any,
     contexts: Any,

@@ -1,8 +1,9 @@
 """Generating many differently steered texts in shared batches, and reading them back unsteered."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -11,14 +12,13 @@ from transformer_lens.utilities.statistics import derive_generator
 
 from lenstap.core.devices import to_device
 from lenstap.core.errors import InputError
-from lenstap.instrument.hooks.feeds import Feeds
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.indices import Positions
 from lenstap.instrument.model.rounding import is_rounding, relative_error
-from lenstap.instrument.model.sites import find_sites
 from lenstap.instrument.model.unembedding import Unembedding
 from lenstap.instrument.text.prompts import Prompt
-from lenstap.interventions.causal.direction import Direction
+from lenstap.interventions.causal.direction import Direction, in_float32
+from lenstap.interventions.patch import patch
 from lenstap.studies.steering.directions import states_at, token_bytes
 
 #: A prompt's number and a push's.
@@ -40,6 +40,7 @@ class SteeredGenerator:
     prompts: Sequence[Prompt]
     pushes: Sequence[Push]
     positions: Positions
+    tokenizer: Any
     max_new_tokens: int
     temperature: float
     seed: int
@@ -55,11 +56,6 @@ class SteeredGenerator:
             raise InputError(
                 f"a prompt of {longest} tokens and max_new_tokens={self.max_new_tokens} are over "
                 f"the model's context length of {limit}"
-            )
-        if unsteered := [n for n, chosen in enumerate(self._steered, 1) if not chosen[:-1].any()]:
-            raise InputError(
-                f"no token of prompt {unsteered[0]} that is read while generating is at the "
-                f"positions {self.positions}, so nothing would be steered"
             )
 
     def batches(self, budget: int) -> list[list[Row]]:
@@ -84,23 +80,12 @@ class SteeredGenerator:
     def generate(self, rows: Sequence[Row]) -> list[list[int]]:
         """Each row's new tokens, through the one that ends its text."""
         numbers, pushes = [number for number, _ in rows], [self.pushes[push] for _, push in rows]
-        width = read = max(len(self.prompts[number]) for number in numbers)
-        total, device = width + self.max_new_tokens, self.anatomy.device
-        steered = torch.zeros(len(rows), total, 1, dtype=torch.bool)
-        for own, number in zip(steered, numbers, strict=True):
-            own[-len(self._steered[number]) :, 0] = self._steered[number]
-        steered = to_device(steered, device)
+        width, device = max(len(self.prompts[number]) for number in numbers), self.anatomy.device
         # A prompt's draws depend on nothing else, so that it has the same ones under every push.
         sources = {n: derive_generator(self.seed, "draws", n) for n in dict.fromkeys(numbers)}
         source = to_device(torch.tensor([list(sources).index(n) for n in numbers]), device)
 
-        def add(vectors: Tensor, state: Tensor) -> Tensor:
-            here = steered[:, read - state.shape[1] : read].to(state.device)
-            return (state.float() + here * vectors.to(state.device)).to(state.dtype)
-
-        def choose(so_far: Tensor, logits: Tensor) -> Tensor:
-            nonlocal read
-            read = so_far.shape[1] + 1
+        def choose(_: Tensor, logits: Tensor) -> Tensor:
             if not self.temperature:
                 return logits
             # The largest logit after Gumbel noise is a sample from the softmax.
@@ -110,11 +95,12 @@ class SteeredGenerator:
             noise = -(-to_device(draws, device).log()).log()
             return logits + self.temperature * noise[source].to(logits.device)
 
-        with Feeds(self.anatomy, first=True) as feeds:
-            for state in {state for state, _ in pushes}:
-                vectors = torch.stack([vector * (own == state) for own, vector in pushes])[:, None]
-                [site] = find_sites(self.anatomy, state)
-                feeds.add(site, partial(add, to_device(vectors, device)))
+        with ExitStack() as patches:
+            for state in sorted({state for state, _ in pushes}):
+                vectors = torch.stack([vector * (own == state) for own, vector in pushes])
+                add = in_float32(torch.add, vectors[:, None])
+                where = {"positions": self.positions, "tokenizer": self.tokenizer}
+                patches.enter_context(patch(self.anatomy, state, add, **where))
             output = self._call(numbers, self.max_new_tokens, logits_processor=[choose])
         return [self._through_end(tokens) for tokens in output.sequences[:, width:].tolist()]
 
@@ -159,20 +145,6 @@ class SteeredGenerator:
         )
         error = relative_error(padded, alone)
         return is_rounding(self.anatomy, error, self.prompts[plain[0]].token_ids)
-
-    @cached_property
-    def _steered(self) -> list[Tensor]:
-        """For each prompt and its new tokens, which are pushed. Each new one is its call's last."""
-        indices, masks = self.positions.indices, []
-        for number, prompt in enumerate(self.prompts, 1):
-            position = torch.arange(len(prompt) + self.max_new_tokens)
-            chosen = position >= len(prompt)
-            if "generated" not in self.positions.names:
-                chosen &= indices.mask(position, position + 1) if indices else False
-            spans = {**prompt.spans, "generated": ()}
-            chosen[self.positions.among(len(prompt), spans, f"prompt {number}")] = True
-            masks.append(chosen)
-        return masks
 
     @cached_property
     def _ends(self) -> list[int]:

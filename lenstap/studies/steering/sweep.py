@@ -17,7 +17,7 @@ from lenstap.core.result import Result
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.indices import IndicesLike, Positions
 from lenstap.instrument.model.provenance import make_manifest
-from lenstap.instrument.model.running import any_shape, cpu_by_default, evaluating, final_state
+from lenstap.instrument.model.running import any_shape, entry_point, evaluating, final_state
 from lenstap.instrument.text.batching import by_length, collate
 from lenstap.instrument.text.encoding import decode_each
 from lenstap.instrument.text.prompts import Prompts
@@ -57,7 +57,7 @@ class SteeringResult(Result):
 
 
 @execution_options("memory_mb", "checkpoint", "progress", "split_ranks")
-@cpu_by_default()
+@entry_point
 def steering_sweep(
     model: Any,
     directions: Any,
@@ -102,15 +102,18 @@ def steering_sweep(
         if not (isinstance(value, Real) and 0 <= value < math.inf):
             raise InputError(f"{name} must be a finite number, at least 0; got {value!r}")
     reader = Prompts(model, anatomy, tokenizer, bos)
-    read, tokenizer = reader.read_all(prompts, "the"), reader.tokenizer
+    read = reader.read_all(prompts, "the")
+    shown = [prompt.text or reader.tokenizer.decode(prompt.token_ids) for prompt in read]
     by_state = _by_state(anatomy, directions, states)
     settings, pushes = _grid(by_state, toward, strengths, seed)
     where = Positions.of(slice(None) if positions is None else positions)
-    generator = SteeredGenerator(anatomy, read, pushes, where, max_new_tokens, temperature, seed)
+    generator = SteeredGenerator(
+        anatomy, read, pushes, where, tokenizer, max_new_tokens, temperature, seed
+    )
     about = {"toward": toward and str(toward), "positions": where.as_json(), "seed": int(seed)}
     about |= {"max_new_tokens": int(max_new_tokens), "temperature": float(temperature)}
     inputs = [
-        [[prompt.digest, sorted(prompt.spans.items())] for prompt in read],
+        [prompt.digest for prompt in read],
         [[n, one.step(toward).tolist(), one.centre.tolist()] for n, one in by_state.items()],
         list(settings),
     ]
@@ -119,8 +122,7 @@ def steering_sweep(
 
     unit = pd.factorize(np.array([hash(prompt) for prompt in read]))[0]
     held_out = np.random.default_rng(seed).permutation(unit.max() + 1)[unit] % 2 == 1
-    shown = [prompt.text or tokenizer.decode(prompt.token_ids) for prompt in read]
-    generations, tokens = _tables(settings, written, shown, tokenizer)
+    generations, tokens = _tables(settings, written, shown, reader.tokenizer)
     scores, caveats = _scores(score, generations.text)
     generations = generations.assign(score=scores, held_out=held_out[generations.prompt_id])
     means = choice.by_prompt(generations, generations.prompt_id.map(unit.item))
