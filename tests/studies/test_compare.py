@@ -219,6 +219,16 @@ def test_only_the_checkpoint_that_reads_the_sense_differs_in_use():
     assert "cannot be said" in said(result.use.assign(by_construction=True))
 
 
+def test_an_effect_that_is_lost_with_its_gap_is_reported():
+    test = {"contrast": {"a": "saysa", "b": "saysb"}, "suffix": " then", "detail": False}
+    wiped = tiny_model("llama", num_hidden_layers=2, num_key_value_heads=4)
+    options = {"contexts": planted_contexts(), "test": test, "tokenizer": planted_tokenizer()}
+    result = lt.compare(planted_model(read=True), wiped, states=[1], **options)
+    assert result.use.verdict_a.item() == "drives the logits" != result.use.verdict_b.item()
+    said = " ".join(findings(result.tables, result.manifest))
+    assert "a smaller effect than in the base" in said
+
+
 def test_logits_that_only_grew_are_no_change_in_use():
     test = {"contrast": {"a": "saysa", "b": "saysb"}, "suffix": " then", "detail": False}
     base, louder = planted_model(read=True), planted_model(read=True)
