@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor
 
+from lenstap.core.errors import InputError
 from lenstap.core.ranks import Share
 from lenstap.instrument.model.sites import state_sites
 from lenstap.instrument.model.tensor_parallel import share_of
@@ -92,6 +93,16 @@ class Batch:
     length: Tensor | None = None
     #: Each row has exactly this many tokens here, in order. None if rows may differ.
     slots: int | None = None
+
+    @property
+    def generated(self) -> Tensor:
+        """[n], true for a token that `generate` made."""
+        so_far = self.tags.get("generated_so_far", (0,))[0]
+        if not so_far:
+            return self.position < 0
+        if self.length is None:
+            raise InputError("a run of format 1 does not record which tokens were generated")
+        return self.position >= self.length - int(so_far)
 
 
 class Observer:

@@ -48,6 +48,7 @@ _HOMES = {
     "NamedSite": "instrument.observer",
     "NextTokens": "probes.next_tokens",
     "Norms": "probes.norms",
+    "Projection": "probes.projection",
     "Observer": "instrument.observer",
     "Probe": "probes.probe",
     "Result": "core.result",
@@ -146,6 +147,7 @@ if TYPE_CHECKING:
     from lenstap.probes.next_tokens import NextTokens as NextTokens
     from lenstap.probes.norms import Norms as Norms
     from lenstap.probes.probe import Probe as Probe
+    from lenstap.probes.projection import Projection as Projection
     from lenstap.probes.senses import Separation as Separation
     from lenstap.probes.splitting import Grouped as Grouped
     from lenstap.probes.splitting import Windowed as Windowed

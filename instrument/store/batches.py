@@ -22,7 +22,14 @@ from torch.utils.data import IterableDataset, get_worker_info
 from lenstap.core import ranks
 from lenstap.core.errors import InputError, require_count
 from lenstap.instrument.store.catalog import Catalog, ranges
-from lenstap.instrument.store.format import TOKEN_COLUMNS, Array, Key, array_name, require_positive
+from lenstap.instrument.store.format import (
+    GENERATED_SO_FAR,
+    TOKEN_COLUMNS,
+    Array,
+    Key,
+    array_name,
+    require_positive,
+)
 from lenstap.instrument.store.tensors import to_tensor
 from lenstap.instrument.store.token_table import Tags, require_columns, tag_types
 
@@ -268,6 +275,10 @@ class Batches(IterableDataset[Item]):
             if tags is None or name in TOKEN_COLUMNS:
                 kind = bool if name == "training" else np.int64
                 columns[name] = records[name].astype(kind)
+            elif tags.is_derived(name) and GENERATED_SO_FAR in self._tag_types:
+                if (generated := tags.generated()).hasnans:
+                    raise InputError("format 1 does not record which tokens were generated")
+                columns[name] = generated.to_numpy(bool)
             else:
                 # By the types in the whole run, so that a column has one type in every batch.
                 types = self._tag_types[name]

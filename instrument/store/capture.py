@@ -17,8 +17,10 @@ from lenstap.core.errors import InputError, require_choice, warn
 from lenstap.core.units import DTYPES
 from lenstap.instrument.model.unembedding import Unembedding
 from lenstap.instrument.observer import Batch, Observer, Source
+from lenstap.instrument.store.catalog import Catalog
 from lenstap.instrument.store.folder import Claim
 from lenstap.instrument.store.format import (
+    GENERATED_SO_FAR,
     HEAD_FILE,
     Description,
     Key,
@@ -27,8 +29,10 @@ from lenstap.instrument.store.format import (
 )
 from lenstap.instrument.store.shelf import Shelf
 from lenstap.instrument.store.staging import StagedStep, StagingTerms
+from lenstap.instrument.store.token_table import last_generation
 from lenstap.instrument.store.unembedding import keep_head
 from lenstap.instrument.store.writer import Tail, Writer
+from lenstap.instrument.watch.generating import GenerationNumbers
 
 
 class Capture(Observer):
@@ -132,7 +136,7 @@ class Capture(Observer):
             session.warn_once(f"{self.path} keeps the unembedding as it was before any training")
         number = session.number_for(batch.step)
         if number is not None:
-            session.step = StagedStep(batch, number, session.terms)
+            session.step = StagedStep(session.renumbered(batch), number, session.terms)
 
     def update(self, state: int, hidden: Tensor, batch: Batch) -> None:
         self._add(state, hidden)
@@ -181,6 +185,9 @@ class _OpenCapture:
         self._skipped = set(stored if resume else ())
         self._last, self._shift = -1 if resume else max(stored, default=-1), 0
         self._warned: set[str] = set()
+        self._earlier = Catalog(self._folder, claim.description, list(claim.shards))
+        self._resume = resume
+        self._generation_shift: int | None = None
         used = sum(shard.nbytes for shard in claim.shards) if math.isfinite(max_bytes) else 0
         self._shelf = Shelf(claim)
         self.writer = Writer(self._shelf, tail, max_bytes - used)
@@ -197,6 +204,18 @@ class _OpenCapture:
             self._shift += 1
         self._last = step + self._shift
         return self._last
+
+    def renumbered(self, batch: Batch) -> Batch:
+        """With the numbers of its generated texts raised, if need be, to follow the run's last."""
+        numbers = batch.tags.get("generation")
+        if not isinstance(numbers, GenerationNumbers):
+            return batch
+        if self._generation_shift is None:
+            goes_on = self._resume and batch.tags[GENERATED_SO_FAR][0]
+            own = numbers[-1] if goes_on else numbers[0] - 1
+            self._generation_shift = max(0, last_generation(self._earlier) - own)
+        raised = tuple(number + self._generation_shift for number in numbers)
+        return replace(batch, tags={**batch.tags, "generation": raised})
 
     def report(self) -> None:
         while self._shelf.notes:

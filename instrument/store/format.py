@@ -54,6 +54,8 @@ TOKEN = np.dtype(
 TOKEN_2 = np.dtype([*TOKEN.descr, ("length", "<i4")])
 #: The columns of `run.tokens`, before the user's tags.
 TOKEN_COLUMNS = ("step", "row", "position", "token_id", "sequence", "training", "rank")
+#: The column that `run.tokens` derives for the steps of `generate`, and the tag that it is from.
+GENERATED, GENERATED_SO_FAR = "generated", "generated_so_far"
 DTYPES: dict[str, np.dtype[Any]] = {
     "bfloat16": BFLOAT16,
     "float16": np.dtype("<f2"),

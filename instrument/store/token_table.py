@@ -10,7 +10,7 @@ import pandas as pd
 from lenstap.core.errors import InputError, warn
 from lenstap.instrument.model.indices import Indices
 from lenstap.instrument.store.catalog import Catalog
-from lenstap.instrument.store.format import TOKEN, TOKEN_COLUMNS, Array
+from lenstap.instrument.store.format import GENERATED, GENERATED_SO_FAR, TOKEN, TOKEN_COLUMNS, Array
 
 _STEP_COLUMNS = ("step", "rank", "training")
 # Conditions are tried on about this many tokens at a time.
@@ -24,22 +24,39 @@ class Tags(NamedTuple):
     steps: list[tuple[dict[str, list[Any]], int]]
     #: For each token, its place in `values`.
     rows: Array
+    #: Each token's record.
+    records: Array
 
     @classmethod
     def at(cls, catalog: Catalog, rows: Array, records: Array) -> "Tags":
         places, step_of = np.unique(catalog.places_of(rows), return_inverse=True)
         n_rows = catalog.steps["n_rows"][places]
         steps = list(zip(_tags_at(catalog, places), n_rows.tolist(), strict=True))
-        return cls(steps, (np.cumsum(n_rows) - n_rows)[step_of] + records["row"])
+        return cls(steps, (np.cumsum(n_rows) - n_rows)[step_of] + records["row"], records)
 
     @property
     def names(self) -> list[str]:
-        return list(dict.fromkeys(name for tags, _ in self.steps for name in tags))
+        names = dict.fromkeys(name for tags, _ in self.steps for name in tags)
+        return list(names | ({GENERATED: None} if GENERATED_SO_FAR in names else {}))
+
+    def is_derived(self, name: str) -> bool:
+        """Whether this is `generated`, and no tag of the user's has taken that name."""
+        return name == GENERATED and not any(name in tags for tags, _ in self.steps)
+
+    def generated(self) -> pd.Series:
+        """A sequence's last tokens are the generated ones. Format 1 has no lengths to tell by."""
+        so_far = np.array([n or 0 for n in self.values(GENERATED_SO_FAR)], np.int64)[self.rows]
+        if "length" in (self.records.dtype.names or ()):
+            from_end = self.records["length"] - self.records["position"]
+            return pd.Series((so_far > 0) & (from_end <= so_far))
+        return pd.Series(False, range(len(so_far)), "boolean").mask(so_far > 0)
 
     def values(self, name: str) -> list[Any]:
         return [value for tags, n_rows in self.steps for value in tags.get(name, [None] * n_rows)]
 
     def column(self, name: str) -> pd.Series:
+        if self.is_derived(name):
+            return self.generated()
         values = self.values(name)
         if any(isinstance(value, str) for value in values):
             # As objects, the tokens share one text. pandas' own type would copy it for each.
@@ -61,7 +78,15 @@ def tag_types(catalog: Catalog) -> dict[str, set[type]]:
         for name in tags.keys() | types.keys():
             known = types.setdefault(name, {type(None)} if place else set())
             known.update(map(type, tags.get(name, [None])))
-    return types
+    return ({GENERATED: {bool}} if GENERATED_SO_FAR in types else {}) | types
+
+
+def last_generation(catalog: Catalog) -> int:
+    """The highest number that the watch gave a generated text among one rank's steps, or -1."""
+    for tags in _tags_at(catalog, np.arange(len(catalog.steps))[::-1]):
+        if GENERATED_SO_FAR in tags and all(type(n) is int for n in tags.get("generation", [""])):
+            return int(max(tags["generation"]))
+    return -1
 
 
 def require_columns(names: Iterable[str], tags: Collection[str]) -> None:
@@ -131,7 +156,10 @@ def _meeting(
         elif tags is None or name in TOKEN_COLUMNS:
             mask &= among(pd.Series(records[name]), wanted)
         else:
-            mask &= among(pd.Series(tags.values(name), dtype=object), wanted)[tags.rows]
+            if tags.is_derived(name):
+                mask &= among(tags.generated(), wanted)
+            else:
+                mask &= among(pd.Series(tags.values(name), dtype=object), wanted)[tags.rows]
             unseen.difference_update(tags.names)
     return mask
 

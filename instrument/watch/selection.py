@@ -15,8 +15,9 @@ from lenstap.instrument.model.indices import Indices
 from lenstap.instrument.model.sites import Site
 from lenstap.instrument.model.tensor_parallel import whole
 from lenstap.instrument.observer import Batch, NamedSite, Tag
+from lenstap.instrument.watch.generating import mask_for_call
 from lenstap.instrument.watch.layout import CallInputs, Layout, is_among, layout_of
-from lenstap.instrument.watch.spans import Spans
+from lenstap.instrument.watch.spans import Spans, generated_slots
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,8 +114,11 @@ def select(
     step: int,
     training: bool,
     generation: Generation | None = None,
+    own_tags: Mapping[str, tuple[Tag, ...]],
 ) -> StepTokens:
     rows, slots = hidden.shape[:2]
+    if generation is not None and selection.mask is not None:
+        selection = replace(selection, mask=mask_for_call(selection.mask, generation, rows, slots))
     layout = layout_of(call, hidden)
     token_id, embedding = _identify(call, lookup, hidden)
     keep = _wanted(selection, layout, call, token_id, generation)
@@ -129,10 +133,9 @@ def select(
     def flat(grid: Tensor) -> Tensor:
         return _take(grid, index)
 
-    tags = {name: _per_row(name, tag, rows) for name, tag in (selection.tags or {}).items()}
-    if generation is not None and generation.method == "beam_search":
-        parents = generation.parents
-        tags["parent_row"] = (-1,) * rows if parents is None else tuple(parents.tolist())
+    copies = 1 if generation is None else generation.copies
+    tags = {name: _per_row(name, tag, rows, copies) for name, tag in (selection.tags or {}).items()}
+    tags |= {name: values for name, values in own_tags.items() if name not in tags}
     row = flat(layout.row)
     batch = Batch(
         step=step,
@@ -165,6 +168,9 @@ def _wanted(
         conditions.append(is_among(token_id, selection.token_ids))
     if isinstance(selection.positions, Spans):
         conditions.append(selection.positions.at(layout, call, generation))
+        if generation is not None and generation.new and generation.method != "assisted_decoding":
+            # Without a KV cache every call reads the whole text again, and only its last is new.
+            conditions.append(generated_slots(layout, generation._replace(new=1)))
     elif selection.positions is not None:
         conditions.append(layout.at(selection.positions))
     if selection.mask is not None:
@@ -240,9 +246,11 @@ def _take(grid: Tensor, index: Tensor | None) -> Tensor:
     return flat if index is None else flat.index_select(0, index)
 
 
-def _per_row(name: str, tag: Tag | tuple[Tag, ...], rows: int) -> tuple[Tag, ...]:
+def _per_row(name: str, tag: Tag | tuple[Tag, ...], rows: int, copies: int) -> tuple[Tag, ...]:
     if not isinstance(tag, tuple):
         return (tag,) * rows
+    if len(tag) * copies == rows:
+        return tuple(value for value in tag for _ in range(copies))
     if len(tag) != rows:
         raise InputError(f"tag {name!r} has {len(tag)} values, but the batch has {rows} rows")
     return tag

@@ -20,6 +20,7 @@ from lenstap.instrument.hooks.patterns import catch_inside
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.running import open_pauses
 from lenstap.instrument.model.sites import Site, find_site
+from lenstap.instrument.watch.generating import GenerationTags
 from lenstap.instrument.watch.layout import CallInputs, CallReader, tokens_read
 from lenstap.instrument.watch.selection import (
     EmbeddingCall,
@@ -64,6 +65,7 @@ class StepTracker:
     ) -> None:
         self.next = 0
         self.selection = selection
+        self._generations = GenerationTags()
         self.warnings = WatchWarnings(anatomy)
         self._anatomy, self._every = anatomy, every
         self._shown = {one.site.name: one for one in shown}
@@ -250,6 +252,7 @@ class StepTracker:
             step=step.number,
             training=self._anatomy.trunk.training,
             generation=generation,
+            own_tags=self._generations.of(generation, len(entering)),
         )
         self.warnings.note_step(
             step.call if self._in_trunk else CallInputs(), chosen.batch, generation

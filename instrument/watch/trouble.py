@@ -18,12 +18,12 @@ _SHIFTED = (
 )
 _GENERATING = {
     "beam_search": (
-        "beam search reorders its rows at every step, so a row is not one text; the tag "
-        "parent_row names the row of the step before that each row continues"
+        "beam search reorders its rows at every step, so a row is not one text and has no "
+        "generation; the tag parent_row names the row of the step before that each row continues"
     ),
     "assisted_decoding": (
-        "assisted decoding also runs draft tokens that it then rejects, and the watch shows them; "
-        "of the tokens at one position, the latest step's is the one that was kept"
+        "assisted decoding also runs draft tokens that it then rejects, and the watch shows them, "
+        "so they have no generation; of the tokens at one position, the latest step's was kept"
     ),
 }
 

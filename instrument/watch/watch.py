@@ -181,14 +181,17 @@ class Watch:
     def tag(self, **tags: Any) -> None:
         """Label the steps from here on, with one value each or one for every row.
 
-        Each call replaces all earlier tags.
+        In `generate`, a prompt's value goes to all its samples. Each call replaces earlier tags.
         """
         checked = {name: _tag(name, value) for name, value in tags.items()}
         self._steps.selection = replace(self._steps.selection, tags=checked)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def select(self, mask: Tensor | None) -> None:
-        """From here on, show only the slots where this [rows, slots] mask is true."""
+        """From here on, show only the slots where this [rows, slots] mask is true.
+
+        In `generate` it may be given for the prompts, and a mask of one column chooses whole rows.
+        """
         if mask is not None:
             try:
                 mask = torch.as_tensor(mask).detach()

@@ -55,6 +55,10 @@ _GENERATION_LOOPS = {
     "_beam_search": "flat_running_sequences",
     "_assisted_decoding": "candidate_input_ids",
 }
+_GENERATION_HELPERS = (
+    "transformers.generation.logits_process",
+    "transformers.generation.stopping_criteria",
+)
 
 
 def __getattr__(name: str) -> Any:
@@ -103,6 +107,8 @@ class Generation(NamedTuple):
     copies: int
     #: An object that only this call of `generate` has.
     call: object
+    #: False for a forward that a logits processor or stopping criterion runs, as guidance does.
+    is_own: bool
 
     @property
     def read(self) -> Tensor:
@@ -113,9 +119,11 @@ class Generation(NamedTuple):
 def generation() -> Generation | None:
     """Of the `generate` call that this thread is inside, if any."""
     frame: FrameType | None = sys._getframe()
-    method, loop, chunks = "", {}, {}
+    method, loop, chunks, is_own = "", {}, {}, True
     while frame is not None:
         name = frame.f_code.co_name
+        if name == "__call__" and not method:
+            is_own &= frame.f_globals.get("__name__") not in _GENERATION_HELPERS
         wanted = name in ("_prefill", "generate", *_GENERATION_LOOPS)
         if wanted and frame.f_globals.get("__name__", "").startswith("transformers."):
             known = frame.f_locals
@@ -124,7 +132,7 @@ def generation() -> Generation | None:
             elif name in _GENERATION_LOOPS and not method:
                 method, loop = name, known
             elif method and name == "generate" and _is_main_call(known):
-                return _generation(method, loop, chunks, known)
+                return _generation(method, loop, chunks, known, is_own)
         frame = frame.f_back
     return None
 
@@ -135,7 +143,7 @@ def _is_main_call(known: dict[str, Any]) -> bool:
 
 
 def _generation(
-    method: str, loop: dict[str, Any], chunks: dict[str, Any], call: dict[str, Any]
+    method: str, loop: dict[str, Any], chunks: dict[str, Any], call: dict[str, Any], is_own: bool
 ) -> Generation:
     """From the variables of the loop, of the reading of the prompt, and of `generate` itself."""
     ids, config = loop.get(_GENERATION_LOOPS[method], loop["input_ids"]), call["generation_config"]
@@ -150,6 +158,7 @@ def _generation(
         prompt_mask=call["model_kwargs"].get("attention_mask"),
         copies=max(config.num_beams or 1, config.num_return_sequences or 1),
         call=call["prepared_stopping_criteria"],
+        is_own=is_own,
     )
 
 
