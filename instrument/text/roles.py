@@ -46,7 +46,8 @@ class RoleReader:
         if "system" in wanted and not self._next["system"] and "user" not in wanted:
             raise self._refusal("this chat template gives the system no turn of its own")
         between = {text for role in ROLES for text in self._next[role]}
-        self._between = re.compile("|".join(map(re.escape, _longest_first(between))))
+        known = map(re.escape, _longest_first(between))
+        self._between = re.compile("|".join([*known, *_other_turns(between, self._next[None])]))
         self._tails = _longest_first(
             {text[:n] for text in between | self._endings for n in range(1, len(text) + 1)
              if re.match(_MARKER, text)} | self._endings - {""}
@@ -94,9 +95,11 @@ class RoleReader:
         start, role, turns = opened[0].end(), opened[1], []
         for found in self._between.finditer(text, start):
             if found[0] not in self._next[role]:
+                if text[found.start() :] in set(self._tails) - set().union(*self._next.values()):
+                    break
                 raise self._refusal(
-                    f"the turns of a row do not alternate after the {role}'s, so a message may "
-                    "hold the template's own markers"
+                    f"the {role}'s turn is not followed as in a chat of user and assistant; a row "
+                    "may hold a tool's turn, several chats, or a message with markers in it"
                 )
             turns.append((role, start, found.start()))
             start, role = found.end(), self._next[role][found[0]]
@@ -146,6 +149,15 @@ class RoleReader:
     def _refusal(self, cause: str) -> InputError:
         names = ", ".join(map(repr, self._wanted))
         return InputError(f"positions names {names}, which the token ids do not show: {cause}")
+
+
+def _other_turns(between: Collection[str], openings: Collection[str]) -> list[str]:
+    """A pattern for one turn closing and another opening, if the template has markers for both."""
+    pairs = [text[:2] for text in between if re.match(_MARKER * 2, text)]
+    closing = "".join(pair[0] for pair in pairs)
+    opening = "".join(text[0] for text in openings if re.match(_MARKER, text))
+    opening += "".join(pair[1] for pair in pairs)
+    return [f"[{closing}](?:(?![{closing}]){_MARKER})*[{opening}]"] if pairs else []
 
 
 def _longest_first(texts: Collection[str]) -> list[str]:

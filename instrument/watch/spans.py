@@ -66,8 +66,10 @@ class Spans:
         self._outer_ids = None
         parts = [] if indices is None else [layout.at(indices)]
         if "prompt" in names or "generated" in names:
-            if generation is None and (_resumes(call) or call.boundaries is not None):
-                raise self._refusal("outside `generate`, a cached or flattened call hides them")
+            if generation is None and (self._resumes(call) or call.boundaries is not None):
+                raise self._refusal(
+                    "outside `generate`, a KV cache or a flattened batch hides them"
+                )
             new = generated_slots(layout, generation)
             parts += [new] * ("generated" in names) + [~new] * ("prompt" in names)
         if "image" in names:
@@ -86,7 +88,7 @@ class Spans:
         generation: Generation | None,
     ) -> Tensor:
         if generation is None:
-            if _resumes(call):
+            if self._resumes(call):
                 raise self._refusal("outside `generate`, a KV cache hides the earlier tokens")
             ids, unread = self._known(given).cpu(), 0
             real = torch.ones_like(ids) if layout.real is None else layout.real.cpu()
@@ -109,9 +111,16 @@ class Spans:
         chosen[real] = torch.tensor(flags, dtype=torch.bool, device="cpu")
         return _last_slots(chosen[:, : ids.shape[1] - unread], layout)
 
+    def _resumes(self, call: CallInputs) -> bool:
+        """Whether a cache holds earlier tokens. Those that prefix tuning has learned are none."""
+        tuning = getattr(self._anatomy.outermost, "active_peft_config", None)
+        is_prefix = getattr(tuning, "peft_type", None) == "PREFIX_TUNING"
+        learned = getattr(tuning, "num_virtual_tokens", 0) if is_prefix else 0
+        return bool(call.resumes or (call.past is not None and call.past > learned))
+
     def _known(self, ids: Tensor | None) -> Tensor:
         if ids is None or not ids.numel():
-            raise self._refusal("the model was given vectors in place of token ids")
+            raise self._refusal("the model was given no input_ids")
         return ids
 
     def _refusal(self, cause: str) -> InputError:
@@ -132,10 +141,6 @@ def generated_slots(layout: Layout, generation: Generation | None) -> Tensor:
     rows, slots = layout.position.shape
     slot = torch.arange(slots, device=layout.position.device).expand(rows, slots)
     return slot >= slots - (0 if generation is None else generation.new)
-
-
-def _resumes(call: CallInputs) -> bool:
-    return bool(call.resumes) or (call.past is not None and bool(torch.as_tensor(call.past).any()))
 
 
 def _last_slots(chosen: Tensor, layout: Layout) -> Tensor:

@@ -104,7 +104,8 @@ def test_training_is_unchanged_and_logged(fit, tmp_path, tokenizer):
     plain, model, identity, recorder = tiny_model(), tiny_model(), lt.Identity(), Recorder()
     causal = {"states": [2], "folds": 2}
     tracker = lt.DriftTracker(model, CONTEXTS, every=2, tokenizer=tokenizer, causal=causal)
-    others = (recorder, lt.Windowed(lt.Identity(), steps=1))
+    along = lt.Projection(lt.Direction.of(torch.eye(model.config.hidden_size)[3], 2))
+    others = (recorder, lt.Windowed(lt.Identity(), steps=1), along)
     fit(plain, tmp_path / "plain")
     fit(model, tmp_path / "watched", identity, *others, tracker=tracker)
     assert_equal(model.state_dict(), plain.state_dict())
@@ -124,6 +125,11 @@ def test_training_is_unchanged_and_logged(fit, tmp_path, tokenizer):
         dict(zip(curves["loss"], map(mean_identity, (training[:4], training[4:])), strict=True)),
         abs=1e-6,
     )
+    halves = (training[:4], training[4:])
+    means = [
+        torch.cat([recorder.states[s][2][:, 3] for s in half]).mean().item() for half in halves
+    ]
+    assert list(curves["lenstap/projection/state_02"].values()) == pytest.approx(means, abs=1e-6)
     assert identity.compute().identity[2] == pytest.approx(
         mean_identity(recorder.batches), abs=1e-6
     )

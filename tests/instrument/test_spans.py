@@ -164,6 +164,18 @@ def test_a_message_that_opens_a_turn_is_refused(style):
         watched(model, tokenizer, "user", encoded(tokenizer, "no chat"))
 
 
+def test_turns_of_another_kind_are_refused_and_a_cut_chat_is_not():
+    model, tokenizer = chat_model("chatml")
+    tool = render(tokenizer, Chat((*TURNS[:2], ("tool", "7"), TURNS[2])))
+    twice = render(tokenizer, Chat((("system", "be good"), *TURNS[:2])), ask=False) * 2
+    for text in (tool, twice):
+        with pytest.raises(InputError, match="a tool's turn, several chats"):
+            watched(model, tokenizer, "assistant", encoded(tokenizer, text))
+    text, spans = spans_of(tokenizer, TURNS)
+    cut = encoded(tokenizer, text.removesuffix("istant\n"))
+    assert watched(model, tokenizer, "user", cut).of(0) == list(spans["user"])
+
+
 @pytest.mark.parametrize("style", ["gemma", "mistral"])
 def test_a_system_message_inside_the_users_turn_is_refused(style):
     model, tokenizer = chat_model(style)

@@ -6,6 +6,7 @@ To add one, write a function under `@row`. It lets a refusal through; refusals.p
 from collections.abc import Callable
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import count
 from statistics import mean
 
 import torch
@@ -15,6 +16,7 @@ from lenstap.core import ranks
 from tests.matrix.inputs import CLEAN, CORRUPT, batch_of
 from tests.matrix.oracle import EDITED, PADDING, READ, assert_differ, assert_equal, hooked
 from tests.models import WIDTH
+from tests.multimodal import IMAGE
 
 
 @dataclass(frozen=True)
@@ -102,6 +104,54 @@ def patch(cell):
         return lt.patch(cell.model, EDITED, 3 * _UNIT, positions=positions)
 
     _edits_alike(cell, edit, lambda old: 3 * _UNIT)
+
+
+def _named_slots(cell):
+    """A name that this input has, and the [rows, slots] of the prompts that it chooses."""
+    given = cell.given()
+    ids = batch_of(given)["input_ids"]
+    if given.generating is not None and given.span != "image":
+        return "generated", torch.zeros_like(ids, dtype=torch.bool)
+    if given.span == "image":
+        return "image", ids == IMAGE
+    if given.span != "user" or cell.kind.bare:
+        return "prompt", torch.ones(len(ids), cell.kind.learned_tokens + ids.shape[1]) > 0
+    opening = len(cell.tokenizer.encode("u:"))
+    before_end = (ids == cell.tokenizer.eos_token_id).cumsum(1) == 0
+    chosen = before_end & (torch.arange(ids.shape[1]) >= opening)
+    return "user", torch.nn.functional.pad(chosen, (cell.kind.learned_tokens, 0))
+
+
+@row("calls", "named positions")
+def named_positions(cell):
+    (name, in_prompt), calls = _named_slots(cell), count()
+
+    def in_span(old, position):
+        later = torch.full((len(old), next(calls)), name == "generated")
+        chosen = torch.cat([in_prompt, later], 1)[:, -old.shape[1] :]
+        chosen = torch.nn.functional.pad(chosen, (old.shape[1] - chosen.shape[1], 0))
+        return old + (chosen & (position.cpu() != PADDING))[..., None].mul(_UNIT).to(old.device)
+
+    with hooked((cell.block(EDITED), cell.with_positions(in_span))):
+        expected = cell.own_call()
+    options = {"positions": name, "tokenizer": cell.tokenizer}
+    with lt.patch(cell.model, EDITED, lambda old: old + _UNIT.to(old.device), **options):
+        assert_equal(cell.own_call(), expected)
+    assert_differ(cell.own_call(), expected)
+
+
+@row("calls", "Projection")
+def projection(cell):
+    seen, probe = [], lt.Projection(_DIRECTION)
+
+    def keep(state, position):
+        seen.append(state.cpu()[position.cpu() != PADDING] @ _UNIT - 0.5)
+
+    with hooked((cell.block(EDITED), cell.with_positions(keep))), lt.watch(cell.model, probe):
+        cell.own_call()
+    found, expected = probe.merged_across_ranks().compute().iloc[0], torch.cat(seen)
+    assert_equal(found[["projection", "std"]], [expected.mean(), expected.std(correction=0)])
+    assert found["n"] == len(expected)
 
 
 @row("calls")
