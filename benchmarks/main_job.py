@@ -3,6 +3,7 @@
     python -m benchmarks.main_job [--chats] [--random-weights] [--only tables probes capture]
     python -m benchmarks.main_job --device cpu --save cpu.pickle
     python -m benchmarks.main_job --only tables --against cpu.pickle
+    torchrun --nproc-per-node 3 -m benchmarks.main_job --chats --split tensor --against cpu.pickle
 
 The job is a watched training loop with Capture, probes and Memory, then drift, a sweep and the
 causal test on the trained model. The exit status is 1 if a table differs.
@@ -10,7 +11,9 @@ causal test on the trained model. The exit status is 1 if a table differs.
 
 import argparse
 import copy
+import io
 import json
+import os
 import sys
 import tempfile
 from dataclasses import dataclass
@@ -22,7 +25,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+import torch.distributed as dist
 from tokenizers import ByteLevelBPETokenizer
+from torch.distributed.fsdp import fully_shard
 from transformers import (
     AutoModelForCausalLM,
     AutoTokenizer,
@@ -35,7 +40,9 @@ import lenstap as lt
 from benchmarks.capture import disk
 from benchmarks.capture.setting import Setting
 from benchmarks.timing import hardware, interleave, timed
+from lenstap.core import ranks
 from lenstap.core.statistics import ALPHA
+from lenstap.instrument.model.tensor_parallel import share_of
 
 PYTHIA, SMOLLM = "EleutherAI/pythia-160m", "HuggingFaceTB/SmolLM2-135M-Instruct"
 #: Of each column's largest value, to which `SMALLEST_SCALE` is added for a column of mere rounding.
@@ -89,6 +96,19 @@ def loop_probes() -> list[lt.Probe]:
     return [lt.Identity(), lt.Anisotropy(), lt.Norms()]
 
 
+def over_ranks(model: Any, how: str, device: str, folder: Path) -> Any:
+    """Split by tensor parallelism, or sharded by FSDP2. The folder is one that all ranks see."""
+    if how == "tensor":
+        model.save_pretrained(folder)  # By the first rank.
+        ranks.gather(None)
+        dtype = str(model.dtype).removeprefix("torch.")
+        return lt.load_model(str(folder), dtype=dtype, tensor_parallel=ranks.world_size())
+    mesh = dist.init_device_mesh(device, (ranks.world_size(),))
+    for module in (*model.base_model.layers, model):
+        fully_shard(module, mesh=mesh)
+    return model
+
+
 def train(model: Any, optimizer: torch.optim.Optimizer, batches: list[dict[str, Any]]) -> None:
     for batch in batches:
         model(**batch, use_cache=False).loss.backward()
@@ -134,23 +154,32 @@ class MainJob:
         return [{"role": r, "content": said} for r, said in turns.items()] if self.chats else text
 
     def _train(self, model: Any, prompts: list[Any], folder: Path) -> Tables:
-        encode, batches = self.tokenizer, []
+        encode, batches, share = self.tokenizer, [], share_of(model)
         if self.chats:
             encode = partial(self.tokenizer.apply_chat_template, return_dict=True)
         for step in range(3):
             batch = encode(prompts[step::3], padding=True, return_tensors="pt").to(model.device)
             labels = batch.input_ids.where(batch.attention_mask > 0, -100)
-            batches.append({**batch, "labels": labels})
+            # Each rank's loss is its part of the whole batch's, and FSDP2 takes their mean.
+            n_targets = (labels[:, 1:] >= 0).sum() / share.out_of
+            batch = {**batch, "labels": labels}
+            own = {
+                name: rows.tensor_split(share.out_of)[share.number] for name, rows in batch.items()
+            }
+            batches.append(own | {"num_items_in_batch": n_targets})
         # Adam would turn the rounding of a gradient near zero into a whole step.
-        optimizer = torch.optim.SGD(model.train().parameters(), lr=1e-5, momentum=0.9)
+        optimizer = torch.optim.SGD(
+            model.train().parameters(), lr=1e-5, momentum=0.9, foreach=False
+        )
         probes, memory = loop_probes(), lt.Memory()
         with lt.watch(model, lt.Capture(folder), *probes, memory):
             train(model, optimizer, batches)
+        tables = {type(probe).__name__: probe.merged_across_ranks().compute() for probe in probes}
         run = lt.load(folder)
-        tables = {type(probe).__name__: probe.compute() for probe in probes}
         held = memory.compute().query("parameter_bytes + gradient_bytes > 0")
         tables["Memory"] = held[_MEMORY_COLUMNS].reset_index(drop=True)
-        return tables | {"tokens": run.tokens, "states": pd.DataFrame(run.states(-1).numpy())}
+        tables["tokens"] = run.tokens[["step", "position", "token_id"]]
+        return tables | {"states": pd.DataFrame(run.states(-1).numpy())}
 
 
 def column_gaps(found: pd.DataFrame, expected: pd.DataFrame, floor: float) -> pd.Series:
@@ -202,6 +231,12 @@ def compare(found: Tables, expected: Tables, *, exact: bool = False) -> pd.DataF
     return pd.DataFrame.from_dict(rows, orient="index")
 
 
+def held_share(found: Tables, expected: Tables) -> float:
+    """Of the weights' bytes. It takes out the tables of memory, which are not meant to agree."""
+    own, whole = (tables.pop("Memory").parameter_bytes.sum() for tables in (found, expected))
+    return float(own / whole)
+
+
 def report_probes(model: Any, rows: int, length: int, repeats: int) -> None:
     tokens = torch.randint(model.config.vocab_size, (8, rows, length), device=model.device)
     batches = [{"input_ids": batch, "labels": batch} for batch in tokens]
@@ -225,7 +260,9 @@ def report_tables(model: Any, job: MainJob, given: argparse.Namespace, folder: P
     """Returns the tables that differ."""
 
     def run_on(device: str) -> Tables:
-        seconds, tables = timed(lambda: job.run(copy.deepcopy(model).to(device), folder / device))
+        own = over_ranks(model, given.split, device, folder / "model") if given.split else None
+        own = own or copy.deepcopy(model).to(device)
+        seconds, tables = timed(lambda: job.run(own, folder / device))
         print(f"The job took {seconds:.0f} s on {device}, for {len(tables)} tables.", flush=True)
         return tables
 
@@ -236,6 +273,8 @@ def report_tables(model: Any, job: MainJob, given: argparse.Namespace, folder: P
     if not given.against and given.device == "cpu":
         return []
     expected = pd.read_pickle(given.against) if given.against else run_on("cpu")
+    if given.split:
+        print(f"Memory counts {held_share(found, expected):.1%} of the weights on this rank.")
     gaps = compare(found, expected, exact=given.float64)
     print(gaps.to_string(float_format="{:.1e}".format), end="\n\n")
     return list(gaps.index[gaps.gap > TOLERANCE])
@@ -256,9 +295,19 @@ def main() -> None:
     parser.add_argument("--random-weights", action="store_true", help="download nothing")
     parser.add_argument("--tiny", action="store_true", help="a rehearsal, on random weights")
     parser.add_argument("--float64", action="store_true", help="tells a fault from rounding")
+    parser.add_argument("--split", choices=("tensor", "fsdp2"), help="under torchrun: only tables")
     given = parser.parse_args()
     if (on_gpu := given.device == "cuda") and not torch.cuda.is_available():
         sys.exit("No GPU. `python -m tests.stand_in -m benchmarks.main_job` uses the stand-in.")
+    if given.split:
+        if not given.against or "RANK" not in os.environ:
+            parser.error("--split needs torchrun, and one process's tables as --against")
+        given.only = ["tables"]
+        if on_gpu:
+            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        dist.init_process_group("nccl" if on_gpu else "gloo")
+        if ranks.rank():
+            sys.stdout = io.StringIO()
     print(hardware(given.device), end="\n\n")
     if given.tiny or given.random_weights:
         model, tokenizer = random_model(given.chats, given.tiny)
@@ -269,7 +318,7 @@ def main() -> None:
 
     differing = []
     with tempfile.TemporaryDirectory() as name:
-        folder, repeats = Path(name), 1 if given.tiny else 5
+        folder, repeats = Path(ranks.gather(name)[0]), 1 if given.tiny else 5
         if "tables" in given.only:
             job = MainJob(tokenizer, given.chats, given.per_sense, given.states)
             differing = report_tables(model, job, given, folder)
@@ -278,6 +327,8 @@ def main() -> None:
         if on_gpu and "capture" in given.only:
             print("The aim is 80% at least.", flush=True)
             disk.report(Setting("cuda", True, folder, 1 if given.tiny else 12, 1, repeats))
+    if given.split:
+        dist.destroy_process_group()
     if differing:
         hint = "" if given.float64 else ". If rounding is the cause, --float64 passes."
         sys.exit(f"These differ by over {TOLERANCE} of a column: {', '.join(differing)}{hint}")
