@@ -20,7 +20,7 @@ from tests.models import tiny_model
 
 
 def llama(**settings):
-    return tiny_model("llama", **{"max_position_embeddings": 256} | settings)
+    return tiny_model("llama", **{"max_position_embeddings": 256, "name_or_path": "llama"} | settings)
 
 
 def tensor_parallel(model, size=2):
@@ -29,7 +29,9 @@ def tensor_parallel(model, size=2):
         model.config.architectures = [type(model).__name__]
         model.config.save_pretrained(folder)
         torch.save(model.state_dict(), f"{folder}/pytorch_model.bin")
-        return lt.load_model(folder, tensor_parallel=size)
+        split = lt.load_model(folder, tensor_parallel=size)
+    split.config.name_or_path = model.config.name_or_path
+    return split
 
 
 def fsdp2(model, **options):
@@ -95,7 +97,6 @@ def launch(checks, size, folder):
 
 
 def _judge(files, name):
-    for rank, file in enumerate(files):
-        outcome = pickle.loads(file.read_bytes()).get(name, "it did not get this far")
-        if outcome is not None:
-            pytest.fail(f"rank {rank}: {outcome}", pytrace=False)
+    outcomes = [pickle.loads(file.read_bytes()).get(name, "did not get this far") for file in files]
+    if failures := [f"rank {rank}: {outcome}" for rank, outcome in enumerate(outcomes) if outcome]:
+        pytest.fail("\n".join(failures), pytrace=False)

@@ -313,14 +313,18 @@ def two_groups_count_each_token_once(folder):
 
 
 @pytest.fixture(scope="module")
-def judges(tmp_path_factory):
+def judges(request, tmp_path_factory):
     for name in lt.__all__:  # Imported once, and not on each rank.
         getattr(lt, name)
     main_job_in_one_process()
-    by_size = {2: ON_TWO, 4: ON_FOUR}
-    return {n: launch(checks, n, tmp_path_factory.mktemp("ranks")) for n, checks in by_size.items()}
+    chosen = [item.callspec.id for item in request.session.items if item.module is request.module]
+    judges = {}
+    for size, checks in ((2, ON_TWO), (4, ON_FOUR)):
+        if wanted := {name: check for name, check in checks.items() if name in chosen}:
+            judges |= dict.fromkeys(wanted, launch(wanted, size, tmp_path_factory.mktemp("ranks")))
+    return judges
 
 
 @pytest.mark.parametrize("name", [*ON_TWO, *ON_FOUR])
 def test_on_every_rank(judges, name):
-    judges[2 if name in ON_TWO else 4](name)
+    judges[name](name)
