@@ -231,10 +231,11 @@ def compare(found: Tables, expected: Tables, *, exact: bool = False) -> pd.DataF
     return pd.DataFrame.from_dict(rows, orient="index")
 
 
-def held_share(found: Tables, expected: Tables) -> float:
-    """Of the weights' bytes. It takes out the tables of memory, which are not meant to agree."""
-    own, whole = (tables.pop("Memory").parameter_bytes.sum() for tables in (found, expected))
-    return float(own / whole)
+def held_share(model: Any) -> float:
+    """Of the weights' bytes, on this rank."""
+    weights = list(model.parameters())
+    own = (weight.to_local() if hasattr(weight, "to_local") else weight for weight in weights)
+    return float(sum(part.nbytes for part in own) / sum(w.numel() * w.itemsize for w in weights))
 
 
 def report_probes(model: Any, rows: int, length: int, repeats: int) -> None:
@@ -264,6 +265,8 @@ def report_tables(model: Any, job: MainJob, given: argparse.Namespace, folder: P
         own = own or copy.deepcopy(model).to(device)
         seconds, tables = timed(lambda: job.run(own, folder / device))
         print(f"The job took {seconds:.0f} s on {device}, for {len(tables)} tables.", flush=True)
+        if given.split:
+            print(f"This rank holds {held_share(own):.1%} of the weights.")
         return tables
 
     found = run_on(given.device)
@@ -273,9 +276,9 @@ def report_tables(model: Any, job: MainJob, given: argparse.Namespace, folder: P
     if not given.against and given.device == "cpu":
         return []
     expected = pd.read_pickle(given.against) if given.against else run_on("cpu")
-    if given.split:
-        print(f"Memory counts {held_share(found, expected):.1%} of the weights on this rank.")
     gaps = compare(found, expected, exact=given.float64)
+    if given.split:  # A rank's memory is not meant to equal one process's.
+        gaps = gaps.drop("Memory")
     print(gaps.to_string(float_format="{:.1e}".format), end="\n\n")
     return list(gaps.index[gaps.gap > TOLERANCE])
 

@@ -9,6 +9,7 @@ not depend on the order of the additions.
 import torch
 from torch import Tensor, nn
 
+from lenstap.instrument.model.weights import project
 from lenstap.probes import separations
 from lenstap.probes.formulas import unit
 from lenstap.probes.separations import Labels
@@ -47,7 +48,7 @@ def head_writes(mixer: nn.Module, z: Tensor) -> Tensor:
     """
     n, heads, _ = z.shape
     alone = torch.eye(heads + 1, heads, dtype=z.dtype, device=z.device)[None, :, :, None]
-    outputs: Tensor = mixer.forward((z[:, None] * alone).reshape(1, n * (heads + 1), -1))
+    outputs = project(mixer, (z[:, None] * alone).reshape(1, n * (heads + 1), -1))
     outputs = outputs.reshape(n, heads + 1, -1).cpu().double()
     return outputs[:, :-1] - outputs[:, -1:]
 

@@ -6,7 +6,7 @@ on the side, and the model's own kernel still runs unless somebody edits the pat
 
 import threading
 from collections.abc import Callable
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ from lenstap.instrument.hooks import compiled
 from lenstap.instrument.hooks.hooks import Hooks, hidden_input
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.sites import Site
-from lenstap.instrument.model.tensor_parallel import hides
+from lenstap.instrument.model.tensor_parallel import Group
 
 #: Gets a function that fetches the [rows, heads, slots, keys] pattern or the router's logits, and
 #: may return others in their place.
@@ -49,11 +49,6 @@ def catch_inside(
         raise NotFormedError(
             f"{kernel} never forms an attention pattern; first call "
             "model.set_attn_implementation('sdpa')"
-        )
-    if site.traits.over_keys and hides(site.module):
-        raise NotFormedError(
-            f"under tensor parallelism a rank forms only its own heads' part of {site.name}; "
-            "q, k, v and head are gathered"
         )
 
     def enter(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -141,12 +136,32 @@ class _PatternCatcher(_Catcher):
 
     def _fits(self, tensor: Tensor) -> bool:
         """Heads may be folded into the rows or, for one new token, into the slots."""
-        rows, slots = self._grid
-        return tensor.ndim > 2 and tensor.shape[:-1].numel() == rows * self.site.heads * slots
+        (rows, slots), heads = self._grid, self.site.heads
+        counts = [heads, heads // self._group.size] if self._group else [heads]
+        return tensor.ndim > 2 and tensor.shape[:-1].numel() in [rows * n * slots for n in counts]
+
+    @cached_property
+    def _group(self) -> Group | None:
+        """Under tensor parallelism, a rank may form only its own heads' patterns."""
+        return Group.of(self.site.module)
 
     def _offer(self, compute: Callable[[], Tensor]) -> Tensor | None:
-        rows, slots = self._grid
-        return super()._offer(lambda: compute().reshape(rows, self.site.heads, slots, -1))
+        (rows, slots), heads = self._grid, self.site.heads
+
+        def every_head() -> Tensor:
+            own = compute()
+            own = own.reshape(rows, -1, slots, own.shape[-1])
+            if self._group is None or own.shape[1] == heads:
+                return own
+            return self._group.gather(own.movedim(1, -1), heads).movedim(-1, 1).contiguous()
+
+        return super()._offer(every_head)
+
+    def _like(self, edited: Tensor, own: Tensor) -> Tensor:
+        """An edited pattern for the heads that `own` has, and with its first axes."""
+        if self._group and edited.shape[:-1].numel() > own.shape[:-1].numel():
+            edited = self._group.scatter(edited.movedim(1, -1)).movedim(-1, 1)
+        return edited.reshape(*own.shape[:-1], -1)
 
     def _softmax(self, weights: Tensor) -> Tensor:
         if not self._fits(weights):
@@ -156,7 +171,7 @@ class _PatternCatcher(_Catcher):
         edited = self._offer(lambda: weights[..., :keys].clone())
         if edited is None:
             return weights
-        edited = edited.reshape(*weights.shape[:-1], keys).to(weights.dtype)
+        edited = self._like(edited, weights).to(weights.dtype)
         return torch.cat([edited, weights[..., keys:]], -1)
 
     def _fused(
@@ -177,7 +192,7 @@ class _PatternCatcher(_Catcher):
             return functional.scaled_dot_product_attention(
                 query, key, value, attn_mask, dropout_p, is_causal, **options
             )
-        weights = edited.reshape(*query.shape[:-1], -1).to(value.dtype)
+        weights = self._like(edited, query).to(value.dtype)
         return functional.dropout(weights, dropout_p) @ _for_each_head(value, query)
 
 

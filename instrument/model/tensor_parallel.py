@@ -37,10 +37,14 @@ class Group:
         return None
 
     @property
+    def size(self) -> int:
+        return int(self.mesh.size())
+
+    @property
     def share(self) -> ranks.Share:
         """Which of the job's groups this is."""
         first, *others = sorted(dist.get_process_group_ranks(self.mesh.get_group()))
-        size, stride = self.mesh.size(), others[0] - first if others else 1
+        size, stride = self.size, others[0] - first if others else 1
         index = first // (stride * size) * stride + first % stride
         return ranks.Share(index, ranks.world_size() // size, first != ranks.rank())
 
@@ -60,15 +64,15 @@ class Group:
 
     def span(self, length: int) -> tuple[int, int]:
         """The start and the length of this rank's part of an axis."""
-        chunk = -(length // -self.mesh.size())
+        chunk = -(length // -self.size)
         start = min(chunk * self.mesh.get_local_rank(), length)
         return start, min(chunk, length - start)
 
     def joined(self, part: Tensor, length: int) -> Tensor:
         """Along the last axis, without gradients."""
-        padded = part.new_zeros(*part.shape[:-1], -(length // -self.mesh.size()))
+        padded = part.new_zeros(*part.shape[:-1], -(length // -self.size))
         padded[..., : part.shape[-1]] = part
-        parts = [torch.empty_like(padded) for _ in range(self.mesh.size())]
+        parts = [torch.empty_like(padded) for _ in range(self.size)]
         dist.all_gather(parts, padded, self.mesh.get_group())
         return torch.cat(parts, -1)[..., :length]
 

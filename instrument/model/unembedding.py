@@ -18,7 +18,7 @@ from lenstap.instrument.model.architectures import HeadStep
 from lenstap.instrument.model.lockstep import is_shard, together
 from lenstap.instrument.model.rounding import tolerance
 from lenstap.instrument.model.tensor_parallel import SplitRows
-from lenstap.instrument.model.weights import device_of, fetched, is_sharded, shape_of
+from lenstap.instrument.model.weights import device_of, fetched, is_sharded, plain, shape_of
 
 # Vocabulary rows at a time: a half-precision matrix is never widened whole, and on a CPU blocks
 # that stay in the cache are faster than one product.
@@ -121,13 +121,8 @@ def _matrix(layer: nn.Module, anatomy: Anatomy) -> tuple[Tensor, Tensor | None]:
             if weight.shape != shape_of(weight):
                 raise InputError(f"the unembedding of {anatomy.name} is sharded, and out of reach")
             by_rows = hasattr(weight, "placements") and weight.placements[-1].is_shard(0)
-            matrix = cast(Tensor, SplitRows(weight)) if by_rows else _plain(weight)
-            return matrix, None if bias is None else _plain(bias)
-
-
-def _plain(weight: Any) -> Tensor:
-    plain: Tensor = weight.full_tensor() if hasattr(weight, "full_tensor") else weight
-    return plain.detach()
+            matrix = cast(Tensor, SplitRows(weight)) if by_rows else plain(weight)
+            return matrix, None if bias is None else plain(bias)
 
 
 def _matrix_by_running(layer: nn.Module, anatomy: Anatomy) -> tuple[Tensor, Tensor]:

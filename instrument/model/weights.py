@@ -42,6 +42,26 @@ def fetched(module: nn.Module) -> AbstractContextManager[Any]:
     return block
 
 
+def project(layer: Any, inputs: Tensor) -> Tensor:
+    """An output projection's forward, past its hooks, also where each rank has some columns."""
+    if (group := Group.of(layer)) is None:
+        return layer.forward(inputs)  # type: ignore[no-any-return]
+    with fetched(layer):
+        if type(layer) is not nn.Linear or not layer.weight.placements[-1].is_shard(1):  # type: ignore[attr-defined]
+            raise InputError(
+                f"tensor parallelism splits a {type(layer).__name__} in a way that hides what each "
+                "head writes; pass detail=0"
+            )
+        outputs = group.summed(group.own(inputs) @ layer.weight.to_local().detach().T)  # type: ignore[attr-defined]
+        return outputs if layer.bias is None else outputs + plain(layer.bias)
+
+
+def plain(weight: Any) -> Tensor:
+    """A weight that may be spread over ranks, whole."""
+    tensor: Tensor = weight.full_tensor() if hasattr(weight, "full_tensor") else weight
+    return tensor.detach()
+
+
 def stored_tensors(module: nn.Module) -> Iterator[Tensor]:
     """Every weight and saved buffer, as the plain tensors that hold it. One module at a time."""
     with fetched(module):

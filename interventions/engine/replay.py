@@ -23,6 +23,7 @@ from lenstap.core.errors import LenstapError
 from lenstap.instrument.hooks.hooks import Hooks
 from lenstap.instrument.model.running import run_trunk
 from lenstap.instrument.model.sites import FINAL, block_site, find_site
+from lenstap.instrument.model.tensor_parallel import hides
 from lenstap.instrument.text.batching import pad_right, padded_width
 from lenstap.instrument.text.prompts import Prompt
 from lenstap.interventions.engine.edits import (
@@ -126,6 +127,9 @@ class ReplayRunner:
         """Batches of cells and their outputs. `apart` promises that each cell has one site."""
         if any(map(is_pattern, patches)) and len(patches) > 1 and not apart:
             # Another patch may change the values that the pattern mixes.
+            return self.hooked.run(baseline, patches, max_tokens)
+        if any(map(is_pattern, patches)) and hides(self.anatomy.trunk):
+            # Under tensor parallelism a rank has the values of only some heads.
             return self.hooked.run(baseline, patches, max_tokens)
         plain: dict[str, Edits] = {}
         for site, edits in patches.items():

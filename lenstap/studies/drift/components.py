@@ -13,6 +13,7 @@ from tqdm.auto import tqdm
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.running import reads_whole_prompt
 from lenstap.instrument.model.sites import block_site, find_site, sites_of_kind
+from lenstap.instrument.model.weights import project
 from lenstap.instrument.text.encoding import spell
 from lenstap.probes import formulas
 from lenstap.probes.attribution import head_writes, identity_reader, separation_reader
@@ -250,6 +251,6 @@ def _heads(anatomy: Anatomy, layer: int, writes: Writes, tokens: Tensor) -> Tens
     if block.attention_writer is block.head_mixer:
         return heads * scale
     # Gemma 2 and OLMo 2 put a norm between the heads and the residual stream.
-    mixed = block.head_mixer.forward(z.flatten(1)[None])[0]
+    mixed = project(block.head_mixer, z.flatten(1)[None])[0]
     norm = AffineNorm.of(block.attention_writer, mixed)
     return None if norm is None else norm.normalise(heads, mixed[:, None]) * norm.gain * scale

@@ -26,7 +26,7 @@ from tests.models import random_tokens, tiny_tokenizer
 from tests.sharding import fsdp2, imitated_zero3, launch, llama, tensor_parallel
 from tests.watching import assert_equal, plain_loss, train
 
-SPLIT_SITES = ["q", "k", "v", "head", "neurons"]
+SPLIT_SITES = ["q", "k", "v", "pattern", "head", "neurons"]
 CLEAN, CORRUPT = [[5, 6, 7], [8, 9, 10, 11]], [[5, 12, 7], [8, 13, 10, 11]]
 TEXTS = [f"The {a} {b} felt" for a in ("river", "team") for b in ("bank", "loan", "color", "day")]
 USES = [lt.WordInContext(f"{t} light", "light", "ab"[i % 2]) for i, t in enumerate(TEXTS)]
@@ -82,8 +82,9 @@ def split_sites_are_read_and_patched_whole(split, folder):
     dist.barrier()
     stored = lt.load(folder).states("blocks.1.attn.hook_z")
     close(stored.view(3, 2, -1), expected["blocks.1.attn.hook_z"][0, :3, [0, 3]])
-    with pytest.raises(lt.InputError, match=r"own heads' part of blocks\.0\.attn\.hook_pattern"):
-        lt.cache(model, CLEAN, ["pattern"])
+    for site in ("pattern", "k"):
+        options = {"site": site, "layers": [1]}
+        assert_same_tables(sweep(model, **options), sweep(whole, **options))
 
 
 @on(ON_TWO)
@@ -286,9 +287,10 @@ def main_job_in_one_process():
 @on(ON_TWO, split_job, sharded_job)
 def the_main_job_gives_one_processs_tables(place, folder):
     model, job, expected = main_job_in_one_process()
-    found, expected = job.run(place(copy.deepcopy(model), folder), folder), dict(expected)
-    assert 0.49 < main_job.held_share(found, expected) < 0.52
-    gaps = main_job.compare(found, expected)
+    model = place(copy.deepcopy(model), folder)
+    found, share = job.run(model, folder), main_job.held_share(model)
+    assert 0.49 < share < 0.52
+    gaps = main_job.compare(found, expected).drop("Memory")
     assert not gaps.query(f"gap > {main_job.TOLERANCE}").to_dict("index")
 
 
