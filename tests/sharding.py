@@ -20,7 +20,9 @@ from tests.models import tiny_model
 
 
 def llama(**settings):
-    return tiny_model("llama", **{"max_position_embeddings": 256, "name_or_path": "llama"} | settings)
+    return tiny_model(
+        "llama", **{"max_position_embeddings": 256, "name_or_path": "llama"} | settings
+    )
 
 
 def tensor_parallel(model, size=2):
