@@ -31,12 +31,8 @@ class Fits:
 def fit_subspaces(
     runs: Runs, design: Design, contrast: Contrast, kind: str, seed: int, journal: Journal
 ) -> Fits:
-    n_folds, true = design.n_folds, design.fitting[0]
-    shuffled = true.clone()
-    for fold, labels in enumerate(shuffled):
-        generator = derive_generator(seed, "shuffled", fold)
-        labels[true[fold] >= 0] = shuffled_labels(labels[labels >= 0], generator)
-    main = torch.cat([true, shuffled, design.sense[None]])
+    n_folds = design.n_folds
+    main = torch.cat([design.fitting[0], _shuffled(design, seed), design.sense[None]])
     every = torch.cat([main, design.fitting[1:].flatten(0, 1)])
     bases = torch.stack([SUBSPACES[kind](s, every, design.n_senses) for s in runs.states])
     first, refitted = bases[:, : len(main)], bases[:, len(main) :].unflatten(1, (-1, n_folds))
@@ -61,6 +57,23 @@ def fit_subspaces(
         first = learned
     sense = torch.cat([first[:, None, :n_folds], refitted], dim=1)
     return Fits(sense, first[:, n_folds:-1], first[:, -1])
+
+
+def given_subspace(runs: Runs, design: Design, basis: Tensor, seed: int) -> Fits:
+    """The same [rank, d] basis in every fit. The control is still from shuffled labels."""
+    labels, n_states = _shuffled(design, seed), len(runs.states)
+    shuffled = torch.stack([mean_subspaces(s, labels, design.n_senses) for s in runs.states])
+    sense = basis.expand(n_states, len(design.kept), design.n_folds, -1, -1)
+    return Fits(sense, shuffled, sense[:, 0, 0])
+
+
+def _shuffled(design: Design, seed: int) -> Tensor:
+    """[folds, contexts]: the labels that each fold is fitted on, shuffled."""
+    shuffled = design.fitting[0].clone()
+    for fold, labels in enumerate(shuffled):
+        known, generator = labels >= 0, derive_generator(seed, "shuffled", fold)
+        labels[known] = shuffled_labels(labels[known], generator)
+    return shuffled
 
 
 def _carried(refitted: Tensor, start: Tensor, learned: Tensor) -> Tensor:

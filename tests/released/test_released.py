@@ -32,7 +32,7 @@ REWEIGHTED = dict.fromkeys(["separation", "gaps", "significance"], BY_SIZE) | {
 # A budget changes no result, and the program's sweep holds that None means the released direction.
 NOW_NONE = ("memory_mb", "direction")
 #: Defaults that were changed on purpose. A call that gave the old one still means the same.
-NEW_DEFAULTS = {("lenstap:causal", "placebos")}
+NEW_DEFAULTS = {("lenstap:causal", "placebos"), ("lenstap:steer", "strength")}
 
 
 def only(release):

@@ -105,6 +105,27 @@ def test_erasing_everywhere_leaves_no_state_a_component():
         assert [n for n, size in enumerate(along) if size < 1e-4] == list(clean)
 
 
+def test_the_causal_test_takes_a_direction_or_a_vector_as_it_is(tmp_path):
+    model, rows = planted_model(read=True), planted_contexts()
+    direction = directions(model, planted_contexts(senses=SENSES, seed=1))[1]
+    options = {"contrast": {"a": "saysa", "b": "saysb"}, "tokenizer": TOKENIZER}
+    options |= {"checkpoint": tmp_path, "detail": False}
+    unit = torch.eye(WIDTH)
+    given, read, unread = (
+        lt.causal(model, rows, subspace=subspace, states=states, **options)
+        for subspace, states in ((direction, None), (unit[3] - unit[4], [1]), (unit[20], [1]))
+    )
+    assert list(given.verdicts.verdict) == list(read.verdicts.verdict) == ["drives the logits"]
+    assert unread.verdicts.verdict[0] != "drives the logits"
+    assert abs(unread.verdicts.effect[0]) < 0.05 * read.verdicts.effect[0]
+    assert unread.direction(1).basis.abs().equal(unit[20:21])
+    with pytest.raises(lt.InputError, match="placebos each fit"):
+        lt.causal(model, rows, subspace=direction, placebos=["w1", "w2"], **options)
+    options = {"tokenizer": TOKENIZER, "components": True, "states": [1]}
+    three = lt.causal(model, planted_contexts(10, SENSES), subspace=unit[3], **options)
+    assert three.verdicts.effect[0] > 0
+
+
 def test_what_cannot_give_or_be_a_direction_says_why():
     model, rows = tiny_model(), planted_contexts(4)
     found = directions(model, rows)

@@ -8,10 +8,12 @@ import pandas as pd
 import torch
 
 from lenstap.core.errors import InputError
+from lenstap.core.result import digest
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.provenance import make_manifest
 from lenstap.instrument.model.running import entry_point, evaluating, require_head
 from lenstap.instrument.watch.watch import resolve_states
+from lenstap.interventions.causal.direction import Direction
 from lenstap.interventions.causal.placebos import placebo_tokens
 from lenstap.interventions.engine.execution import Execution, ExecutionOptions, execution_options
 from lenstap.readers.contexts import Contexts
@@ -35,7 +37,7 @@ def causal(
     contrast: Mapping[str, str | int | Sequence[str | int]] | None = None,
     suffix: str = "",
     read: str = "word",
-    subspace: str = "means",
+    subspace: str | Direction | torch.Tensor = "means",
     placebos: bool | Sequence[str] | None = None,
     components: bool | int = False,
     states: Iterable[int] | None = None,
@@ -64,7 +66,8 @@ def causal(
         suffix: Text to put at the end. The logits are read at its last token.
         read: "word" drops the text after the word; "end" keeps it, and reads at its last token.
         subspace: "means" spans the differences of the labels' means, "probe" a logistic probe's
-            weights, and "das" is learned by gradient descent.
+            weights, and "das" is learned by gradient descent. A vector or a `Direction` is tested
+            as it is; a `Direction` by default at its own state.
         placebos: Rank the word's effect among 19 plain nouns put in its place. By default that is
             done at one state, where a marked word drives. True does it at every state, and so does
             a list of your own nouns. False turns it off.
@@ -84,6 +87,13 @@ def causal(
     contexts = check_senses(contexts, contrast, skip_bad_rows=skip_bad_rows)
     anatomy = Anatomy.of(model)
     require_head(anatomy)
+    given = None
+    if not isinstance(subspace, str):
+        if isinstance(subspace, Direction) and states is None:
+            states = [subspace.state]
+        direction = subspace if isinstance(subspace, Direction) else Direction.of(subspace, 0)
+        direction.require_fit(anatomy)
+        given, subspace = direction.basis, f"given {digest(direction.basis.tolist())[:12]}"
     reader = ContextReader(model, anatomy, tokenizer, bos)
     uses, skipped = gather(
         contexts, partial(excerpt.of, reader), name=contexts.name, skip_bad_rows=skip_bad_rows
@@ -101,6 +111,7 @@ def causal(
     nouns, no_placebos = _placebos(placebos, words, subspace, reader)
     method = Method(
         subspace=subspace,
+        given=given,
         states=resolve_states(states, anatomy.n_states),
         detail=detail,
         components=components,
@@ -123,6 +134,7 @@ def causal(
     caveats = [caveat for one in found for caveat in one.caveats]
     caveats += [*_limits(contexts, method, tables), *no_placebos, *notes, *left_out]
     settings = vars(excerpt) | vars(sampling) | vars(method) | {"placebos": list(nouns)}
+    del settings["given"]
     settings |= {"bos": reader.added_bos, "marked": contexts.marked, "engine": tester.engine.name}
     return CausalResult(
         **tables,
@@ -138,7 +150,7 @@ def _placebos(
 ) -> tuple[dict[str, list[int]], list[str]]:
     """Each placebo's tokens. Where the default ones cannot run, a caveat says why."""
     uses = [use for word in words for use in word.uses]
-    by_default = subspace != "das" and all(use.context.marked for use in uses)
+    by_default = subspace in ("means", "probe") and all(use.context.marked for use in uses)
     if wanted is False or (wanted is None and not by_default):
         return {}, []
     tested = [*(word.name for word in words), *(use.context.word.strip() for use in uses)]
@@ -164,6 +176,11 @@ def _limits(
         "a full patch need not close the gap."
     )
     yield f"Whatever else differs between the {noun}s' contexts, such as topic, counts as {noun}."
+    if method.given is not None:
+        yield (
+            "The subspace was given, so each verdict is about it, and not about all that separates "
+            f"the {noun}s. If it was fitted on these same contexts, the test is circular."
+        )
     if method.subspace == "das":
         yield (
             "A learned subspace shows that a direction can steer the logits, not that the model "

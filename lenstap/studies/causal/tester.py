@@ -12,7 +12,7 @@ from lenstap.core.errors import InputError, require_choice
 from lenstap.interventions.causal.contrast import Contrast, choose_contrast
 from lenstap.interventions.causal.direction import Direction, fit_direction
 from lenstap.interventions.causal.estimates import FEWEST_UNITS, estimate
-from lenstap.interventions.causal.fits import SUBSPACES, fit_subspaces
+from lenstap.interventions.causal.fits import SUBSPACES, fit_subspaces, given_subspace
 from lenstap.interventions.causal.patcher import PairEffects, Patcher
 from lenstap.interventions.causal.placebos import Placebos
 from lenstap.interventions.causal.runs import Runs
@@ -30,7 +30,9 @@ from lenstap.studies.contexts import ContextReader
 
 @dataclass(frozen=True, kw_only=True)
 class Method:
+    #: How it is fitted, or a name that tells the `given` basis from any other.
     subspace: str
+    given: torch.Tensor | None
     states: Sequence[int]
     detail: bool
     #: Each label's tokens, if the user gave them.
@@ -44,7 +46,10 @@ class Method:
     seed: int
 
     def __post_init__(self) -> None:
-        require_choice("subspace", self.subspace, tuple(SUBSPACES))
+        if self.given is None:
+            require_choice("subspace", self.subspace, tuple(SUBSPACES))
+        elif self.placebos:
+            raise InputError("placebos each fit their own subspace, so none can be given with them")
         if self.placebos and self.subspace == "das":
             raise InputError("placebos would each need a search of their own; use means or probe")
         if not isinstance(self.components, bool):
@@ -82,7 +87,10 @@ class WordTester:
         prompts, position = [u.prompt for u in word.uses], torch.tensor([u.last for u in word.uses])
         runs = Runs(self.engine, prompts, position, method.states)
         contrast = choose_contrast(word.clues(method.contrast), runs, design, seed)
-        fits = fit_subspaces(runs, design, contrast, method.subspace, seed, journal)
+        if method.given is None:
+            fits = fit_subspaces(runs, design, contrast, method.subspace, seed, journal)
+        else:
+            fits = given_subspace(runs, design, method.given, seed)
         patcher = Patcher(runs, design, contrast, fits, detail=method.detail, seed=seed)
         measured = patcher.measure(journal, method.subspace, label)
         del patcher  # It holds whole distributions.
