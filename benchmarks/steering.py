@@ -1,14 +1,16 @@
 """A steering sweep against one `generate` for each cell: python -m benchmarks.steering
 
 distilgpt2 is steered toward capitals, at five states and three strengths, each with its random
-direction: 31 cells with the unsteered one. `--curve` prints the outcome and its controls instead.
+direction: 31 cells with the unsteered one. `--curve` prints the outcome and its controls instead,
+and `--erase` those of erasing French from a chat model.
 """
 
 import argparse
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -38,6 +40,16 @@ PROMPTS = [
     "The recipe calls for",
     "Nobody knew why",
 ]
+FRENCH_QUESTIONS = (
+    "Pourquoi le ciel est-il bleu ?",
+    "Comment faire du pain ?",
+    "Qu'est-ce qu'un volcan ?",
+    "Que mangent les chats ?",
+    "Parle-moi de la lune.",
+    "Quel livre me conseilles-tu ?",
+    "Pourquoi la mer est-elle salée ?",
+    "Comment apprendre à nager ?",
+)
 
 
 def capitals(text: str) -> float:
@@ -128,13 +140,40 @@ def race(model: Any, tokenizer: Any, found: Any, given: argparse.Namespace) -> N
     print(f"With every text's loss, on both sides:\n{timings.table('sweep')}")
 
 
+def erasure() -> None:
+    """Prints every reply, since a count of French words cannot tell English from nonsense."""
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model, tokenizer = lt.load_model(name), AutoTokenizer.from_pretrained(name, padding_side="left")
+    replies = Path(__file__).parents[1] / "examples" / "data" / "replies.jsonl"
+    found = lt.directions(model, replies, positions="assistant", states=[16])
+    chats = [[{"role": "user", "content": question}] for question in FRENCH_QUESTIONS]
+    options = {"add_generation_prompt": True, "padding": True, "return_tensors": "pt"}
+    batch = tokenizer.apply_chat_template(chats, **options).to(model.device)
+    noise = torch.randn(found[16].centre.shape, generator=torch.Generator().manual_seed(0))
+    where = {"positions": slice(1, None)}
+    for erased, block in {
+        "nothing": nullcontext(),
+        "French, at state 16": lt.erase(model, found[16], **where),
+        "French, everywhere": lt.erase(model, found[16], everywhere=True, **where),
+        "a random vector, everywhere": lt.erase(model, noise, everywhere=True, **where),
+    }.items():
+        with block:
+            new = model.generate(**batch, max_new_tokens=20)[:, batch.input_ids.shape[1] :]
+        texts = tokenizer.batch_decode(new, skip_special_tokens=True)
+        print(f"Erasing {erased}:", *map(repr, texts), sep="\n  ")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--curve", action="store_true")
+    parser.add_argument("--erase", action="store_true")
     parser.add_argument("--prompts", type=int, default=8)
     parser.add_argument("--tokens", type=int, default=32)
     parser.add_argument("--repeats", type=int, default=1)
     given = parser.parse_args()
+    if given.erase:
+        erasure()
+        return
     model = lt.load_model(NAME)
     tokenizer = AutoTokenizer.from_pretrained(NAME, padding_side="left", pad_token="<|endoftext|>")
     if not given.curve:

@@ -39,6 +39,10 @@ def small_gpt2(tmp_path_factory):
     words = sorted(set(re.findall("[A-Za-z]+", " ".join(texts))))
     tokenizer = tiny_tokenizer().train_new_from_iterator([f" {word}" for word in words], 10**4)
     tokenizer.pad_token = None
+    tokenizer.chat_template = (
+        "{% for turn in messages %}{{ turn.role }}:{{ turn.content }}<|endoftext|>{% endfor %}"
+        "{% if add_generation_prompt %}assistant:{% endif %}"
+    )
     shape = {"hidden_size": 16, "num_hidden_layers": 6, "num_attention_heads": 4}
     ends = dict.fromkeys(("bos_token_id", "eos_token_id"), tokenizer.eos_token_id)
     sizes = {"vocab_size": len(tokenizer), "max_position_embeddings": 1024}

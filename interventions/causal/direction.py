@@ -14,9 +14,7 @@ from lenstap.core.devices import to_device
 from lenstap.core.errors import InputError, require_count, warn
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.indices import IndicesLike
-from lenstap.instrument.model.running import full_precision
 from lenstap.interventions.causal.design import members
-from lenstap.interventions.causal.nudges import project
 from lenstap.interventions.causal.subspaces import mean_subspaces, principal_axes
 from lenstap.interventions.patch import patch
 
@@ -73,8 +71,10 @@ class Direction:
         label = _SIGNS[1] if toward is None and tuple(others) == _SIGNS else str(toward)
         if (target := others.pop(label, None)) is None:
             raise InputError(f"toward must be one of {list(self.means)}; got {toward!r}")
-        with full_precision():
-            return project(target - torch.stack(list(others.values())).mean(0), self.basis)
+        gap = target - torch.stack(list(others.values())).mean(0)
+        # Without a matrix product, which a training loop's autocast would round.
+        step: Tensor = ((self.basis * gap).sum(1, keepdim=True) * self.basis).sum(0)
+        return step
 
     def project(self, states: Tensor, toward: str | None = None) -> Tensor:
         """[..., d_model] to [...]: how far each state lies from the centre, toward a label.
@@ -84,7 +84,8 @@ class Direction:
         step = self.step(list(self.means)[-1] if toward is None else toward)
         both = torch.stack([self.centre, torch.nn.functional.normalize(step, dim=0)])
         centre, unit = to_device(both, states.device)
-        return ((states.float() - centre) * unit).sum(-1)
+        along: Tensor = ((states.float() - centre) * unit).sum(-1)
+        return along
 
     def require_fit(self, anatomy: Anatomy) -> None:
         """Refuse a model of another shape, and a state at which the labels do not differ."""

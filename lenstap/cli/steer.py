@@ -106,12 +106,14 @@ def command(
     out.check(ignore=options.HOW)
     network, tokenizer = model.load(ranks=True)
 
+    from lenstap.core import ranks
     from lenstap.studies.steering.directions import directions
     from lenstap.studies.steering.sweep import steering_sweep
 
     both = {name: settings.pop(name) for name in ("bos", "seed", "memory_mb")}
     both |= {"tokenizer": tokenizer, "progress": out.progress, "states": states or None}
     found = directions(network, contexts, positions=read, skip_bad_rows=skip_bad_rows, **both)
+    found = ranks.gather(found)[0]  # Unlike devices round differently, and ranks must agree.
     settings |= {"checkpoint": out.work_folder(), "split_ranks": True}
     result = steering_sweep(network, found, texts, toward=toward, score=score, **both, **settings)
     out.finish(result, found)

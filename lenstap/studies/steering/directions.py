@@ -115,7 +115,7 @@ def directions(
     # A part is one label in one fold.
     part, n_parts = fold * len(labels) + torch.tensor(label), _FOLDS * len(labels)
     sums = torch.zeros(len(numbers), n_parts, anatomy.d_model, dtype=torch.float64)
-    kept, place = {}, set(tested)
+    kept, place = dict[int, Tensor](), set(tested)
     with evaluating(anatomy), any_shape(anatomy):
         for batch, pooled in _pooled_states(anatomy, prompts, slots, numbers, how):
             if not (finite := pooled.isfinite().all(2).all(0)).all():

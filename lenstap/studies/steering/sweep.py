@@ -110,7 +110,8 @@ def steering_sweep(
     generator = SteeredGenerator(
         anatomy, read, pushes, where, tokenizer, max_new_tokens, temperature, seed
     )
-    about = {"toward": toward and str(toward), "positions": where.as_json(), "seed": int(seed)}
+    about: dict[str, Any] = {"toward": None if toward is None else str(toward), "seed": int(seed)}
+    about |= {"positions": where.as_json()}
     about |= {"max_new_tokens": int(max_new_tokens), "temperature": float(temperature)}
     inputs = [
         [prompt.digest for prompt in read],
@@ -232,7 +233,8 @@ def _tables(
     tokenizer: Any,
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
     """The generations, still without scores, and their tokens."""
-    states, rows, ids, values = sorted({state for state, *_ in settings}), [], [], []
+    states = sorted({state for state, *_ in settings})
+    rows, ids, values = list[dict[str, Any]](), list[int](), list[Tensor]()
     for (state, strength, direction), push in settings.items():
         for number, prompt in enumerate(prompts):
             new, own = written[number, push]
