@@ -59,6 +59,20 @@ def test_steering_and_erasing():
     assert names["trace"] < 0.68  # On 40 texts, chance stays under this 99 times in 100.
 
 
+def test_steering_a_chat_model(monkeypatch):
+    sweep = lt.steering_sweep
+
+    def one_setting(model, found, prompts, **options):
+        small = {"states": [24], "strengths": [1], "max_new_tokens": 10}
+        return sweep(model, found, prompts[:2], **options | small)
+
+    monkeypatch.setattr(lt, "steering_sweep", one_setting)
+    names = run("steer_a_chat.py")
+    plain, steered = names["result"].curve.itertuples()
+    assert steered.score > 0.1 and plain.score == steered.random_score == 0
+    assert names["french"](names["erased"]) < names["french"](names["plain"])
+
+
 def test_an_ioi_sweep():
     cells = run("ioi_sweep.py")["stream"].patching
     # The prompts differ in one token, so restoring it before the first block restores all.

@@ -1,6 +1,3 @@
-import subprocess
-import sys
-
 import pandas as pd
 import pytest
 from click.testing import CliRunner
@@ -19,28 +16,17 @@ def arguments(folder, *flags):
     return ["steer", *files, "--model", str(folder / "model"), "--out", str(folder / "out"), *flags]
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_steer_writes_the_python_twins_tables(ranks, tmp_path):
+@pytest.mark.parametrize("scoring", ["--words SaysB,then", "--regex b"])
+def test_steer_writes_the_python_twins_tables(scoring, tmp_path):
     model, tokenizer = planted_model(read=True), planted_tokenizer()
     model.save_pretrained(tmp_path / "model"), tokenizer.save_pretrained(tmp_path / "model")
     flags = "--toward b --state 1 --strength 0.5 --strength 3 --max-new-tokens 4 --memory-mb 1"
-    flags += (
-        " --device cpu --read -1 --positions 1: " + ("--words SaysB,then", "--regex b")[ranks - 1]
-    )
-    command = arguments(tmp_path, *flags.split())
-    if ranks == 1:
-        said = CliRunner().invoke(main, command, catch_exceptions=False).output
-    else:
-        launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
-        launch += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
-        launch += ["--local-addr", "127.0.0.1", "-m", "lenstap"]
-        done = subprocess.run(launch + command, capture_output=True, text=True, timeout=300)
-        assert done.returncode == 0, done.stderr
-        said = done.stdout
+    flags += f" --device cpu --read -1 --positions 1: {scoring}"
+    said = CliRunner().invoke(main, arguments(tmp_path, *flags.split())).output
     assert said.count("State 1 at strength 3") == 1
 
     def score(text):
-        return text.count("b") / (4 if ranks == 1 else len(text))
+        return text.count("b") / (4 if "words" in scoring else len(text))
 
     found = lt.directions(model, planted_contexts(), tokenizer=tokenizer)
     options = {"strengths": [0.5, 3], "max_new_tokens": 4, "positions": slice(1, None)}

@@ -13,6 +13,7 @@ from lenstap.studies.steering import choice
 from lenstap.studies.steering.generation import SteeredGenerator
 from tests.matrix.oracle import hooked
 from tests.models import VOCAB, WIDTH, count_hooks, tiny_model, tiny_tokenizer
+from tests.sharding import launch
 
 TOKENIZER = tiny_tokenizer(padding_side="left")
 PROMPTS = ["The bank", "She will lead the team to the", "The light of day"]
@@ -117,6 +118,21 @@ def test_an_interrupted_sweep_resumes_and_a_failing_score_loses_no_text(tmp_path
     assert "failed on every text" in lt.save(unscored, tmp_path / "out").read_text()
     with pytest.raises(KeyboardInterrupt):  # Another vector is generated afresh.
         sweep(model, vector=VECTOR.roll(1), **options)
+
+
+def test_two_ranks_each_generate_a_part_and_get_the_whole(tmp_path, monkeypatch):
+    model, own, rows = tiny_model(), SteeredGenerator.generate, []
+    options = {"memory_mb": 0.3, "temperature": 0.7}
+    expected = sweep(model, **options)
+    monkeypatch.setattr(SteeredGenerator, "generate", lambda g, r: rows.extend(r) or own(g, r))
+
+    def check(_):
+        pd.testing.assert_frame_equal(
+            sweep(model, split_ranks=True, **options).tokens, expected.tokens
+        )
+        assert 0 < len(rows) < 27
+
+    launch({"split": check}, 2, tmp_path)("split")
 
 
 def test_a_planted_behaviour_is_chosen_and_its_opposite_is_not():

@@ -96,7 +96,7 @@ def _chart(curve: pd.DataFrame, choice: pd.DataFrame, limit: float) -> Chart:
         marked = [plain[["loss", "score"]].to_numpy(float)]
         for strength, *point in own[["strength", "loss", "score"]].to_numpy():
             if all((abs(point - other) > apart).any() for other in marked):
-                ax.annotate(f"{strength:g}", point, (7, 3), textcoords="offset points", size=8)
+                ax.annotate(f"{strength:g}", point, (7, -9), textcoords="offset points", size=8)
                 marked.append(np.array(point))
         ax.set(title=f"state {state}", xlabel="cost: the unsteered model's loss")
         ax.tick_params(labelbottom=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from math import ceil, floor
 from typing import Any, Unpack
 
 import numpy as np
@@ -241,5 +242,6 @@ def _accuracy(right: Any, label: Indices, group: Indices) -> dict[str, float]:
     weight = 1 / np.bincount(label)[label]
     accuracy, by_group = float(np.average(right, weights=weight)), np.bincount(group, weight)
     trials = round(by_group.sum() ** 2 / (by_group**2).sum())
-    low, high = wilson_interval(round(accuracy * trials), trials)
+    hits = round(accuracy * trials, 6)
+    low, high = wilson_interval(floor(hits), trials)[0], wilson_interval(ceil(hits), trials)[1]
     return {"accuracy": accuracy, "low": low, "high": high}
