@@ -125,6 +125,7 @@ class SteeredGenerator:
             pad_token_id=next(iter(self._ends), 0),
             return_dict_in_generate=True,
             disable_compile=True,
+            synced_gpus=False,  # Ranks have different batches, so they cannot agree when to stop.
         )
 
     def _mix(self, one: int, other: int) -> bool:
