@@ -15,6 +15,7 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
+from lenstap.core.identity import add_tensor
 from lenstap.core.result import digest
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.lockstep import together
@@ -23,7 +24,6 @@ from lenstap.instrument.model.weights import stored_tensors
 _LIBRARIES = ("lenstap", "torch", "transformers", "transformer-lens")
 _SCHEME = "whole "
 _SAMPLED = 1024
-_COPIED_BYTES = 64 << 20
 #: Settings that say where a model is from or how it is run, and not what it computes.
 _INCIDENTAL = (
     "architectures",
@@ -117,9 +117,7 @@ def hash_of(value: Any) -> str:
 
 def _add(total: Any, value: Any) -> None:
     if isinstance(value, Tensor):
-        total.update(f"{value.dtype}{tuple(value.shape)}".encode())
-        for part in value.detach().contiguous().view(-1).view(torch.uint8).split(_COPIED_BYTES):
-            total.update(part.cpu().numpy())
+        add_tensor(total, value)
     elif isinstance(value, list | tuple):
         total.update(f"[{len(value)}".encode())
         for item in value:

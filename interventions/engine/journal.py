@@ -14,6 +14,7 @@ from tqdm.auto import tqdm
 from lenstap.core import ranks
 from lenstap.core.errors import InputError, LenstapError, warn
 from lenstap.core.files import sealed
+from lenstap.core.identity import identity_of
 from lenstap.core.result import digest
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.provenance import fingerprint
@@ -50,6 +51,7 @@ class Journal:
         self._split = split_ranks and ranks.world_size() > 1
         self._reuses_work = folder is not None or self._split
         self._model = fingerprint(anatomy) if anatomy and self._reuses_work else None
+        self._identities: dict[int, tuple[object, str]] = {}
         self._tolerance = tolerance(anatomy) if anatomy else 0.0
         self._evidence = [witness().float().cpu()] if witness and self._reuses_work else []
 
@@ -64,7 +66,8 @@ class Journal:
         """Where this experiment's work is kept, if anywhere. Ranks must agree on the experiment."""
         if not self._reuses_work:
             return None
-        name = digest([_FORMAT, self._model, experiment])[:24]
+        plain = json.loads(json.dumps(experiment, default=self._identity))
+        name = digest([_FORMAT, self._model, plain])[:24]
         if self._split:
             names, evidence = zip(*ranks.gather((name, self._evidence)), strict=True)
             if len(set(names)) > 1 or not all(
@@ -72,7 +75,7 @@ class Journal:
             ):
                 raise InputError(
                     "the ranks were given different work; each must make the same call, with the "
-                    "same model, inputs and settings"
+                    "same model, inputs and settings, and with functions that refer to equal values"
                 )
         if self._root is None:
             return None
@@ -98,8 +101,9 @@ class Journal:
     ) -> list[Value]:
         """`compute` of each unit, in order and on the CPU.
 
-        `experiment` and `units` are plain JSON values. `compute` returns a tensor, a dict of
-        named tensors, or plain JSON values.
+        `experiment` and `units` are plain JSON values, among which the user's functions and
+        objects count by `identity_of`. `compute` returns a tensor, a dict of named tensors, or
+        plain JSON values.
         """
         folder, indices = self.folder([experiment, units]), range(len(units))
         mine = ranks.own(indices) if self._split else indices
@@ -114,6 +118,12 @@ class Journal:
         if self._split:
             done = {index: arrays for part in ranks.gather(done) for index, arrays in part.items()}
         return [_restored(done[index]) for index in indices]
+
+    def _identity(self, value: object) -> str:
+        """As first seen, since a function may count its own calls."""
+        if id(value) not in self._identities:
+            self._identities[id(value)] = value, identity_of(value)
+        return self._identities[id(value)][1]
 
 
 def make_folder(folder: Path) -> Path:

@@ -174,15 +174,8 @@ class Task(Pairs):
         return torch.cat(values, dim=1)[:, torch.tensor(order).argsort()]
 
     def signature(self) -> list[Any]:
-        """Plain values that tell this task from any other, for a journal."""
-        if not callable(self.metric):
-            return [*self.contents, self.metric]
-        # A function cannot be hashed, so its values on fixed logits stand for it.
-        anatomy = self.anatomy
-        width = anatomy.model.config.num_labels if has_classes(anatomy) else anatomy.vocab_size
-        noise = torch.randn(1, width, generator=torch.Generator().manual_seed(0))
-        logits, pairs = noise.to(anatomy.device), torch.arange(self.n_pairs)[:, None]
-        return [*self.contents, [float(call_metric(self.metric, logits.clone(), p)) for p in pairs]]
+        """What tells this task from any other, for a journal."""
+        return [*self.contents, self.metric]
 
     def manifest(self, **settings: Any) -> dict[str, Any]:
         metric = self.metric
