@@ -61,7 +61,7 @@ class Source:
     @property
     def share(self) -> Share:
         """This rank's part of the job. The ranks of a tensor-parallel group see the same tokens."""
-        return share_of(self.anatomy and self.anatomy.model)
+        return share_of(None if self.anatomy is None else self.anatomy.model)
 
 
 @dataclass(frozen=True, eq=False)

@@ -140,7 +140,7 @@ def auto_class(config: Any) -> Any:
 
 def _split_over(size: int, name: str, revision: str | None, config: Any, device: str | None) -> Any:
     """transformers' settings for tensor parallelism. Further groups share the weights by FSDP2."""
-    from transformers.distributed import DistributedConfig
+    from transformers.distributed.configuration_utils import DistributedConfig
 
     n_ranks = ranks.world_size() if ranks.is_distributed() else int(os.environ.get("WORLD_SIZE", 1))
     text = config.get_text_config()

@@ -87,6 +87,8 @@ class Lockstep(ranks.Company):
     def add(self, model: nn.Module, stack: ExitStack) -> None:
         """Take charge of a model's shards, until the stack closes."""
         modules = [module for module in model.modules() if module not in self.modules]
+        for module in modules:
+            _require_gatherable(module)
         self.modules.update(modules)
         stack.callback(self.modules.difference_update, modules)
         if self.group is None:
@@ -208,6 +210,24 @@ def is_shard(owner: nn.Module, weight: Any) -> bool:
     return getattr(weight, "ds_tensor", None) is not None
 
 
+def _require_gatherable(module: nn.Module) -> None:
+    weights = list(module.parameters(recurse=False))
+    meshes = [weight.device_mesh for weight in weights if hasattr(weight, "device_mesh")]
+    parts = [getattr(weight, "ds_tensor", None) for weight in weights]
+    if private.is_flattened(module):
+        cause = "are sharded by the first FSDP, and not by fully_shard"
+    elif any("ep" in (mesh.mesh_dim_names or ()) for mesh in meshes):
+        cause = "are split by expert parallelism"
+    elif any(part is not None and not part.numel() for part in parts):
+        cause = "ZeRO has moved to NVMe"
+    else:
+        return
+    raise InputError(
+        f"a study cannot gather weights that {cause}; use lt.watch around your own calls, or load "
+        "a saved checkpoint"
+    )
+
+
 def _shards(modules: list[nn.Module]) -> dict[nn.Module, list[_Shard]]:
     of_fsdp = {place: weight for module in modules for place, weight in private.fsdp_shards(module)}
     found: dict[nn.Module, list[_Shard]] = {}
@@ -215,8 +235,6 @@ def _shards(modules: list[nn.Module]) -> dict[nn.Module, list[_Shard]]:
         for name, present in dict.items(private.weights_of(module)):
             if is_shard(module, weight := of_fsdp.get((module, name), present)):
                 found.setdefault(module, []).append(_Shard(module, name, weight))
-                if hasattr(weight, "ds_tensor") and not weight.ds_tensor.numel():
-                    raise InputError("a study cannot read weights that ZeRO has offloaded to NVMe")
     return found
 
 

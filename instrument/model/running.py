@@ -18,7 +18,6 @@ from lenstap.core import private
 from lenstap.core.errors import InputError, warn
 from lenstap.instrument.model import lockstep
 from lenstap.instrument.model.anatomy import Anatomy, learned_prompt
-from lenstap.instrument.model.weights import objection_to_studies
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -95,7 +94,6 @@ def evaluating(model: Anatomy | nn.Module) -> Iterator[None]:
         module, objection, device = model.outermost, model.needs_wrapper, model.device
     else:
         module, objection, device = model, learned_prompt(model), next(model.parameters()).device
-    objection = objection or objection_to_studies(module)
     if objection or device.type == "mps":
         raise InputError(objection or NO_MPS)
     if isinstance(model, Anatomy) and not open_pauses() and model.depends_on_batch:

@@ -101,7 +101,7 @@ class _Exchange(torch.autograd.Function):
         return forward(tensor).contiguous().detach()
 
     @staticmethod
-    def backward(ctx: Any, slope: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, slope: Tensor) -> Any:
         return ctx.on_gradient(slope), None, None
 
 

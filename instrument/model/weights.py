@@ -95,20 +95,6 @@ def require_whole_stream(model: nn.Module, blocks: Iterable[Mapping[str, nn.Modu
     raise InputError(f"this model uses {cause}; use tensor parallelism, FSDP2 or device_map")
 
 
-def objection_to_studies(model: nn.Module) -> str | None:
-    """Why only the model's own loop can gather its weights, if that is so."""
-    for module in model.modules() if ranks.is_distributed() else ():
-        meshes = (getattr(w, "device_mesh", None) for w in module.parameters(recurse=False))
-        by_expert = any("ep" in (getattr(m, "mesh_dim_names", None) or ()) for m in meshes)
-        if by_expert or private.is_flattened(module):
-            how = "expert parallelism" if by_expert else "the first FSDP"
-            return (
-                f"a study cannot run a model that is sharded by {how}; use lt.watch around your "
-                "own calls, FSDP2 (fully_shard), or a saved checkpoint"
-            )
-    return None
-
-
 def _accelerate_hooks(module: nn.Module) -> list[Any]:
     hook = vars(module).get("_hf_hook")
     return [] if hook is None else list(getattr(hook, "hooks", [hook]))

@@ -110,7 +110,8 @@ class Journal:
         done = {}
         for index in tqdm(mine, desc=label, disable=not self._progress, leave=False):
             arrays = folder and read_arrays(folder / f"{index}.npz")
-            if not arrays:
+            # The ranks of a tensor-parallel group compute a unit together, or not at all.
+            if not ranks.company.get().least(bool(arrays)) or not arrays:
                 arrays = _as_arrays(compute(units[index]))
                 if folder:
                     write_arrays(folder / f"{index}.npz", arrays)

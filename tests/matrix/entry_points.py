@@ -151,7 +151,7 @@ def projection(cell):
         cell.own_call()
     found, expected = probe.merged_across_ranks().compute().iloc[0], torch.cat(seen)
     assert_equal(found[["projection", "std"]], [expected.mean(), expected.std(correction=0)])
-    assert found["n"] == len(expected)
+    assert found["n"] == len(expected) * cell.replicas
 
 
 @row("calls")

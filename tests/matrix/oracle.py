@@ -51,6 +51,8 @@ class Cell:
     model: nn.Module
     input: Input
     folder: Path
+    #: How many data-parallel ranks make the same call, each on a batch of its own.
+    replicas: int = 1
 
     @property
     def tokenizer(self):

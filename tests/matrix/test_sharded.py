@@ -26,9 +26,10 @@ def sharded(how):
 
 def check(how, entry_point, folder):
     causes = [r.says for r in REFUSALS if entry_point in r.entry_points and how in r.kinds]
-    if entry_point == "watch" and how != "tensor parallelism":
+    replicas = 1 if how == "tensor parallelism" else 2
+    if entry_point == "watch" and replicas > 1:
         folder /= str(dist.get_rank())  # Each rank stores its own batch.
-    cell = Cell(LLAMA, sharded(how), INPUTS["text"], folder)
+    cell = Cell(LLAMA, sharded(how), INPUTS["text"], folder, replicas)
     with pytest.raises(lt.InputError, match="|".join(causes)) if causes else nullcontext():
         ENTRY_POINTS[entry_point].check(cell)
 

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from click.testing import CliRunner
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.multiprocessing.reductions import StorageWeakRef
 from transformers import AutoModelForCausalLM
@@ -19,10 +19,11 @@ from transformers import AutoModelForCausalLM
 import lenstap as lt
 from benchmarks import main_job
 from benchmarks.main_job import difference
+from lenstap.core import private
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.provenance import fingerprint
 from lenstap.instrument.model.running import evaluating
-from tests.models import random_tokens, tiny_tokenizer
+from tests.models import random_tokens, tiny_model, tiny_tokenizer
 from tests.sharding import fsdp2, imitated_zero3, launch, llama, tensor_parallel
 from tests.watching import assert_equal, plain_loss, train
 
@@ -123,7 +124,17 @@ def a_group_refuses_calls_that_differ(folder):
     (file := folder / f"{rank}.txt").write_text(TEXTS[rank])
     with pytest.raises(lt.InputError, match="differ in their prompts"):
         lt.corpus(model, file, tokenizer=tiny_tokenizer())
-    assert_same_tables(sweep(model), sweep(llama()))
+    # Only one rank finds saved work.
+    expected = sweep(llama())
+    assert_same_tables(sweep(model, checkpoint=folder / "work"), expected)
+    assert_same_tables(sweep(model, checkpoint=folder / ("other" if rank else "work")), expected)
+
+
+@on(ON_TWO)
+def fused_projections_are_gathered(_):
+    for family in ("gpt_neox", "phi3"):
+        models = tensor_parallel(tiny_model(family)), tiny_model(family)
+        close(*(dict(lt.cache(model, CLEAN, SPLIT_SITES)) for model in models))
 
 
 @on(ON_TWO, fsdp2, imitated_zero3)
@@ -187,6 +198,11 @@ def studies(model):
     return sweep(model, method="attribution") | {"tracker": tracker.measure(0)}
 
 
+@cache
+def studies_in_one_process():
+    return studies(llama())
+
+
 @on(ON_TWO, fsdp2, fsdp2_in_bfloat16, tensor_parallel)
 def training_is_bit_equal_around_studies(shard, _):
     """They come between a forward and its backward, while gradients are accumulating."""
@@ -206,7 +222,7 @@ def training_is_bit_equal_around_studies(shard, _):
         weights, generator = train(shard(llama()), loss_of, steps=4, accumulate=2)
         runs.append([*(getattr(w, "_local_tensor", w) for w in weights), generator])
     assert_equal(*runs)
-    assert_same_tables(tables[0], studies(llama()))
+    assert_same_tables(tables[0], studies_in_one_process())
 
 
 if importlib.util.find_spec("deepspeed"):
@@ -228,7 +244,7 @@ if importlib.util.find_spec("deepspeed"):
                 if studied and step in (1, 3):
                     found = studies(engine)
                     if step == 1:
-                        assert_same_tables(found, studies(llama()))
+                        assert_same_tables(found, studies_in_one_process())
                 engine.backward(loss)
                 engine.step()
             runs.append([weight.ds_tensor.clone() for weight in model.parameters()])
@@ -241,7 +257,10 @@ if importlib.util.find_spec("deepspeed"):
 
 
 @on(ON_TWO)
-def pipeline_parallelism_is_refused(folder):
+def pipelines_and_the_first_fsdp_are_refused(folder):
+    flat = FullyShardedDataParallel(llama(), device_id=torch.device("cpu"))
+    with pytest.raises(lt.InputError, match="the first FSDP"):
+        lt.cache(flat, CLEAN)
     llama().save_pretrained(folder)
     dist.barrier()
     model = AutoModelForCausalLM.from_pretrained(folder, distributed_config={"pp_size": 2})
@@ -314,11 +333,20 @@ def two_groups_count_each_token_once(folder):
     assert_same_tables(sweep(model, split_ranks=True), sweep(whole))
 
 
+@on(ON_FOUR)
+def replicas_of_a_sharded_model_share_a_study(_):
+    model, mesh = llama(), init_device_mesh("cpu", (2, 2), mesh_dim_names=("copies", "parts"))
+    for module in (*model.model.layers, model):
+        fully_shard(module, mesh=mesh)
+    assert_same_tables(sweep(model, split_ranks=True), sweep(llama()))
+    assert private.timeout_of(dist.group.WORLD).total_seconds() == 60
+
+
 @pytest.fixture(scope="module")
 def judges(request, tmp_path_factory):
     for name in lt.__all__:  # Imported once, and not on each rank.
         getattr(lt, name)
-    main_job_in_one_process()
+    main_job_in_one_process(), studies_in_one_process()
     chosen = [item.callspec.id for item in request.session.items if item.module is request.module]
     judges = {}
     for size, checks in ((2, ON_TWO), (4, ON_FOUR)):
