@@ -35,10 +35,12 @@ def check(how, entry_point, folder):
 
 
 @pytest.fixture(scope="module")
-def judge(tmp_path_factory):
+def judge(request, tmp_path_factory):
     for name in lt.__all__:  # Imported once, and not on each rank.
         getattr(lt, name)
-    checks = {cell: partial(check, *cell) for cell in CELLS}
+    chosen = (item for item in request.session.items if item.module is request.module)
+    cells = [tuple(item.callspec.params.values()) for item in chosen]
+    checks = {cell: partial(check, *cell) for cell in cells}
     return launch(checks, 2, tmp_path_factory.mktemp("ranks"))
 
 
