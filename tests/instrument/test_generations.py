@@ -1,7 +1,9 @@
 """Putting generated texts together again, and following a direction through them."""
 
 import pickle
+import shutil
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -144,3 +146,43 @@ def test_projections_merge_only_with_their_like():
     with pytest.raises(InputError, match="of state 1"):  # noqa: SIM117
         with lt.watch(model, lt.Projection(directions[1]), states=[2]):
             pass
+
+
+@pytest.mark.parametrize(("release", "known"), [("d51bf34", False), ("bae2016", True)])
+def test_a_released_run_takes_generated_tokens(tmp_path, release, known):
+    """Format 1 keeps no lengths, so it cannot say which they are."""
+    shutil.unpack_archive(Path(__file__).parents[1] / "released" / f"{release}.zip", tmp_path)
+    model, before = lt.load_model(str(tmp_path / "model")), lt.load(tmp_path / "run").tokens
+    with lt.watch(model, lt.Capture(tmp_path / "run", append=True)):
+        output = generate(model)
+    run = lt.load(tmp_path / "run")
+    old, new = run.tokens[: len(before)], run.tokens[len(before) :]
+    assert not run.verify() and old.token_id.equals(before.token_id) and not old.generated.any()
+    texts = new.groupby("generation").token_id.agg(list).tolist()
+    assert texts == [ids for ids, _ in unpadded(output)]
+    assert (new.generated.sum(), new.generated.isna().sum()) == ((6, 0) if known else (0, 6))
+
+
+def test_assisted_decoding_is_steered_as_plain_decoding_is():
+    model, draft, ids = tiny_model("llama"), tiny_model("llama", seed=1), (IDS[1:], LEFT[1:])
+    with lt.patch(model, 1, lambda state: state + 9 * VECTOR, positions="generated"):
+        steered = generate(model, *ids, max_new_tokens=8)
+        assert generate(model, *ids, max_new_tokens=8, assistant_model=draft).equal(steered)
+    assert not generate(model, *ids, max_new_tokens=8).equal(steered)
+
+
+def test_following_a_generation_waits_for_no_gpu(stand_in):
+    def followed(device):
+        model, probe = tiny_model("llama").to(device), lt.Projection(lt.Direction.of(VECTOR, 2))
+        inputs = IDS.to(device), LEFT.to(device)
+        with (
+            lt.patch(model, 1, torch.neg, positions="prompt"),
+            lt.watch(model, probe, positions="generated"),
+            stand_in.counting() as count,
+        ):
+            generate(model, *inputs)
+        ours = ("watch/", "probes/", "interventions/")
+        assert not [place for place in count.waits_at if any(part in place for part in ours)]
+        return probe.compute()[["projection", "n"]].to_numpy()
+
+    assert followed("cuda") == pytest.approx(followed("cpu"), abs=1e-4)

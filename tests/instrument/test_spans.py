@@ -200,3 +200,25 @@ def test_the_assistant_goes_on_into_generated_tokens(way):
         generate(model, ids, mask, prefix_allowed_tokens_fn=lambda *_: word, **WAYS[way])
     for row, (length, (_, spans)) in enumerate(zip(mask.sum(1).tolist(), chats, strict=True)):
         assert seen.of(row) == [*spans.get("assistant", ()), *range(length, length + 3)]
+
+
+def test_roles_in_a_checkpointed_packed_training_step():
+    model, tokenizer = chat_model("chatml")
+    chats = [spans_of(tokenizer, turns, ask=False) for turns in (TURNS[:2], TURNS)]
+    rows = [encoded(tokenizer, text)["input_ids"][0] for text, _ in chats]
+    packed = {"input_ids": torch.cat(rows)[None], "use_cache": False}
+    packed["position_ids"] = torch.cat([torch.arange(len(row)) for row in rows])[None]
+    scale = torch.ones(packed["input_ids"].shape[1], 1)
+    scale[[*chats[0][1]["assistant"], *(len(rows[0]) + n for n in chats[1][1]["assistant"])]] = -1
+
+    def gradient():
+        model.zero_grad()
+        model(**packed).logits.square().mean().backward()
+        return model.model.embed_tokens.weight.grad.clone()
+
+    with model.model.layers[0].mlp.register_forward_hook(lambda _, __, output: output * scale):
+        expected = gradient()
+    model.train().gradient_checkpointing_enable()
+    with lt.patch(model, "blocks.0.mlp_out", torch.neg, positions="assistant", tokenizer=tokenizer):
+        torch.testing.assert_close(gradient(), expected)
+    assert not torch.allclose(gradient(), expected)
