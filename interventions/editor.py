@@ -92,12 +92,12 @@ class SiteEditor:
         if isinstance(where, Indices):
             chosen = layout.at(where)
         elif isinstance(where, Spans):
-            chosen = forward.in_spans
-            if chosen is None:  # A hand-written model, or a block that is called on its own.
-                chosen = where.at(layout, forward.call, None)
+            in_spans = forward.in_spans
+            if in_spans is None:  # A hand-written model, or a block that is called on its own.
+                in_spans = where.at(layout, forward.call, None)
             # In `generate`, some models give their last blocks only the last token.
             slots = layout.position.shape[1]
-            chosen = to_device(chosen[:, -slots:], layout.position.device)
+            chosen = to_device(in_spans[:, -slots:], layout.position.device)
         else:
             wanted = _for_each_beam(to_device(where, layout.position.device), rows, forward)
             if len(wanted) not in (1, rows):

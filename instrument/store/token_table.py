@@ -78,7 +78,9 @@ def tag_types(catalog: Catalog) -> dict[str, set[type]]:
         for name in tags.keys() | types.keys():
             known = types.setdefault(name, {type(None)} if place else set())
             known.update(map(type, tags.get(name, [None])))
-    return ({GENERATED: {bool}} if GENERATED_SO_FAR in types else {}) | types
+    if GENERATED_SO_FAR in types:
+        types.setdefault(GENERATED, {bool})
+    return types
 
 
 def last_generation(catalog: Catalog) -> int:
