@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import pandas as pd
@@ -319,7 +319,7 @@ class Run:
             for name in site_names(site, self.n_layers):
                 keys.append(name if name in stored else numbers.get(name, name))
         elif site in range(-len(states), len(states)):
-            keys = [range(len(states))[site]]
+            keys = [range(len(states))[cast(int, site)]]
         if found := [key for key in keys if key in stored]:
             return found
         kind = "site" if is_named else "state"
