@@ -10,6 +10,7 @@ from functools import cache, partial, wraps
 from typing import Any, ParamSpec, TypeVar
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor, nn
@@ -32,6 +33,7 @@ _pauses = ContextVar("pauses", default=0)
 _locks: WeakKeyDictionary[nn.Module, Any] = WeakKeyDictionary()
 #: Arguments in which the ranks of a tensor-parallel group may differ.
 _EACH_RANKS_OWN = ("progress", "checkpoint")
+_COMPARED_VALUES = 2**16
 
 
 class _Switches:
@@ -81,6 +83,9 @@ def _plain_data(value: Any) -> Any:
         value = value.to_numpy()
     if isinstance(value, Mapping):
         value = sorted(value.items(), key=lambda item: str(item[0]))
+    if isinstance(value, Tensor | np.ndarray):  # It may be a whole corpus.
+        flat = value.reshape(-1)
+        value = flat[:: len(flat) // _COMPARED_VALUES | 1]
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, list | tuple):
         return [_plain_data(item) for item in value]

@@ -76,7 +76,7 @@ def command(
             )
     if model.tensor_parallel > 1 and not estimate:
         raise InputError("--tensor-parallel goes with --estimate")
-    out.check(own=(_TRACE,), heed=("device",))
+    out.check(own=(_TRACE,), heed=("device", "tensor_parallel"))
 
     from lenstap.instrument.memory.estimate import estimate_memory
     from lenstap.instrument.memory.failure import Failure

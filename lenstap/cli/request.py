@@ -11,7 +11,14 @@ import click
 import xxhash
 
 # These change where and how work is done or shown, and not what it finds.
-_INCIDENTAL = ("out", "overwrite", "figure_format", "device", "trust_remote_code")
+_INCIDENTAL = (
+    "out",
+    "overwrite",
+    "figure_format",
+    "device",
+    "tensor_parallel",
+    "trust_remote_code",
+)
 _SMALL_BYTES = 32 << 20
 
 

@@ -330,6 +330,7 @@ def two_groups_count_each_token_once(folder):
     lt.capture_corpus(model, TEXTS, folder / "corpus", probe := lt.Norms(), **options)
     assert difference(found.norms, expected) < 1e-4
     assert set(probe.compute()["n"]) == set(expected["n"]) == {len(lt.load(folder / "corpus"))}
+    assert_same_tables(*(sweep(one, method="attribution") for one in (model, whole)))
     assert_same_tables(sweep(model, split_ranks=True), sweep(whole))
 
 
