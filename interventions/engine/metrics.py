@@ -67,4 +67,9 @@ def call_metric(metric: UserMetric, logits: Tensor, pair: Tensor) -> Tensor:
             f"metric(logits, pair) must return one value for each of its {len(logits)} rows; "
             f"got {got}"
         )
+    if logits.requires_grad and not values.requires_grad:
+        raise InputError(
+            "this method needs the metric's gradient, and it has none, as after argmax, a "
+            'comparison or detach; use a smooth metric, or method="exact"'
+        )
     return values.to(torch.float32)

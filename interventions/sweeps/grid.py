@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lenstap.core.errors import InputError
+from lenstap.instrument.model.features import Features
 from lenstap.instrument.model.indices import Indices, IndicesLike
 from lenstap.instrument.model.sites import Site, block_site
 from lenstap.instrument.text.prompts import Prompt
@@ -28,8 +29,12 @@ class Parts:
     def of(cls, site: Site, heads: Any, neurons: Any) -> "Parts":
         if heads is not None and not site.has_heads:
             raise InputError(f"heads= needs a site that has heads; got {site.kind}")
-        if neurons is not None and site.kind != "neurons":
-            raise InputError(f'neurons= needs site="neurons"; got {site.kind}')
+        if neurons is not None and (
+            site.has_heads or not (site.traits.has_neurons or site.features)
+        ):
+            raise InputError(
+                f'neurons= needs site="neurons", a router, a module or features; got {site.kind}'
+            )
         if site.has_heads:
             return cls("head", some_of("heads", heads, site.heads), site.heads)
         if neurons is None:
@@ -60,6 +65,7 @@ class PatchedTokens:
 @dataclass(frozen=True, eq=False)
 class Grid:
     task: Task
+    #: The kind of site.
     site: str
     layers: Sequence[int]
     columns: Columns
@@ -68,6 +74,8 @@ class Grid:
     denoise: bool
     #: How many blocks around its own a cell patches.
     window: int = 1
+    #: The one site that is patched, unless that of each layer is.
+    only: Site | None = None
 
     @property
     def cells_per_layer(self) -> int:
@@ -81,7 +89,17 @@ class Grid:
     def targets(self) -> Sequence[Prompt]:
         return self.task.corrupt if self.denoise else self.task.clean
 
+    @property
+    def features(self) -> Features | None:
+        return self.only and self.only.features
+
+    def name_at(self, layer: int) -> str:
+        return block_site(self.site, layer) if self.only is None else self.only.name
+
     def sites_of(self, layer: int) -> list[str]:
+        """Where a cell writes. Features are patched through the site that they encode."""
+        if self.only is not None:
+            return [(self.only.encoded or self.only).name]
         first = layer - self.window // 2
         blocks = range(max(first, 0), min(first + self.window, self.task.anatomy.n_layers))
         return [block_site(self.site, block) for block in blocks]
@@ -112,7 +130,13 @@ class Grid:
     def signature(self) -> list[Any]:
         """Plain values that tell this grid from any other on the same task."""
         cells = [self.columns.names, self.columns.slots, self.columns.whole, self.parts.chosen]
-        return [self.site, cells, self.parts.total, self.denoise, self.window]
+        return [
+            self.site if self.only is None else self.only.name,
+            cells,
+            self.parts.total,
+            self.denoise,
+            self.window,
+        ]
 
     def _slots(self, run: int) -> list[Slot]:
         pair = self.task.pair[run]

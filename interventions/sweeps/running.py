@@ -11,7 +11,8 @@ from torch import Tensor
 
 from lenstap.core.devices import to_device
 from lenstap.core.statistics import Array
-from lenstap.instrument.model.sites import find_sites
+from lenstap.instrument.model.features import Features
+from lenstap.instrument.model.sites import KINDS, find_sites
 from lenstap.instrument.text.prompts import Prompt
 from lenstap.interventions.engine.edits import (
     Edits,
@@ -19,11 +20,11 @@ from lenstap.interventions.engine.edits import (
     by_token,
     fitted,
     pick,
-    prompts_of,
 )
 from lenstap.interventions.engine.engine import Engine
 from lenstap.interventions.engine.hooked import SiteHook
 from lenstap.interventions.engine.metrics import Readout
+from lenstap.interventions.sweeps.features import FeatureChanges
 from lenstap.interventions.sweeps.grid import Grid, PatchedTokens
 from lenstap.interventions.sweeps.subspaces import Bases, confined
 from lenstap.interventions.sweeps.tables import SweepValues
@@ -56,15 +57,18 @@ class GridRunner:
     noise: Noise | None = None
     samples: int = 1
     bases: Bases | None = None
+    #: Runs the prompts that lend their activations, if another model does that.
+    lender: Engine | None = None
     _chunk: _Baselines | None = None
 
     def measure(self, settings: Any) -> SweepValues:
         grid, task = self.grid, self.grid.task
         units = [(items, layers) for items in self._chunks for layers in self._groups(items)]
         experiment = [task.signature(), grid.signature(), settings]
-        parts = task.journal(self.engine).map(
-            self._patch, units, experiment=experiment, label=grid.site
-        )
+        journal = task.journal(self.engine)
+        if (lender := self.lender) is not None:
+            journal = journal.witnessed_by(lambda: lender.forward(grid.sources[:1], []).rows)
+        parts = journal.map(self._patch, units, experiment=experiment, label=grid.site)
         ends = torch.empty(len(task.pair) * self.samples, 2)
         patched = torch.empty(len(ends), len(grid.layers), grid.cells_per_layer)
         for (items, layers), part in zip(units, parts, strict=True):
@@ -85,7 +89,9 @@ class GridRunner:
         widths = (
             site.width or site.heads * max(longer) for site in find_sites(anatomy, grid.sites)
         )
-        vectors = math.ceil(sum(widths) / anatomy.d_model)
+        # A token has old and new features, their difference and their gradient.
+        encoded = 4 * (grid.only.width or 0) if grid.only and grid.features else 0
+        vectors = math.ceil((sum(widths) + encoded) / anatomy.d_model)
         lengths = [length for length in longer for _ in range(self.samples)]
         # A gradient keeps every block's working memory, which is many baselines' worth.
         return self.engine.chunks(lengths, vectors, copies=2 if self.exact else 12)
@@ -98,7 +104,7 @@ class GridRunner:
             tokens = grid.tokens(runs)
             lengths = torch.tensor([len(grid.targets[run]) for run in runs])[tokens.run]
             work = lengths - tokens.written if grid.columns.axis else torch.ones_like(lengths)
-            work = work if self.ablate or self.noise else work[~tokens.same_so_far]
+            work = work if self.ablate or self.noise or self.lender else work[~tokens.same_so_far]
             fit = self.engine.batch_tokens // max(int(work.sum()) * len(grid.parts.chosen), 1)
             size = max(1, min(fit, math.ceil(self.engine.anatomy.n_layers / 2)))
         return [list(grid.layers[at : at + size]) for at in range(0, len(grid.layers), size)]
@@ -111,14 +117,14 @@ class GridRunner:
             self._chunk = self._prepare(items)
         chunk, engine = self._chunk, self.engine
         sites = [site for layer in layers for site in self.grid.sites_of(layer)]
-        patches = {site: self._edits(chunk, site) for site in sites}
-        prompt = prompts_of(patches).repeat(len(layers))
+        prompt = torch.arange(len(items)).repeat_interleave(self.grid.cells_per_layer)
+        prompt = prompt.repeat(len(layers))
         values = chunk.ends[:, int(self.grid.denoise)][prompt]
         if chunk.gradients is not None:
             (site,) = sites
-            activation = chunk.target.activations[site]
-            values += _first_order(patches[site], activation, chunk.gradients[site])
+            values += self._first_order(chunk, site, chunk.gradients[site])
         else:
+            patches = {site: self._edits(chunk, site) for site in sites}
             run = engine.run_apart if self.grid.window == 1 else engine.run_together
             batches = run(chunk.target, patches)
             found = [(cells, chunk.readout(outputs, prompt[cells])) for cells, outputs in batches]
@@ -135,7 +141,7 @@ class GridRunner:
         target = engine.record([grid.targets[run] for run in runs], grid.sites, noise)
         sources = [grid.sources[run] for run in runs]
         # In a counterbalanced set, each clean prompt is another pair's corrupt one.
-        source = None if self.noise else target.lookup(sources)
+        source = None if self.noise or self.lender else target.lookup(sources)
         source = source or self._record_once(sources, [] if self.ablate else grid.sites)
         clean, corrupt = (source, target) if grid.denoise else (target, source)
         read, every = grid.task.readout(runs, clean.outputs), torch.arange(len(items))
@@ -145,14 +151,14 @@ class GridRunner:
 
     def _record_once(self, prompts: Sequence[Prompt], sites: Sequence[str]) -> Recording:
         distinct = list(dict.fromkeys(prompts))
-        recording = self.engine.record(distinct, sites).lookup(prompts)
+        recording = (self.lender or self.engine).record(distinct, sites).lookup(prompts)
         assert recording is not None
         return recording
 
     def _live_tokens(self, runs: list[int], noise: Tensor | None) -> PatchedTokens:
         """The patched tokens, less those at which both runs still have the same activations."""
         tokens = self.grid.tokens(runs)
-        if self.ablate or not self.engine.is_causal:
+        if self.ablate or self.lender or not self.engine.is_causal:
             return tokens
         keep = ~tokens.same_so_far
         if noise is not None:
@@ -163,25 +169,74 @@ class GridRunner:
         """Cells in the order [item, column, part]."""
         grid, tokens = self.grid, chunk.tokens
         chosen = torch.tensor(grid.parts.chosen)
-        target = chunk.target.activations[site].unflatten(-1, (grid.parts.total, -1))
+        token = torch.arange(len(tokens.run)).repeat_interleave(len(chosen))
+        place = torch.arange(len(chosen)).repeat(len(tokens.run))
+        if grid.features is None:
+            values, part = self._new_values(chunk, site, chosen), chosen[place]
+        else:
+            changes = self._feature_changes(chunk, site, grid.features)
+            if grid.parts.axis is None:
+                values = changes.together()
+            else:
+                token, place, values = changes.one_by_one(chosen)
+            part = torch.zeros_like(token)
+        return Edits(
+            torch.arange(len(chunk.items)).repeat_interleave(grid.cells_per_layer),
+            self._first_cells(tokens)[token] + place,
+            tokens.written[token],
+            part,
+            values,
+        )
+
+    def _first_cells(self, tokens: PatchedTokens) -> Tensor:
+        """Each token's cell for the first of the chosen parts."""
+        return tokens.run * self.grid.cells_per_layer + tokens.column * len(self.grid.parts.chosen)
+
+    def _new_values(self, chunk: _Baselines, site: str, chosen: Tensor) -> Tensor:
+        """[tokens × chosen parts, width]."""
+        tokens, total = chunk.tokens, self.grid.parts.total
+        target = chunk.target.activations[site].unflatten(-1, (total, -1))
         if self.ablate == "zero":
             values = target.new_zeros(len(tokens.run), len(chosen), target.shape[-1])
         elif self.ablate == "mean":
             values = pick(self._means[site], tokens.role[:, None], chosen).to(target)
         else:
-            source = chunk.source.activations[site].unflatten(-1, (grid.parts.total, -1))
-            values = pick(source, tokens.run[:, None], tokens.read[:, None], chosen)
+            source = chunk.source.activations[site].unflatten(-1, (total, -1))
+            values = pick(source, tokens.run[:, None], tokens.read[:, None], chosen).to(target)
         if self.bases is not None:
             own = pick(target, tokens.run, tokens.written)[:, 0]
             values = confined(values[:, 0], own, self.bases[site], tokens.column)[:, None]
-        first_cell = tokens.run * grid.cells_per_layer + tokens.column * len(chosen)
-        return Edits(
-            torch.arange(len(chunk.items)).repeat_interleave(grid.cells_per_layer),
-            (first_cell[:, None] + torch.arange(len(chosen))).flatten(),
-            tokens.written.repeat_interleave(len(chosen)),
-            chosen.repeat(len(tokens.run)),
-            fitted(values.flatten(0, 1), target.shape[-1]),
-        )
+        return fitted(values.flatten(0, 1), target.shape[-1])
+
+    def _feature_changes(self, chunk: _Baselines, site: str, features: Features) -> FeatureChanges:
+        tokens = chunk.tokens
+        vectors = pick(chunk.target.activations[site], tokens.run, tokens.written)
+        old = features.encoded(vectors)
+        if self.ablate == "zero":
+            new = torch.zeros_like(old)
+        elif self.ablate == "mean":
+            new = pick(self._means[site], tokens.role).flatten(1).to(old)
+        else:
+            source = pick(chunk.source.activations[site], tokens.run, tokens.read)
+            new = features.encoded(source.to(vectors))
+        return FeatureChanges(features, vectors, old, new)
+
+    def _first_order(self, chunk: _Baselines, site: str, gradient: Tensor) -> Tensor:
+        """Each cell's estimated effect."""
+        grid, tokens = self.grid, chunk.tokens
+        if grid.features is not None and grid.parts.axis is not None:
+            chosen, slope = (
+                torch.tensor(grid.parts.chosen),
+                pick(gradient, tokens.run, tokens.written),
+            )
+            effects = self._feature_changes(chunk, site, grid.features).first_order(slope, chosen)
+            cell = self._first_cells(tokens)[:, None] + torch.arange(len(chosen))
+        else:
+            edits = self._edits(chunk, site)
+            change = (edits.values - edits.overwritten(chunk.target.activations[site])).float()
+            effects, cell = (change * edits.overwritten(gradient)).sum(-1), edits.cell
+        total = torch.zeros(len(chunk.items) * grid.cells_per_layer)
+        return total.index_add(0, cell.flatten(), effects.flatten().cpu())
 
     @cached_property
     def _means(self) -> dict[str, Tensor]:
@@ -197,9 +252,10 @@ class GridRunner:
             counts.index_add_(0, tokens.role, weight)
             recording = self.engine.record([grid.sources[run] for run in runs], grid.sites)
             for site in grid.sites:
-                vectors = pick(recording.activations[site], tokens.run, tokens.read).double()
-                vectors = vectors.unflatten(-1, (grid.parts.total, -1))
-                vectors = fitted(vectors, longest) if grid.site == "pattern" else vectors
+                vectors = pick(recording.activations[site], tokens.run, tokens.read)
+                vectors = grid.features.encoded(vectors) if grid.features else vectors
+                vectors = vectors.double().unflatten(-1, (grid.parts.total, -1))
+                vectors = fitted(vectors, longest) if KINDS[grid.site].over_keys else vectors
                 if site not in sums:
                     sums[site] = vectors.new_zeros(len(counts), *vectors.shape[1:])
                 role, weights = (to_device(part, vectors.device) for part in (tokens.role, weight))
@@ -231,9 +287,3 @@ def _gradients(
     return {
         site: by_token(site, slope).flatten(2) for site, slope in zip(nudges, slopes, strict=True)
     }
-
-
-def _first_order(edits: Edits, activation: Tensor, gradient: Tensor) -> Tensor:
-    change = (edits.values - edits.overwritten(activation)).float()
-    effects = (change * edits.overwritten(gradient)).sum(-1).cpu()
-    return torch.zeros(len(edits.prompt)).index_add(0, edits.cell, effects)

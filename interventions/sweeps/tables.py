@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 
 from lenstap.core.statistics import Array, ratio_interval, recovery
-from lenstap.instrument.model.sites import block_site
 from lenstap.interventions.sweeps.grid import Grid
 
 
@@ -80,7 +79,7 @@ class SweepValues:
             name: values for name, values in (*axes, (grid.parts.axis, grid.parts.chosen)) if name
         }
         cells = pd.MultiIndex.from_product(named.values(), names=named).to_frame(index=False)
-        sites = [block_site(grid.site, layer) for layer in grid.layers]
+        sites = [grid.name_at(layer) for layer in grid.layers]
         return cells.assign(site=np.repeat(sites, grid.cells_per_layer))
 
     @cached_property

@@ -53,8 +53,9 @@ def run_on_pairs(
     The settings, `metric` and `bos` among them, go on to the study.
     """
     metric = settings["metric"]
+    has_answers = metric not in ("kl", "loss")
     pairs, unread = read_prompt_pairs(
-        file, with_answers=metric != "kl", columns=columns, where=where, skip_bad_rows=skip_bad_rows
+        file, with_answers=has_answers, columns=columns, where=where, skip_bad_rows=skip_bad_rows
     )
     pairs = pairs[:limit]
     if needs_corrupt and pairs[0].corrupt is None:
@@ -71,7 +72,7 @@ def run_on_pairs(
         network,
         [pair.clean for pair in pairs],
         None if pairs[0].corrupt is None else [pair.corrupt for pair in pairs],
-        answers=None if metric == "kl" else answers,
+        answers=answers if has_answers else None,
         tokenizer=tokenizer,
         checkpoint=out.work_folder(),
         progress=out.progress,
@@ -126,9 +127,8 @@ def as_positions(given: tuple[str, ...]) -> list[int | slice | str] | None:
     return list(map(one, given)) or None
 
 
-metric = choice(
-    "--metric", ("logit_diff", "prob_diff", "prob", "kl"), "What to read of the logits."
-)
+METRICS = ("logit_diff", "prob_diff", "prob", "kl")
+metric = choice("--metric", METRICS, "What to read of the logits.")
 layers = click.option(
     "--layer", "layers", type=click.IntRange(0), multiple=True, help="Only these layers."
 )

@@ -1,22 +1,33 @@
 """lenstap patch"""
 
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from lenstap.cli import options, pairs
 from lenstap.instrument.model.sites import BLOCK_SITES
 
 
 @click.command("patch")
-@pairs.choice("--site", tuple(BLOCK_SITES), "What to patch.")
+@pairs.choice("--site", (*BLOCK_SITES, "router", "embed"), "What to patch.")
+@click.option("--module", metavar="PATH", help="Patch this module's output, in place of a --site.")
+@click.option("--donor", metavar="NAME", help="Another model, which makes the clean run.")
 @pairs.choice("--direction", ("denoise", "noise"), "Clean into corrupt, or corrupt into clean.")
 @click.option(
     "--ablate",
     type=click.Choice(("zero", "mean")),
     help="Put zeros into the clean run, or the mean over the corrupt prompts (else the clean).",
 )
-@pairs.metric
+@pairs.choice("--metric", (*pairs.METRICS, "loss"), "What to read of the logits.")
+@click.option(
+    "--read",
+    metavar="WHICH",
+    multiple=True,
+    help="Where the loss is taken, written as for --position.  [default: everywhere]",
+)
 @pairs.choice("--method", ("exact", "attribution"), "Attribution is a quick first-order estimate.")
 @pairs.layers
 @pairs.positions
@@ -33,7 +44,7 @@ from lenstap.instrument.model.sites import BLOCK_SITES
 @pairs.align
 @options.seed
 @pairs.shared_options
-def command(**settings: Any) -> None:
+def command(module: str | None, donor: str | None, **settings: Any) -> None:
     """Sweep activation patches between clean and corrupt prompts, or ablations.
 
     FILE has clean, corrupt, right and wrong, or is laid out as EAP-IG's, auto-circuit's or
@@ -41,14 +52,21 @@ def command(**settings: Any) -> None:
     command resumes.
     """
     settings |= {name: settings[name] or None for name in ("layers", "heads", "neurons")}
-    settings["positions"] = pairs.as_positions(settings["positions"])
-    source = click.get_current_context().get_parameter_source("direction")
-    if source is click.core.ParameterSource.DEFAULT:  # An ablation has a direction of its own.
+    settings |= {name: pairs.as_positions(settings[name]) for name in ("positions", "read")}
+    source, default = click.get_current_context().get_parameter_source, ParameterSource.DEFAULT
+    if source("direction") is default:  # An ablation has a direction of its own.
         del settings["direction"]
-    pairs.run_on_pairs(_sweep, needs_corrupt=settings["ablate"] is None, **settings)
+    if module is not None:
+        if source("site") is not default:
+            raise click.UsageError("give --site or --module, not both")
+        settings["site"] = module
+    lends = None if donor is None else replace(settings["model"], name=donor, revision=None)
+    needs_corrupt = settings["ablate"] is None and donor is None
+    pairs.run_on_pairs(partial(_sweep, lends), needs_corrupt=needs_corrupt, **settings)
 
 
-def _sweep(*arguments: Any, **settings: Any) -> Any:
+def _sweep(lends: options.ModelChoice | None, model: Any, *arguments: Any, **settings: Any) -> Any:
     from lenstap.interventions.sweeps.sweep import sweep
 
-    return sweep(*arguments, details=True, **settings)
+    donor = lends and lends.load_weights(ranks=True)
+    return sweep(model, *arguments, donor=donor, details=True, **settings)

@@ -26,17 +26,26 @@ _SITES = {
     "k": ("keys", "the keys of head {head} of block {layer}"),
     "v": ("values", "the values of head {head} of block {layer}"),
     "pattern": ("attention patterns", "the attention pattern of head {head} of block {layer}"),
+    "router": ("the routers' logits", "{neuron} of the router of block {layer}"),
+    "embed": ("the token embeddings", "the embeddings"),
+    "final": ("the final state", "the final state"),
+    "module": ("a module's output", "{neuron} of {name}"),
+    "features": ("an autoencoder's features", "{neuron} of {name}"),
 }
+#: What a site's `neuron` column counts.
+_UNITS = {"router": "logit", "module": "output", "features": "feature"}
 METRICS = {
     "logit_diff": "logit difference",
     "prob_diff": "probability difference",
     "prob": "answer's probability",
     "kl": "KL divergence",
+    "loss": "loss",
 }
 #: The sites that are states, with what to add to a block's number.
 _STATE_OFFSETS = {"resid_pre": 0, "resid_post": 1}
 _AXES = ("state", "layer", "head", "neuron", "position", "span")
 _MOST_ROWS = 40
+_MOST_COLUMNS = 128
 _LONG_PREFIX = 4
 
 
@@ -53,26 +62,38 @@ class _Words:
     #: The span under a trace's noise.
     hidden: str | None
     n_layers: int | None
+    #: Of a sweep at one site.
+    name: str | None
+    clean: str
 
     @classmethod
     def of(cls, manifest: Mapping[str, Any]) -> "_Words":
         traced = manifest.get("method") == "trace"
         ablating = {"zero": "Zeroing", "mean": "Mean-ablating"}
+        donor = "donor" in manifest
+        corrupt = "in the model itself" if donor else "on the corrupt ones"
         return cls(
             "Restoring" if traced else ablating.get(manifest.get("ablate") or "", "Patching"),
             manifest["site"],
             METRICS.get(manifest["metric"], "metric"),
             manifest["direction"] == "denoise",
-            f"with noise on the {manifest['span']}" if traced else "on the corrupt ones",
+            f"with noise on the {manifest['span']}" if traced else corrupt,
             manifest.get("window", 1),
             manifest["span"] if traced else None,
             manifest.get("n_layers"),
+            manifest.get("site_name"),
+            "in the donor" if donor else "on the clean prompts",
         )
 
     def action(self, cell: Any, most_pairs: int) -> str:
         numbers = {axis: int(cell[axis]) for axis in ("layer", "head") if axis in cell}
-        neuron = f"neuron {int(cell.neuron)}" if "neuron" in cell else "the neurons"
-        place = _SITES[self.site][1].format(**numbers, neuron=neuron, next=numbers["layer"] + 1)
+        unit = _UNITS.get(self.site, "neuron")
+        neuron = f"{unit} {int(cell.neuron)}" if "neuron" in cell else f"the {unit}s"
+        if self.site == "module" and "head" in cell:
+            neuron = f"head {numbers['head']}"
+        place = _SITES[self.site][1].format(
+            **numbers, neuron=neuron, next=numbers["layer"] + 1, name=self.name
+        )
         if self.window > 1:
             place += f", in a window of {self.window} blocks,"
         if "span" in cell:
@@ -106,7 +127,8 @@ def page(tables: Mapping[str, pd.DataFrame], manifest: Mapping[str, Any]) -> Pag
     elif manifest.get("ablate"):
         findings, named = _ablation_findings(known, words)
     else:
-        findings = [f"The clean and corrupt prompts have the same {words.metric}: there is no gap."]
+        runs = "donor and the model" if "donor" in manifest else "clean and corrupt prompts"
+        findings = [f"The {runs} have the same {words.metric}: there is no gap."]
     figures = ["recovery", "recovery_low", "recovery_high", "effect"]
     columns = [name for name in (*_AXES, "token") if name in cells]
     if "state" in cells:
@@ -139,7 +161,7 @@ def _gap_findings(ranked: pd.DataFrame, words: _Words) -> tuple[list[str], list[
         headline = f"No place stands out: each {moves} {amount}."
     findings = [
         headline,
-        f"The gap is the difference between the {words.metric} on the clean prompts, "
+        f"The gap is the difference between the {words.metric} {words.clean}, "
         f"{most.clean:.3g}, and {words.corrupt}, {most.corrupt:.3g}.",
     ]
     is_last = words.site == "resid_post" and most.layer + 1 == words.n_layers
@@ -193,6 +215,11 @@ def _heat_map(cells: pd.DataFrame, meaning: str) -> Chart:
         strongest = cells.shown.abs().groupby(unit).max().nlargest(_MOST_ROWS).index
         cells, row_label = cells[unit.isin(strongest)], ""
         rows = "block " + cells.layer.astype(str) + f", {part} " + cells[part].astype(str)
+        caption += f" The {len(strongest)} {part}s with the largest effects are shown."
+    elif part and cells[part].nunique() > _MOST_COLUMNS:
+        strongest = cells.shown.abs().groupby(cells[part]).max().nlargest(_MOST_ROWS).index
+        cells = cells[cells[part].isin(strongest)]
+        rows = rows[cells.index]
         caption += f" The {len(strongest)} {part}s with the largest effects are shown."
     if "position" in cells:
         columns = cells.position.astype(str) + " " + cells.token.astype(str)

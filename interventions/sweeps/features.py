@@ -1,0 +1,48 @@
+"""Patches of an autoencoder's features, as the vectors that they put at the encoded site."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lenstap.core.devices import to_device
+from lenstap.instrument.model.features import Features
+from lenstap.interventions.engine.edits import pick
+
+# The most features that one call of `decode` is given, over all its rows.
+_DECODED_AT_ONCE = 2**22
+
+
+@dataclass(frozen=True, eq=False)
+class FeatureChanges:
+    """Some tokens' features, and what a sweep would put in their place."""
+
+    features: Features
+    vectors: Tensor  # [tokens, width]
+    old: Tensor  # [tokens, features]
+    new: Tensor  # [tokens, features]
+
+    def together(self) -> Tensor:
+        """[tokens, width], with all features patched."""
+        return self.vectors + self.features.change(self.old, self.new, like=self.vectors)
+
+    def one_by_one(self, chosen: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """A token, a place in `chosen` and a vector, for each chosen feature that changes there."""
+        token, place = (self.old != self.new)[:, to_device(chosen, self.old.device)].nonzero().T
+        feature = to_device(chosen, token.device)[place]
+        values, at_once = self.vectors[token], max(1, _DECODED_AT_ONCE // self.old.shape[1])
+        for start in range(0, len(token), at_once):
+            rows = slice(start, start + at_once)
+            old, column = self.old[token[rows]], feature[rows, None]
+            new = old.scatter(1, column, self.new[token[rows, None], column].to(old))
+            values[rows] += self.features.change(old, new, like=values)
+        return token.cpu(), place.cpu(), values
+
+    def first_order(self, gradient: Tensor, chosen: Tensor) -> Tensor:
+        """[tokens, chosen] effects, from the metric's gradient [tokens, width] at the site."""
+        with torch.enable_grad():
+            leaf = self.old.clone().requires_grad_()
+            (slope,) = torch.autograd.grad(
+                self.features.change(self.old, leaf, like=gradient), leaf, gradient
+            )
+        return pick(((self.new - self.old).float() * slope).T, chosen).T
