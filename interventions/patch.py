@@ -16,7 +16,7 @@ from lenstap.core.errors import InputError, LenstapError, warn
 from lenstap.instrument.hooks.cache import Cache
 from lenstap.instrument.hooks.feeds import Feeds
 from lenstap.instrument.hooks.hooks import Hooks
-from lenstap.instrument.hooks.taps import Taps
+from lenstap.instrument.hooks.taps import HookPoints
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.indices import Indices, IndicesLike
 from lenstap.instrument.model.provenance import altering
@@ -84,7 +84,7 @@ def patch(
 @contextmanager
 def hook_points(
     model: nn.Module | Anatomy, sites: SiteName | Iterable[SiteName] | None = None
-) -> Iterator[Taps]:
+) -> Iterator[HookPoints]:
     """TransformerLens HookPoints on the unchanged model, at these sites or at all that it has.
 
         with lt.hook_points(model, ["head"]) as points:
@@ -95,7 +95,7 @@ def hook_points(
     work as they do there. With gradient checkpointing, call `backward` inside the block.
     """
     anatomy = Anatomy.of(model)
-    taps = Taps(anatomy, every_site(anatomy) if sites is None else sites, first=True)
+    taps = HookPoints(anatomy, every_site(anatomy) if sites is None else sites, first=True)
     warned: list[bool] = []
 
     def on_late_backward(_: Forward) -> None:

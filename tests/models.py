@@ -173,3 +173,19 @@ def shared_data(name):
     if not path.exists():
         pytest.skip(f"needs ../shared/data/{name}, which is not distributed with lenstap")
     return path
+
+
+class Autoencoder(nn.Module):
+    """Random and untrained, so that it leaves a large error."""
+
+    def __init__(self, seed=0):
+        super().__init__()
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(seed)
+            self.up, self.down = nn.Linear(WIDTH, 48), nn.Linear(48, WIDTH)
+
+    def encode(self, states):
+        return self.up(states).relu()
+
+    def decode(self, features):
+        return self.down(features)

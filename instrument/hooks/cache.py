@@ -1,31 +1,46 @@
 """The activations of some prompts, in one call."""
 
+import inspect
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from copy import copy
 from functools import partial
 from numbers import Integral
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
 from transformer_lens.ActivationCache import ActivationCache
+from transformer_lens.utilities import Slice
 
 from lenstap.core.devices import to_device
-from lenstap.core.errors import InputError, require_count
+from lenstap.core.errors import InputError, require_count, warn
+from lenstap.instrument.hooks.patterns import NotFormedError
 from lenstap.instrument.hooks.reading import read_sites
 from lenstap.instrument.model.anatomy import Anatomy
+from lenstap.instrument.model.features import Features
 from lenstap.instrument.model.indices import IndicesLike, Positions
+from lenstap.instrument.model.placement import is_parallel
 from lenstap.instrument.model.running import entry_point, evaluating, run_trunk
 from lenstap.instrument.model.sites import (
-    BLOCK_SITES,
+    EMBED,
+    SHORT_NAMES,
     Site,
     SiteName,
+    block_site,
     every_site,
     find_sites,
     site_names,
 )
 from lenstap.instrument.text.batching import collate, pad_right
 from lenstap.instrument.text.prompts import Prompts
+
+_WITH_WEIGHTS = (
+    *("logit_lens", "logit_attrs", "get_full_resid_decomposition"),
+    *("compute_head_results", "stack_head_results", "get_neuron_results", "stack_neuron_results"),
+    *("ssm_layers", "compute_ssm_effective_attention", "compute_ssm_state"),
+)
 
 
 class KeptTokens(NamedTuple):
@@ -36,30 +51,96 @@ class KeptTokens(NamedTuple):
 
 
 class Cache(ActivationCache):
-    """TransformerLens's `ActivationCache`. It also takes a state's number, and `["head", 9]`."""
+    """TransformerLens's `ActivationCache`. It takes any site as a key, and `["head", 9]` too."""
 
     def __init__(
         self, activations: dict[str, Tensor], anatomy: Anatomy, tokens: Tensor, mask: Tensor
     ) -> None:
         sizes = {name: getattr(anatomy, name) for name in ("n_layers", "n_heads", "d_model")}
-        super().__init__(activations, SimpleNamespace(cfg=SimpleNamespace(**sizes)))
+        block = SimpleNamespace(mlp_input_includes_attn=not is_parallel(anatomy))
+        config = SimpleNamespace(**sizes, attn_only=False)
+        super().__init__(
+            activations, SimpleNamespace(cfg=config, blocks=[block] * anatomy.n_layers)
+        )
         #: [prompts, slots]: each slot's token id, and whether it is a token and not padding.
         self.tokens, self.mask = tokens, mask
         #: Which tokens `lt.cache` kept, so that a patch can put each in its place.
         self.kept: KeptTokens | None = None
-        self._n_layers = anatomy.n_layers
+        self._n_layers, self._post_norm = anatomy.n_layers, anatomy.post_norm
 
     def __getitem__(self, key: Any) -> Tensor:
-        if isinstance(key, tuple) and len(key) == 2 and key[0] in BLOCK_SITES:
-            key = f"blocks.{range(self._n_layers)[key[1]]}.{key[0]}"
+        if isinstance(key, tuple) and len(key) > 1 and key[0] in SHORT_NAMES and key[1] is not None:
+            key = block_site(key[0], range(self._n_layers)[key[1]])
         key = int(key) if isinstance(key, Integral) else key
-        if isinstance(key, int) or (isinstance(key, str) and key.startswith("blocks.")):
+        is_full_name = isinstance(key, str) and key.startswith("blocks.")
+        if key not in self.cache_dict and (is_full_name or isinstance(key, int | Features)):
             try:
                 (key,) = site_names(key, self._n_layers)
             except InputError as error:
                 raise KeyError(str(error)) from None
+        if is_full_name:
+            return self.cache_dict[key]
         found: Tensor = super().__getitem__(key)
         return found
+
+    def decompose_resid(self, *args: Any, **kwargs: Any) -> Any:
+        """As in TransformerLens. Its `embed` is state 0, and so has any position embeddings."""
+        if self._post_norm:
+            raise InputError("this model normalises the stream itself, so that is no sum of parts")
+        parts = {name: value for name, value in self.cache_dict.items() if name != EMBED}
+        try:
+            if _argument(ActivationCache.decompose_resid, "incl_embeds", args, kwargs):
+                parts[EMBED] = self[0]
+            view = copy(self)
+            view.cache_dict, view.has_embed = parts, EMBED in parts
+            found = ActivationCache.decompose_resid(view, *args, **kwargs)
+        except KeyError as error:
+            raise InputError(f"decompose_resid needs {error}, which is not in the cache") from None
+        if (layer := self._first_block_that_is_no_sum()) is not None:
+            warn(f"block {layer} does more than add its attn_out and mlp_out to the stream")
+        return found
+
+    def _first_block_that_is_no_sum(self) -> int | None:
+        for layer in range(self._n_layers):
+            with suppress(KeyError):
+                kinds = ("resid_pre", "attn_out", "mlp_out", "resid_post")
+                *parts, end = (self[kind, layer].cpu() for kind in kinds)
+                error = (torch.stack(parts).float().sum(0) - end).norm() / end.float().norm()
+                if error > max(1e-4, 8 * torch.finfo(end.dtype).eps):
+                    return layer
+        return None
+
+    def apply_slice_to_batch_dim(self, batch_slice: Any) -> "Cache":
+        sliced, result = super().apply_slice_to_batch_dim(batch_slice), copy(self)
+        result.cache_dict, result.has_batch_dim = sliced.cache_dict, sliced.has_batch_dim
+        rows = Slice.unwrap(batch_slice).apply(torch.arange(len(self.mask))).reshape(-1).tolist()
+        result.tokens, result.mask = self.tokens[rows], self.mask[rows]
+        if (kept := self.kept) is not None:
+            result.kept = KeptTokens(kept.chosen, *([part[r] for r in rows] for part in kept[1:]))  # type: ignore[arg-type]
+        return result
+
+    def apply_ln_to_stack(self, *_: Any, **__: Any) -> NoReturn:
+        raise InputError(
+            "apply_ln needs the model's norms, which a cache does not hold; call the model's own "
+            "norm on the stack, or read the last state as cache[-1]"
+        )
+
+
+def _argument(function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    bound = inspect.signature(function).bind(None, *args, **kwargs)
+    bound.apply_defaults()
+    return bound.arguments[name]
+
+
+def _needs_weights(name: str, *_: Any, **__: Any) -> NoReturn:
+    raise InputError(
+        f"{name} needs the weights of a TransformerBridge, which this cache does not hold; "
+        "lt.sweep measures what a head or a neuron does to the logits"
+    )
+
+
+for _name in _WITH_WEIGHTS:
+    setattr(Cache, _name, staticmethod(partial(_needs_weights, _name)))
 
 
 @entry_point
@@ -84,7 +165,8 @@ def cache(
     Args:
         prompts: One or a list, as texts, token ids or chat messages, or the output of a
             tokenizer or processor.
-        sites: By default, all that the model has.
+        sites: States' numbers, names of sites, modules' paths or `lt.features`. By default, all
+            the named sites that the model has.
         positions: Keep only these of each prompt, such as -1 for its last token, or a span
             such as "user" or "image".
         device: Where to keep the activations. By default, where they were computed.
@@ -102,6 +184,17 @@ def cache(
     slots, real = pad_right(kept, torch.device("cpu"))
     lengths = [len(prompt) for prompt in read]
 
+    def read_batch(*batch: Any) -> list[tuple[Site, Tensor]]:
+        """The default sites leave out patterns where the model forms none."""
+        nonlocal wanted
+        try:
+            return list(_read(anatomy, wanted, *batch))
+        except NotFormedError:
+            if sites is not None or activations:
+                raise
+        wanted = tuple(site for site in wanted if not site.traits.over_keys)
+        return list(_read(anatomy, wanted, *batch))
+
     activations: dict[str, Tensor] = {}
     with evaluating(anatomy):
         for rows in _batches(lengths, batch_size):
@@ -109,7 +202,7 @@ def cache(
             forward = partial(run_trunk, anatomy, **batch)
             most = max(len(kept[row]) for row in rows)
             at = slots[rows, :most], real[rows, :most]
-            for site, part in _read(anatomy, wanted, forward, *at):
+            for site, part in read_batch(forward, *at):
                 if site.name not in activations:
                     # A pattern's last axis is the keys, of which other batches have more.
                     keys = [max(lengths)] if site.traits.over_keys else part.shape[-1:]

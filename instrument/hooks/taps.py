@@ -7,8 +7,10 @@ import torch
 from torch import Tensor, nn
 from transformer_lens.hook_points import HookPoint
 from transformer_lens.HookedRootModule import HookedRootModule
+from transformer_lens.utilities import lm_cross_entropy_loss
 
-from lenstap.core.errors import InputError
+from lenstap.core.errors import InputError, require_choice
+from lenstap.instrument.hooks.cache import Cache
 from lenstap.instrument.hooks.feeds import Feeds
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.running import parameters_of, run_model
@@ -30,7 +32,7 @@ class Taps(HookedRootModule):
     Taps that edit pass `first`, so that every reader sees the edited value.
     """
 
-    point_type: type[HookPoint] = HookPoint
+    _point_type: type[HookPoint] = HookPoint
 
     def __init__(
         self, anatomy: Anatomy, sites: SiteName | Iterable[SiteName], *, first: bool = False
@@ -54,7 +56,7 @@ class Taps(HookedRootModule):
                 if step not in dict(owner.named_children()):
                     owner.add_module(step, nn.Module())
                 owner = owner.get_submodule(step)
-            owner.add_module(leaf, self.point_type())
+            owner.add_module(leaf, self._point_type())
         self.setup()  # type: ignore[no-untyped-call]
 
     def forward(
@@ -102,3 +104,56 @@ class Taps(HookedRootModule):
         # refer to until the garbage collector next ran.
         for point in self.hook_dict.values():
             point.remove_hooks("both")
+
+
+class _CopyingHookPoint(HookPoint):
+    """Gives its hooks a copy, which they may change in place: autograd may need the original."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.bwd_hooks and torch.is_grad_enabled() and not x.requires_grad:
+            x = x.detach().requires_grad_()  # A frozen model builds no graph by itself.
+        return x.clone()
+
+
+class HookPoints(Taps):
+    """What `lt.hook_points` gives: taps that take TransformerLens's everyday calls."""
+
+    _point_type = _CopyingHookPoint
+
+    def forward(
+        self,
+        tokens: Tensor,
+        attention_mask: Tensor | None = None,
+        *,
+        return_type: str | None = "logits",
+        loss_per_token: bool = False,
+        **inputs: Any,
+    ) -> Any:
+        """The "logits", the mean next-token "loss" over real tokens, "both", or None."""
+        require_choice("return_type", return_type, ("logits", "loss", "both", None))
+        if not isinstance(tokens, Tensor):
+            raise InputError(f"hook points take token ids, not {type(tokens).__name__}; tokenize")
+        if return_type in ("loss", "both") and self.anatomy.predicts != "next":
+            raise InputError(f"{self.anatomy.name} predicts no next token, so it has no loss")
+        logits = super().forward(tokens, attention_mask, **inputs)
+        if return_type in ("logits", None):
+            return logits if return_type else None
+        mask = None if attention_mask is None else attention_mask.to(logits.device)
+        loss = lm_cross_entropy_loss(logits.float(), tokens.to(logits.device), mask, loss_per_token)
+        return loss if return_type == "loss" else (logits, loss)
+
+    def run_with_cache(  # type: ignore[override]
+        self, tokens: Tensor, *args: Any, return_cache_object: bool = True, **kwargs: Any
+    ) -> tuple[Any, Any]:
+        """The output and a `Cache`. With `incl_bwd`, that has gradients too, as `NAME_grad`."""
+        is_scalar = kwargs.get("return_type") == "loss" and not kwargs.get("loss_per_token")
+        if kwargs.get("incl_bwd") and not (is_scalar and torch.is_grad_enabled()):
+            raise InputError('incl_bwd needs return_type="loss", and gradients switched on')
+        output, found = super().run_with_cache(tokens, *args, **kwargs)
+        if not return_cache_object:
+            return output, found
+        mask = args[0] if args else kwargs.get("attention_mask")
+        mask = torch.ones_like(tokens) if mask is None else mask
+        cache = Cache(found, self.anatomy, tokens, mask.bool())
+        cache.has_batch_dim = not kwargs.get("remove_batch_dim")
+        return output, cache

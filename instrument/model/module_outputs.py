@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from lenstap.core.errors import InputError
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.running import evaluating, run_trunk
+from lenstap.instrument.model.tensor_parallel import hides
 
-# No model has seven heads and a batch's worth of anything else by chance.
+# Sizes that a model's other axes are unlikely to have.
 _ROWS, _SLOTS = 2, 7
 #: While this is set, lenstap's own hooks let the forward pass.
 in_trial: ContextVar[bool] = ContextVar("in_trial", default=False)
@@ -48,6 +49,14 @@ def output_of(anatomy: Anatomy, module: nn.Module, path: str) -> tuple[int, tupl
     if len(calls) > 1:
         raise InputError(f"{path} is no site: one forward calls it {len(calls)} times")
     layer, shape = calls[0]
+    if shape and in_block and hides(anatomy.blocks[layer].module):
+        owners = [
+            m for m in anatomy.blocks[layer].module.children() if module in [*m.modules()][1:]
+        ]
+        if hasattr(module, "out_features"):  # Its parts are gathered.
+            shape = *shape[:-1], int(module.out_features)  # type: ignore[arg-type]
+        elif any(map(hides, owners)):
+            raise InputError(f"under tensor parallelism a rank computes only a part of {path}")
     if shape and shape[:2] == (_ROWS, _SLOTS) and len(shape) in (3, 4):
         return layer, shape[2:]
     if shape and shape[:-1] == (_ROWS * _SLOTS,) and in_block:

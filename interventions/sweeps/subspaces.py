@@ -20,9 +20,7 @@ Bases = dict[str, Tensor]
 def bases_of(grid: Grid, given: Any) -> Bases:
     """From one subspace, or from a dict with one for each (layer, position or span)."""
     if grid.parts.axis is not None or grid.features:
-        raise InputError(
-            "subspace= patches whole vectors, so not heads, features or single neurons"
-        )
+        raise InputError("subspace= patches whole vectors, so not heads, features or neurons")
     bases = {}
     for layer, site in zip(grid.layers, grid.sites, strict=True):
         cells = [(layer, name) for name in grid.columns.names]

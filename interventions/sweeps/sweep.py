@@ -273,7 +273,7 @@ def _direction(direction: str | None, ablate: str | None, has_corrupt: bool) -> 
     require_choice("ablate", ablate, (None, "zero", "mean"))
     if ablate is None and not has_corrupt:
         raise InputError(
-            'a sweep needs corrupt prompts, or else ablate="zero" or "mean", or a donor'
+            'a sweep needs corrupt prompts, or else a donor, or ablate="zero" or "mean"'
         )
     if ablate is not None and direction == "denoise":
         raise InputError("an ablation changes the clean run, so it cannot denoise")
