@@ -6,6 +6,7 @@ import torch
 from torch.nn.functional import cross_entropy
 
 import lenstap as lt
+from lenstap.report.page import draw_page
 from tests.matrix.oracle import hooked
 from tests.models import Autoencoder, tiny_model
 
@@ -39,6 +40,11 @@ def writing(donor, index):
     return change
 
 
+def findings(result):
+    page = draw_page(result.kind, result.tables, result.manifest, ())
+    return " ".join([page.title, *page.findings])
+
+
 def assert_patched(result, expected):
     """`expected` has a list over pairs for each cell."""
     expected = torch.tensor([[float(value) for value in cell] for cell in expected])
@@ -68,7 +74,7 @@ def test_one_site_is_swept_by_replay(site, path):
 
     assert_patched(result, [map(patched, CLEAN, CORRUPT, [position] * 2) for position in at])
     assert result.manifest["engine"] == "replay"
-    assert "Patching" in result._repr_html_()
+    assert findings(result).startswith("Patching")
 
 
 def test_a_routers_logits_are_swept_one_by_one():
@@ -115,7 +121,7 @@ def test_features_are_patched_through_the_decoder(ablate, method):
     expected = [float(patched(pair, feature)) for feature in (3, 17, 40) for pair in (0, 1)]
     np.testing.assert_allclose(some.patched, expected, atol=2e-4)
     assert some.effect.abs().max() > 2e-3
-    assert "feature" in result._repr_html_()
+    assert "an autoencoder's features" in findings(result)
 
 
 def test_all_features_of_a_perfect_autoencoder_are_the_site_itself():
@@ -160,7 +166,7 @@ def test_a_donor_shows_where_it_was_changed(direction):
         torch.stack([logits(m, one)[-1] for one in CLEAN]).log_softmax(1) for m in (tuned, base)
     )
     assert table.corrupt[0, 0] == pytest.approx(float((p.exp() * (p - q)).sum(1).mean()), rel=1e-3)
-    assert "in the donor" in result._repr_html_()
+    assert "in the donor" in findings(result)
 
 
 @pytest.mark.parametrize(
