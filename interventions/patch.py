@@ -95,7 +95,7 @@ def hook_points(
     work as they do there. With gradient checkpointing, call `backward` inside the block.
     """
     anatomy = Anatomy.of(model)
-    taps = HookPoints(anatomy, every_site(anatomy) if sites is None else sites, first=True)
+    taps = HookPoints(anatomy, every_site(anatomy) if sites is None else sites)
     warned: list[bool] = []
 
     def on_late_backward(_: Forward) -> None:

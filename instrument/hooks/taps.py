@@ -1,6 +1,7 @@
 """TransformerLens HookPoints, held beside the model and fed by ordinary forward hooks."""
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -32,8 +33,6 @@ class Taps(HookedRootModule):
     Taps that edit pass `first`, so that every reader sees the edited value.
     """
 
-    _point_type: type[HookPoint] = HookPoint
-
     def __init__(
         self, anatomy: Anatomy, sites: SiteName | Iterable[SiteName], *, first: bool = False
     ) -> None:
@@ -56,7 +55,7 @@ class Taps(HookedRootModule):
                 if step not in dict(owner.named_children()):
                     owner.add_module(step, nn.Module())
                 owner = owner.get_submodule(step)
-            owner.add_module(leaf, self._point_type())
+            owner.add_module(leaf, HookPoint())
         self.setup()  # type: ignore[no-untyped-call]
 
     def forward(
@@ -106,19 +105,20 @@ class Taps(HookedRootModule):
             point.remove_hooks("both")
 
 
-class _CopyingHookPoint(HookPoint):
-    """Gives its hooks a copy, which they may change in place: autograd may need the original."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        if self.bwd_hooks and torch.is_grad_enabled() and not x.requires_grad:
-            x = x.detach().requires_grad_()  # A frozen model builds no graph by itself.
-        return x.clone()
+def _copied(point: HookPoint, tensor: Tensor) -> Tensor:
+    """Hooks get a copy, which they may change in place: autograd may need the original."""
+    if point.bwd_hooks and torch.is_grad_enabled() and not tensor.requires_grad:
+        tensor = tensor.detach().requires_grad_()  # A frozen model builds no graph by itself.
+    return tensor.clone()
 
 
 class HookPoints(Taps):
     """What `lt.hook_points` gives: taps that take TransformerLens's everyday calls."""
 
-    _point_type = _CopyingHookPoint
+    def __init__(self, anatomy: Anatomy, sites: SiteName | Iterable[SiteName]) -> None:
+        super().__init__(anatomy, sites, first=True)
+        for point in self.hook_dict.values():
+            vars(point)["forward"] = partial(_copied, point)
 
     def forward(
         self,
