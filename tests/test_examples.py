@@ -101,3 +101,8 @@ def test_torchrun():
 def test_training_from_the_store():
     names = run("train_from_store.py")
     assert names["accuracy"][0] == 0.5 and names["accuracy"][3] > 0.9 and names["explained"] > 0.5
+
+
+def test_sense_features():
+    names = run("sense_features.py")
+    assert names["whole"].recovery > names["found"].recovery > max(names["shares"])

@@ -1,18 +1,16 @@
 """An autoencoder's features as a site."""
 
-import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
 from lenstap.core.devices import to_device
 from lenstap.core.errors import InputError, first_line
+from lenstap.core.identity import identity_of
 from lenstap.instrument.model.anatomy import Anatomy
-from lenstap.instrument.model.provenance import hash_of
 from lenstap.instrument.model.sites import SiteName, site_names
 from lenstap.instrument.model.weights import device_of
 
@@ -39,27 +37,19 @@ class Features:
         """What a patch adds to the site, so that the autoencoder's error stays."""
         return (_applied(self.decode, new.to(old)) - _applied(self.decode, old)).to(like)
 
-    def count(self, anatomy: Anatomy, site: "Site") -> int:
-        """How many features there are, or an error if the functions do not fit the site."""
-        return self._trial(anatomy, site, rows=2)[0].shape[-1]
-
-    def digest(self, anatomy: Anatomy, site: "Site") -> str:
-        """Of the tensors that the functions hold, and of what they make of fixed vectors."""
-        held = [tensor for function in (self.encode, self.decode) for tensor in _held(function)]
-        outputs = (part.cpu().double().flatten() for part in self._trial(anatomy, site, rows=64))
-        # Rounded, so that another device or number of threads gives the same.
-        sums = [f"{part @ _noise(len(part)).double():.3e}" for part in outputs]
-        return hash_of([held, sums])
+    def digest(self) -> str:
+        """Changes with the encoded site, and with the code or the weights of either function."""
+        return identity_of([self.site, self.encode, self.decode])
 
     @torch.no_grad()
-    def _trial(self, anatomy: Anatomy, site: "Site", rows: int) -> tuple[Tensor, Tensor]:
+    def count(self, anatomy: Anatomy, site: "Site") -> int:
+        """How many features there are, or an error if the functions do not fit the site."""
         has_weights = next(site.module.parameters(), None) is not None
         device = device_of(site.module) if has_weights else anatomy.device
-        sizes = torch.logspace(-1, 2, rows, device="cpu")[:, None]
-        vectors = to_device(_noise(rows, site.width or 0) * sizes, device).to(anatomy.dtype)
+        vectors = torch.ones(2, site.width or 0, dtype=anatomy.dtype, device=device)
         try:
             found = self.encoded(vectors)
-            decoded = _applied(self.decode, to_device(_noise(*found.shape), device).to(found.dtype))
+            decoded = _applied(self.decode, found)
         except (RuntimeError, TypeError) as error:
             raise InputError(
                 f"encode or decode fails on {site.name}, which holds {site.width} numbers of "
@@ -69,7 +59,7 @@ class Features:
             raise InputError(
                 f"decode gives {decoded.shape[-1]} numbers, but {site.name} holds {site.width}"
             )
-        return found, decoded
+        return found.shape[-1]
 
 
 def features(site: SiteName, *, encode: Map, decode: Map, name: str | None = None) -> Features:
@@ -104,25 +94,3 @@ def _applied(function: Map, tensor: Tensor) -> Tensor:
         got = list(result.shape) if isinstance(result, Tensor) else type(result).__name__
         raise InputError(f"encode and decode must give one vector for each of n rows; got {got}")
     return to_device(result, tensor.device).reshape(*tensor.shape[:-1], result.shape[-1])
-
-
-def _held(value: Any, *, follow: bool = True) -> Iterator[Tensor]:
-    """The tensors of a module, of a method's owner, or that a function refers to."""
-    owner = getattr(value, "__self__", value)
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(owner, nn.Module):
-        yield from (*owner.parameters(), *owner.buffers())
-    elif follow:
-        inner = list(getattr(owner, "__dict__", {}).values())
-        if isinstance(value, partial):
-            inner = [value.func, *value.args, *value.keywords.values()]
-        elif inspect.isfunction(value):
-            found = inspect.getclosurevars(value)
-            inner = [one for _, one in sorted({**found.globals, **found.nonlocals}.items())]
-        for one in inner:
-            yield from _held(one, follow=False)
-
-
-def _noise(*shape: int) -> Tensor:
-    return torch.randn(shape, generator=torch.Generator().manual_seed(0), device="cpu")

@@ -108,13 +108,6 @@ def make_manifest(anatomy: Anatomy | None, inputs: object, **settings: Any) -> d
     return {**model, "seed": None, **settings, "input_hash": digest(inputs), "versions": versions}
 
 
-def hash_of(value: Any) -> str:
-    """Of tensors and plain values, nested in any way."""
-    total = xxhash.xxh3_128()
-    _add(total, value)
-    return total.hexdigest()[:16]
-
-
 def _add(total: Any, value: Any) -> None:
     if isinstance(value, Tensor):
         add_tensor(total, value)

@@ -79,11 +79,7 @@ def watch(
     named = tuple(one.described() for one in shown if one.state is None)
     if named and all(type(observer).update_site is Observer.update_site for observer in observers):
         warn(f"no observer has `update_site`, so none will see {named[0].name}")
-    digests = tuple(
-        (site.name, site.features.digest(anatomy, site.encoded))
-        for site in (one.site for one in shown)
-        if site.features and site.encoded
-    )
+    digests = tuple((one.site.name, own.digest()) for one in shown if (own := one.site.features))
     sizes = anatomy.n_layers, anatomy.d_model
     source = Source(anatomy.name, *sizes, numbered, anatomy, named=named, digests=digests)
     return Watch(steps, source, observers, strict=on_error == "raise")

@@ -262,8 +262,8 @@ def _fitting_donor(anatomy: Anatomy, donor: Anatomy, sites: list[Site]) -> Anato
 
 def _digests(grid: Grid, donor: Anatomy | None) -> Iterator[str]:
     """What saved work depends on, beyond the grid and the model that is patched."""
-    if (site := grid.only) and site.features and site.encoded:
-        yield from (site.encoded.name, site.features.digest(grid.task.anatomy, site.encoded))
+    if grid.features:
+        yield grid.features.digest()
     if donor is not None:
         yield fingerprint(donor if grid.denoise else grid.task.anatomy)
 

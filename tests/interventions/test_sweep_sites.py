@@ -1,14 +1,17 @@
 """Sweeps at any site, from a donor and by the loss, against plain torch hooks."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
+from click.testing import CliRunner
 from torch.nn.functional import cross_entropy
 
 import lenstap as lt
+from lenstap.cli.main import main
 from lenstap.report.page import draw_page
 from tests.matrix.oracle import hooked
-from tests.models import Autoencoder, tiny_model
+from tests.models import Autoencoder, tiny_model, tiny_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore::lenstap.LenstapWarning")
 CLEAN = [[5, 6, 7, 8, 9, 10], [11, 12, 13, 14, 15]]
@@ -208,3 +211,19 @@ def test_what_makes_no_sense_is_refused(options, says):
     donor = options.get("donor", lambda _: None)(model)
     with pytest.raises(lt.InputError, match=says):
         lt.sweep(model, CLEAN, CORRUPT, **{"metric": "kl"} | options | {"donor": donor})
+
+
+def test_the_command_takes_a_donor_a_module_and_the_loss(tmp_path):
+    models, text = [tiny_model("llama", seed=seed) for seed in (0, 1)], "The color looked light"
+    for name, model in zip("ab", models, strict=True):
+        model.save_pretrained(tmp_path / name)
+        tiny_tokenizer().save_pretrained(tmp_path / name)
+    (tmp_path / "rows.csv").write_text(f"clean\n{text}\n")
+    path = "model.layers.1.mlp.up_proj"
+    given = f"patch {tmp_path}/rows.csv --model {tmp_path}/a --donor {tmp_path}/b --module {path}"
+    done = CliRunner().invoke(main, f"{given} --metric loss --read 1: --out {tmp_path}/out")
+    assert done.exit_code == 0, done.output
+    options = {"site": path, "metric": "loss", "read": slice(1, None)}
+    expected = lt.sweep(models[0], [text], donor=models[1], tokenizer=tiny_tokenizer(), **options)
+    found = pd.read_csv(tmp_path / "out" / "patching.csv")
+    np.testing.assert_allclose(found.patched, expected.patched, atol=1e-4)

@@ -15,7 +15,7 @@ import lenstap as lt
 from lenstap.core import ranks
 from tests.matrix.inputs import CLEAN, CORRUPT, batch_of
 from tests.matrix.oracle import EDITED, PADDING, READ, assert_differ, assert_equal, hooked
-from tests.models import WIDTH
+from tests.models import WIDTH, Autoencoder
 from tests.multimodal import IMAGE
 
 
@@ -29,7 +29,7 @@ class EntryPoint:
 ENTRY_POINTS = {}
 #: The public functions that run no prompt through a model.
 WITHOUT_A_FORWARD = {
-    *("adapt", "features", "load_model", "estimate_memory"),
+    *("adapt", "load_model", "estimate_memory"),
     *("load", "load_direction", "save", "show", "compare_models", "score_decisions"),
     *("read_contexts", "read_corpus", "read_prompt_pairs"),
 }
@@ -359,6 +359,29 @@ def sweep(cell):
     plain = [mean(map(cell.score, given.alone)) for given in (clean, corrupt)]
     assert_equal([table["clean"][0], table["corrupt"][0], *table["patched"]], plain + patched)
     assert_differ(patched, plain[1])
+
+
+@row("prompts", "features")
+def other_sites(cell):
+    """A module's features are read from a cache, and swept one at a time."""
+    sae, block, given = Autoencoder(), cell.block(EDITED), cell.given()
+    inner = cell.model.module if cell.kind.bare else cell.model
+    path = next(name for name, module in inner.named_modules() if module is block)
+    features = lt.features(path, encode=sae.encode, decode=sae.decode)
+    expected = torch.stack([sae.encode(one[-2]) for one in cell.states(given.alone, EDITED)])
+    options = {"positions": [-2], "tokenizer": cell.tokenizer}
+    cache = lt.cache(cell.model, given.together, ["embed", features], **options)
+    assert_equal(cache[features][:, 0], expected)
+    strongest = int(expected.sum(0).argmax())
+    options |= {"site": features, "neurons": [strongest], "ablate": "zero"}
+    table = lt.sweep(cell.model, given.together, **cell.metric, **options)
+    states = torch.stack([one[-2] for one in cell.states(given.alone, EDITED)])
+    ablated = states - expected[:, strongest, None] * sae.down.weight[:, strongest]
+    patched = [
+        cell.score(inputs, (block, _writing(state.detach(), -2)))
+        for inputs, state in zip(given.alone, ablated, strict=True)
+    ]
+    assert_equal(table["patched"], [mean(patched)])
 
 
 @row("prompts")

@@ -23,6 +23,7 @@ REFUSALS = (
     Refusal(
         (
             "cache",
+            "features",
             *_CORPORA,
             "drift",
             "causal",
