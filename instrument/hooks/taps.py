@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformer_lens.hook_points import HookPoint
 from transformer_lens.HookedRootModule import HookedRootModule
-from transformer_lens.utilities import lm_cross_entropy_loss
+from transformer_lens.utilities.lm_utils import lm_cross_entropy_loss
 
 from lenstap.core.errors import InputError, require_choice
 from lenstap.instrument.hooks.cache import Cache

@@ -34,7 +34,7 @@ def module_at(anatomy: Anatomy, path: str) -> nn.Module | None:
     """A path may start at PEFT's wrapper or at the model inside it."""
     for root in (anatomy.outermost, anatomy.model) if path else ():
         with suppress(AttributeError):
-            return root.get_submodule(path)  # type: ignore[no-any-return]
+            return root.get_submodule(path)
     return None
 
 

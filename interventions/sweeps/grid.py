@@ -91,7 +91,7 @@ class Grid:
 
     @property
     def features(self) -> Features | None:
-        return self.only and self.only.features
+        return None if self.only is None else self.only.features
 
     def name_at(self, layer: int) -> str:
         return block_site(self.site, layer) if self.only is None else self.only.name
