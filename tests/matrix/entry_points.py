@@ -361,29 +361,6 @@ def sweep(cell):
     assert_differ(patched, plain[1])
 
 
-@row("prompts", "features")
-def other_sites(cell):
-    """A module's features are read from a cache, and swept one at a time."""
-    sae, block, given = Autoencoder(), cell.block(EDITED), cell.given()
-    inner = cell.model.module if cell.kind.bare else cell.model
-    path = next(name for name, module in inner.named_modules() if module is block)
-    features = lt.features(path, encode=sae.encode, decode=sae.decode)
-    expected = torch.stack([sae.encode(one[-2]) for one in cell.states(given.alone, EDITED)])
-    options = {"positions": [-2], "tokenizer": cell.tokenizer}
-    cache = lt.cache(cell.model, given.together, ["embed", features], **options)
-    assert_equal(cache[features][:, 0], expected)
-    strongest = int(expected.sum(0).argmax())
-    options |= {"site": features, "neurons": [strongest], "ablate": "zero"}
-    table = lt.sweep(cell.model, given.together, **cell.metric, **options)
-    states = torch.stack([one[-2] for one in cell.states(given.alone, EDITED)])
-    ablated = states - expected[:, strongest, None] * sae.down.weight[:, strongest]
-    patched = [
-        cell.score(inputs, (block, _writing(state.detach(), -2)))
-        for inputs, state in zip(given.alone, ablated, strict=True)
-    ]
-    assert_equal(table["patched"], [mean(patched)])
-
-
 @row("prompts")
 def causal_trace(cell):
     """The noise is lenstap's own, but to restore all that it touched must undo it."""
@@ -455,3 +432,26 @@ def check(cell):
     """It compares lenstap with the model by itself."""
     result = lt.check(cell.model)
     assert result.can_capture and result.can_patch, result.checks.to_string()
+
+
+@row("prompts", "features")
+def other_sites(cell):
+    """A module's features are read from a cache, and swept one at a time."""
+    sae, block, given = Autoencoder(), cell.block(EDITED), cell.given()
+    inner = cell.model.module if cell.kind.bare else cell.model
+    path = next(name for name, module in inner.named_modules() if module is block)
+    features = lt.features(path, encode=sae.encode, decode=sae.decode)
+    expected = torch.stack([sae.encode(one[-2]) for one in cell.states(given.alone, EDITED)])
+    options = {"positions": [-2], "tokenizer": cell.tokenizer}
+    cache = lt.cache(cell.model, given.together, ["embed", features], **options)
+    assert_equal(cache[features][:, 0], expected)
+    strongest = int(expected.sum(0).argmax())
+    options |= {"site": features, "neurons": [strongest], "ablate": "zero"}
+    table = lt.sweep(cell.model, given.together, **cell.metric, **options)
+    states = torch.stack([one[-2] for one in cell.states(given.alone, EDITED)])
+    ablated = states - expected[:, strongest, None] * sae.down.weight[:, strongest]
+    patched = [
+        cell.score(inputs, (block, _writing(state.detach(), -2)))
+        for inputs, state in zip(given.alone, ablated, strict=True)
+    ]
+    assert_equal(table["patched"], [mean(patched)])
