@@ -15,7 +15,7 @@ from lenstap.cli.options import ModelChoice
 from lenstap.report.page import draw_page
 from lenstap.report.pages.compare import findings
 from tests.interventions.planted import planted_contexts, planted_model, planted_tokenizer
-from tests.models import LAYERS, save_tiny, tiny_model
+from tests.models import LAYERS, save_tiny, tiny_model, tiny_tokenizer
 
 TEXTS = [
     "The suitcase felt surprisingly light in the light of day.",
@@ -300,3 +300,25 @@ def test_two_untrained_checkpoints_seldom_differ_in_use():
         unequal += ((result.use.low > 0) | (result.use.high < 0)).any()
     print(f"Of {runs} runs, {unequal} have an interval without 0, and {claimed} claim a change.")
     assert claimed <= 0.08 * runs < unequal
+
+
+@pytest.mark.parametrize("kind", ["chats", "ids", "pairs"])
+def test_contexts_are_compared_in_the_form_that_the_model_gets(kind):
+    tokenizer = tiny_tokenizer(chat_template="{% for m in messages %}<{{ m.content }}>{% endfor %}")
+    texts = [f"{word} {label}" for word in ("The", "She", "the") for label in ("bank", "lead")]
+    given = {
+        "chats": [[{"role": "user", "content": text}] for text in texts],
+        "ids": tokenizer(texts).input_ids,
+        "pairs": [("The light", text) for text in texts],
+    }[kind]
+    rows = [{"text": text, "label": "ab"[n % 2]} for n, text in enumerate(given)]
+    test = {"contrast": {"a": 5, "b": 6}, "detail": False, "folds": 2}
+    run = partial(lt.compare, tiny_model(), tiny_model(seed=1), tokenizer=tokenizer, states=[1])
+    if kind == "pairs":
+        with pytest.raises(lt.InputError, match="give texts too"):
+            run(contexts=rows, test=test)
+        assert len(run(texts, contexts=rows, test=test).use) == 1
+        return
+    found, expected = run(contexts=rows, test=test), run(given)
+    pd.testing.assert_frame_equal(found.similarity, expected.similarity)
+    pd.testing.assert_frame_equal(found.output, expected.output)

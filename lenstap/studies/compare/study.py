@@ -19,7 +19,8 @@ from lenstap.instrument.store.run import Run
 from lenstap.instrument.text.encoding import spell
 from lenstap.instrument.watch.watch import resolve_states
 from lenstap.interventions.engine.execution import Execution, ExecutionOptions, execution_options
-from lenstap.readers.corpus import as_corpus
+from lenstap.readers.contexts import Contexts
+from lenstap.readers.corpus import Corpus, as_corpus
 from lenstap.studies.builtin import load_contexts
 from lenstap.studies.causal.result import CausalResult
 from lenstap.studies.causal.study import causal
@@ -97,7 +98,7 @@ def compare(
         if contexts is not None:
             reading = {k: v for k, v in (test or {}).items() if k in ("columns", "skip_bad_rows")}
             contexts = load_contexts(contexts, **reading)
-            texts = list(dict.fromkeys(one.text for one in contexts)) if texts is None else texts
+            texts = _texts_of(contexts) if texts is None else texts
         if texts is None:
             raise InputError("give texts, as a path or a list, on which to compare the models")
         read = as_corpus(texts)
@@ -130,6 +131,22 @@ def compare(
         both = digest([manifest["input_hash"], before.manifest["input_hash"]])
         manifest |= {"test": settings, "seed": before.manifest["seed"], "input_hash": both}
     return CompareResult(**joined, manifest=manifest, caveats=tuple(dict.fromkeys(caveats)))
+
+
+def _texts_of(contexts: Contexts) -> Corpus:
+    """Each different context once, in the form that the model gets: a chat stays a chat."""
+    different = {
+        one.chat.turns if one.chat else one.text: (
+            one.chat.in_parts() if one.chat else one.inputs or one.text
+        )
+        for one in contexts
+    }
+    try:
+        return as_corpus(list(different.values()))
+    except InputError as error:
+        raise InputError(
+            f"the states cannot be compared on these contexts, so give texts too: {error}"
+        ) from None
 
 
 class _Twins:
