@@ -49,8 +49,9 @@ def tables(word="bat", *, placebos=(), labels="ab", gap=(), writer_p=None, **col
     return {name: table.assign(word=word) for name, table in found.items()}
 
 
-def of_word(marked=True, suffix="", **case):
-    return list(say.of_word(tables(**case), {"marked": marked, "suffix": suffix}))
+def of_word(marked=True, suffix="", predicts="next", subspace="means", **case):
+    manifest = {"marked": marked, "suffix": suffix, "predicts": predicts, "subspace": subspace}
+    return list(say.of_word(tables(**case), manifest))
 
 
 def overall(cases):
@@ -67,6 +68,8 @@ def mixed(verdict, **columns):
 HEADLINES = [
     ("Yes: at states 1–2 the separation drives", {}, {"by_construction": [False, True]}),
     ("Yes", {}, UNUSED),
+    ("the given direction drives", {"subspace": "given 1f"}, {}),
+    ("at state 2 no placebo does as much, which by chance holds for 1 word in 20", WINNING, LOSING),
     ("It is the word's sense", WINNING, LOSING),
     ("It is the word's sense", WINNING, {"placebos": [0.1] * 5}),
     ("It is the word's sense", WINNING, {"placebos": [2.0] * 19}),
@@ -94,6 +97,9 @@ HEADLINES = [
 ]
 DETAILS = [
     ("taken after ' in'", {"suffix": " in"}, {}),
+    ("the classes that stand for each sense.", {"predicts": "classes"}, {}),
+    ("taken at the mask", {"predicts": "mask", "suffix": " [MASK]."}, {}),
+    ("taken at the last token", {}, {"predicts": "classes"}),
     ("the contexts' answers", {"readout_source": "answers"}, {}),
     ("which the model never sees", {"readout_source": "text"}, {}),
     ("from the model's own logits", {"readout_source": "model"}, {}),

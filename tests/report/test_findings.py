@@ -105,7 +105,7 @@ CASES = {
         ("no clearly different share", {"use.recovery_low": -0.1}, {"use.recovery_low": NAN}),
         ("a larger effect than in the base, above all at state 1", {}, {"use.recovery_low": 1e-7}),
         ("a smaller effect", {"use.difference": -1.0, "use.verdict_a": DRIVES, "use.verdict_b": TOO_LITTLE}, {}),
-        ("That effect is how far", {}, {"use": None}),
+        ("That effect is how far", {}, {"use.by_construction": True}),
     ],
     "corpus": [
         ("Nothing could be measured", {"anisotropy.without_sinks": NAN}, {}),

@@ -24,12 +24,13 @@ _CLAUSES = {
     said.NOT_FINITE: said.NOT_FINITE,
 }
 _SOURCES = {
-    "given": "the tokens that were given for each {noun}",
+    "given": "the tokens that stand for each {noun}",
     "answers": "the contexts' answers",
     "text": "the tokens that follow each {noun} in the text, which the model never sees",
     "model": "tokens that were chosen from the model's own logits",
 }
 _NO_PLACEBOS = "Without placebos, the senses' contexts cannot be told from the word's own sense."
+_GIVEN = "the given direction"
 # A headline whose best p is above this says that it could be chance.
 _NARROW = 0.01
 
@@ -50,8 +51,9 @@ def overall(tables: Tables, manifest: Mapping[str, Any]) -> Iterator[str]:
     tested = [own[~own.by_construction] for word, own in by_word.items() if word not in untested]
     if tested:
         noun, count = _noun(manifest), sum(said.DRIVES in set(own.verdict) for own in tested)
+        what = _GIVEN if _is_given(manifest) else f"the separation between {noun}s"
         yield (
-            f"For {count} of {len(tested)} {things}, the separation between {noun}s drives the "
+            f"For {count} of {len(tested)} {things}, {what} drives the "
             f"logits at some state{_doubt(pd.concat(tested))}{_by_luck(count, len(tested), ALPHA)}."
         )
         if count and manifest["marked"]:
@@ -108,8 +110,9 @@ def of_word(own: Tables, manifest: Mapping[str, Any]) -> Iterator[str]:
         yield f"There is no verdict on {name}: {why}."
     elif said.DRIVES in set(free.verdict):
         some = ", for at least one pair of them" * (own["contrast_tokens"].sense.nunique() > 2)
+        what = _GIVEN if _is_given(manifest) else "the separation"
         yield (
-            f"Yes: at {_states(free.state[free.verdict == said.DRIVES])} the separation drives the "
+            f"Yes: at {_states(free.state[free.verdict == said.DRIVES])} {what} drives the "
             f"logits for {name}{some}{_doubt(free)}{_narrowly(free)}."
             f"{_whose(rank) * manifest['marked']}"
         )
@@ -117,9 +120,8 @@ def of_word(own: Tables, manifest: Mapping[str, Any]) -> Iterator[str]:
         yield _no(free, name, noun)
     if (verdicts.verdict == said.TOO_LITTLE).all():
         return
-    where = f"after {manifest['suffix']!r}" if manifest["suffix"] else "at the last token read"
-    source = _SOURCES[verdicts.readout_source.iloc[0]].format(noun=noun)
-    yield f"The readout, or contrast, is the logit difference between {source}, taken {where}."
+    readout = _readout(verdicts.readout_source.iloc[0], manifest).format(noun=noun)
+    yield f"The readout, or contrast, is the logit difference between {readout}{_where(manifest)}."
     if not why:
         yield from _sizes(free, next(own["gaps"].itertuples()), noun)
     clauses = [
@@ -150,6 +152,23 @@ def of_word(own: Tables, manifest: Mapping[str, Any]) -> Iterator[str]:
         yield from _components(own["components"])
 
 
+def _is_given(manifest: Mapping[str, Any]) -> bool:
+    """Whether the user's direction was tested, and not one fitted to the labels."""
+    return str(manifest.get("subspace")).startswith("given")
+
+
+def _readout(source: str, manifest: Mapping[str, Any]) -> str:
+    has_classes = manifest.get("predicts") in ("classes", "tags")
+    return _SOURCES[source].replace("tokens", "classes") if has_classes else _SOURCES[source]
+
+
+def _where(manifest: Mapping[str, Any]) -> str:
+    if (predicts := manifest.get("predicts", "next")) != "next":  # Earlier results do not say.
+        return ", taken at the mask" * (predicts == "mask")
+    suffix = manifest["suffix"]
+    return f", taken after {suffix!r}" if suffix else ", taken at the last token read"
+
+
 def _no(free: pd.DataFrame, name: str, noun: str) -> str:
     found = set(_outcomes(free))
     if said.WRONG_SIGN in found:
@@ -172,7 +191,10 @@ def _whose(rank: "_PlaceboRank | None") -> str:
         return " The senses' contexts may be enough: a placebo in the word's place does as much."
     if 1 / rank.among > ALPHA:
         return " The word does more than every placebo, but among so few that could be chance."
-    return " It is the word's sense, and not only the contexts: no placebo does as much."
+    return (
+        f" It is the word's sense, and not only the contexts: at {_states(rank.states)} no placebo "
+        f"does as much, which by chance holds for 1 word in {rank.among}."
+    )
 
 
 def _narrowly(free: pd.DataFrame) -> str:

@@ -63,10 +63,11 @@ def findings(tables: Mapping[str, pd.DataFrame], manifest: Mapping[str, Any]) ->
         noun = "sense" if manifest["test"]["marked"] else "label"
         words = list(own["use"].groupby("word", sort=False))[:_MOST_WORDS]
         said += [_use(str(word), rows, noun) for word, rows in words]
-        said.append(
-            f"That effect is how far a text's prediction moves towards another {noun} when it is "
-            f"given what separates the {noun}s from a text of that {noun} (its donor)."
-        )
+        if any(sentence.startswith("Swapping") for sentence in said):
+            said.append(
+                f"That effect is how far a text's prediction moves towards another {noun} when it "
+                f"is given what separates the {noun}s from a text of that {noun} (its donor)."
+            )
     return said
 
 
