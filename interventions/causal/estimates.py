@@ -19,7 +19,7 @@ _CROSS_FITTING_VARIANCE = 2.0
 #: Fewer independent sets than this cannot reach significance across states.
 FEWEST_UNITS = 8
 # Float32 leaves this much in a readout, in logits or nats, and as a share of a larger effect.
-_ROUNDING, _ROUNDING_SHARE = 1e-5, 1e-4
+ROUNDING, _ROUNDING_SHARE = 1e-5, 1e-4
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,7 +92,7 @@ def _corrected_p(values: Tensor, design: Design, seed: int) -> Array:
     noise would otherwise decide its p, and enter the correction of the others'.
     """
     largest = values.abs().amax(-1, keepdim=True)
-    floor = max(_ROUNDING, _ROUNDING_SHARE * float(largest.nan_to_num(0, 0).max()))
+    floor = max(ROUNDING, _ROUNDING_SHARE * float(largest.nan_to_num(0, 0).max()))
     values = values.masked_fill(largest < floor, 0)
     return sign_flip_p(_by_unit(values, design), seed, variance_factor=_CROSS_FITTING_VARIANCE)
 

@@ -167,3 +167,27 @@ def test_reasons_name_the_gate_and_claim_one_pair_of_several_labels():
     assert list(found.verdict) == ["not separated", DRIVES]
     assert "not separated by cosine" in found.reason[0]
     assert "at least one pair of the 3 labels" in found.reason[1]
+
+
+def test_an_encoders_last_states_have_no_path_from_the_word_to_its_class():
+    model = tiny_model("bert", head="ForSequenceClassification", id2label={0: "bank", 1: "lead"})
+    fillers = ("the", "felt", "team", "river")
+    rows = [
+        {"text": f"{first} {second} {label}", "label": label}
+        for first in fillers
+        for second in fillers
+        for label in ("bank", "lead")
+    ]
+    found = lt.causal(model, rows, tokenizer=tiny_wordpiece(), states=[0, -2, -1]).verdicts
+    assert list(found.verdict == "no path to the readout") == [False, True, True]
+
+
+def test_a_negative_state_counts_back_from_the_models_last():
+    options = {"contrast": CONTRAST, "detail": False, "placebos": False, "components": -3}
+    result = causal(planted_model(read=True), planted_contexts(4), states=[-3, -1], **options)
+    assert [result.direction(state).state for state in (-3, -1, 3)] == [1, 3, 3]
+    assert set(result.components.state) == {1}
+    with pytest.raises(lt.InputError, match=r"one of \[1, 3\]; got state 2"):
+        result.direction(-2)
+    with pytest.raises(lt.InputError, match=r"got state -5"):
+        result.direction(-5)

@@ -60,6 +60,7 @@ def test_a_planted_concept_is_found_where_it_is_and_saved(tmp_path, monkeypatch)
     assert torch.stack(list(after.values())).std(0).max() < 1e-5
     lt.save(found, tmp_path)
     torch.testing.assert_close(lt.load_direction(tmp_path, 1).step("c"), found[1].step("c"))
+    assert found[-3] is found[1]
 
 
 def test_random_labels_stay_at_chance_though_each_context_has_copies():

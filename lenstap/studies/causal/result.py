@@ -35,8 +35,12 @@ class CausalResult(Result):
     directions: tuple[Direction, ...] = ()
 
     def direction(self, state: int, word: str | None = None) -> Direction:
-        """For `lt.steer` and `lt.erase`. `word` is needed where there are several."""
-        return pick_direction(self.directions, state, word)
+        """One state's direction, for `lt.steer` and `lt.erase`.
+
+        −1 is the model's last state, as in `states`. `word` is needed where there are several.
+        """
+        number = counted_from_start(state, self.manifest["n_layers"])
+        return pick_direction(self.directions, number, word)
 
     @property
     def attachments(self) -> dict[str, bytes]:
@@ -83,5 +87,10 @@ def pick_direction(directions: Sequence[Direction], state: int, word: str | None
         raise InputError(f"word must be one of {words}; got {word!r}")
     by_state = {direction.state: direction for direction in directions if direction.word == word}
     if state not in by_state:
-        raise InputError(f"state must be one of {list(by_state)}; got {state!r}")
+        raise InputError(f"state must be one of {list(by_state)}; got state {state!r}")
     return by_state[state]
+
+
+def counted_from_start(state: int, n_layers: int) -> int:
+    """A negative state counts back from the model's last. Anything else is left as it is."""
+    return state % (n_layers + 2) if state in range(-n_layers - 2, 0) else state

@@ -20,7 +20,7 @@ from lenstap.readers.contexts import Contexts
 from lenstap.readers.rows import gather
 from lenstap.studies.builtin import load_contexts
 from lenstap.studies.causal.inputs import check_senses
-from lenstap.studies.causal.result import CausalResult
+from lenstap.studies.causal.result import CausalResult, counted_from_start
 from lenstap.studies.causal.tables import separation_against_effect
 from lenstap.studies.causal.tester import Method, WordTester
 from lenstap.studies.causal.uses import Excerpt, with_answers
@@ -114,7 +114,7 @@ def causal(
         given=given,
         states=resolve_states(states, anatomy.n_states),
         detail=detail,
-        components=components,
+        components=counted_from_start(components, anatomy.n_layers),
         contrast=outputs,
         placebos=nouns,
         placebos_everywhere=bool(nouns) and placebos is not None,
@@ -136,6 +136,7 @@ def causal(
     settings = vars(excerpt) | vars(sampling) | vars(method) | {"placebos": list(nouns)}
     del settings["given"]
     settings |= {"bos": reader.added_bos, "marked": contexts.marked, "engine": tester.engine.name}
+    settings["predicts"] = anatomy.predicts
     return CausalResult(
         **tables,
         across_words=separation_against_effect(tables["verdicts"], seed),

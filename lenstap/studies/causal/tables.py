@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lenstap.instrument.model.sites import state_sites
 from lenstap.interventions.causal.contrast import Contrast
-from lenstap.interventions.causal.estimates import Estimates
+from lenstap.interventions.causal.estimates import ROUNDING, Estimates
 from lenstap.interventions.causal.patcher import READOUTS, PairEffects
 from lenstap.interventions.causal.verdicts import Evidence, Interval, verdict
 from lenstap.studies.causal.words import Word
@@ -71,7 +71,8 @@ def judged(
 
 
 def _notes(table: pd.DataFrame, gaps: pd.DataFrame, source: str, n_layers: int) -> list[str]:
-    moved = (table.effect != 0).groupby(table.state).transform("any")
+    # Where the model's own head runs again, as an encoder's does, no effect is exactly zero.
+    moved = (~(table.effect.abs() < ROUNDING)).groupby(table.state).transform("any")
     is_late, is_contrast = table.state >= n_layers, table.readout == "contrast"
     at_word = (is_late & moved).any()
     is_circular = (source == "model" and at_word) & is_contrast & (table.state >= n_layers - 1)

@@ -30,7 +30,7 @@ from lenstap.interventions.engine.execution import Execution, ExecutionOptions, 
 from lenstap.readers.contexts import Contexts
 from lenstap.studies.builtin import load_contexts
 from lenstap.studies.causal.inputs import check_senses
-from lenstap.studies.causal.result import DIRECTIONS, directions_file
+from lenstap.studies.causal.result import DIRECTIONS, counted_from_start, directions_file
 from lenstap.studies.contexts import ContextReader, Indices, Target, independent_groups
 
 _FOLDS = 5
@@ -52,7 +52,8 @@ class DirectionsResult(Result, Mapping[int, Direction]):
     directions: tuple[Direction, ...]
 
     def __getitem__(self, state: int) -> Direction:
-        return {direction.state: direction for direction in self.directions}[state]
+        number = counted_from_start(state, self.manifest["n_layers"])
+        return {direction.state: direction for direction in self.directions}[number]
 
     def __iter__(self) -> Iterator[int]:
         return (direction.state for direction in self.directions)
