@@ -31,7 +31,7 @@ from lenstap.interventions.causal.contrast import Clues, choose_contrast
 from lenstap.interventions.causal.estimates import estimate
 from lenstap.interventions.causal.fits import fit_subspaces
 from lenstap.interventions.causal.patcher import Patcher
-from lenstap.interventions.causal.runs import Chunk, Runs
+from lenstap.interventions.causal.runs import Chunk, WordRuns
 from lenstap.interventions.causal.verdicts import DRIVES, SMALL
 from lenstap.interventions.engine.engine import Engine
 from lenstap.interventions.engine.journal import Journal
@@ -259,7 +259,7 @@ def components(cases: Cases) -> object:
     return table.sort_values("effect", ascending=False).groupby("role").head(5)
 
 
-class _Remembered(Runs):
+class _Remembered(WordRuns):
     """The patched states do not depend on a given contrast, so 200 contrasts can share them.
 
     It gives no gradients. They set only the interval that tells a small effect from a large one,

@@ -17,7 +17,7 @@ from transformer_lens.utilities.statistics import derive_generator
 from lenstap.core.devices import to_device
 from lenstap.instrument.model.unembedding import Unembedding
 from lenstap.interventions.causal.design import Design, members
-from lenstap.interventions.causal.runs import Runs
+from lenstap.interventions.causal.runs import WordRuns
 from lenstap.interventions.engine.edits import Outputs
 
 TOKENS_PER_SENSE = 20
@@ -122,7 +122,7 @@ class Clues:
     continuations: Sequence[Sequence[int]] = ()
 
 
-def choose_contrast(clues: Clues, runs: Runs, design: Design, seed: int) -> Contrast:
+def choose_contrast(clues: Clues, runs: WordRuns, design: Design, seed: int) -> Contrast:
     """The first that is there of the user's tokens, the answers, the text and the model's own."""
     key, pool, patched, dropped = design.sense, None, _patched_and_read(runs), []
     if clues.given is not None:
@@ -170,7 +170,7 @@ def _head_for(pool: Tensor, head: Unembedding, seed: int) -> Unembedding:
     return replace(head, weight=weight, bias=bias)
 
 
-def _patched_and_read(runs: Runs) -> Tensor:
+def _patched_and_read(runs: WordRuns) -> Tensor:
     """[contexts]: the patched token where the next one is predicted from it, and else -2."""
     predicts_next = runs.engine.anatomy.predicts == "next"
     places = zip(runs.prompts, runs.position.tolist(), strict=True)
@@ -224,7 +224,7 @@ def _from_text(
     return torch.stack(chosen), pool
 
 
-def _from_model(runs: Runs, design: Design) -> Tensor:
+def _from_model(runs: WordRuns, design: Design) -> Tensor:
     """The likely tokens that most favour each sense in the model's own logits."""
     # Contexts that every fit treats alike are summed once.
     labels, cell = design.fitting.flatten(0, 1).unique(dim=1, return_inverse=True)
@@ -238,13 +238,13 @@ def _from_model(runs: Runs, design: Design) -> Tensor:
     return torch.stack(chosen).view(*design.fitting.shape[:2], design.n_senses, -1)
 
 
-def _likely_tokens(runs: Runs) -> Tensor:
+def _likely_tokens(runs: WordRuns) -> Tensor:
     total = _log_probability_sums(runs, torch.zeros(len(runs.prompts), dtype=torch.long))[0]
     likely: Tensor = total.topk(min(_LIKELY, len(total))).indices
     return likely
 
 
-def _log_probability_sums(runs: Runs, cell: Tensor) -> Tensor:
+def _log_probability_sums(runs: WordRuns, cell: Tensor) -> Tensor:
     """[cells, vocabulary]"""
     member, sums = one_hot(cell).double(), torch.zeros(())
     for rows in torch.arange(len(cell)).split(runs.engine.readout_rows):

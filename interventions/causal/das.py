@@ -6,7 +6,7 @@ from torch import Tensor
 from lenstap.interventions.causal.contrast import Contrast
 from lenstap.interventions.causal.design import Design
 from lenstap.interventions.causal.nudges import project
-from lenstap.interventions.causal.runs import Runs
+from lenstap.interventions.causal.runs import WordRuns
 
 _STEPS = 20
 # How far one step moves each unit basis vector, since Adam moves every coordinate alike.
@@ -24,7 +24,7 @@ class Search:
 
     def __init__(
         self,
-        runs: Runs,
+        runs: WordRuns,
         design: Design,
         contrast: Contrast,
         fold: int,

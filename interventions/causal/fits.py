@@ -10,7 +10,7 @@ from transformer_lens.utilities.statistics import derive_generator
 from lenstap.interventions.causal.contrast import Contrast
 from lenstap.interventions.causal.das import Search, orthonormal
 from lenstap.interventions.causal.design import Design, shuffled_labels
-from lenstap.interventions.causal.runs import Runs
+from lenstap.interventions.causal.runs import WordRuns
 from lenstap.interventions.causal.subspaces import mean_subspaces, probe_subspaces
 from lenstap.interventions.engine.journal import Journal
 
@@ -29,7 +29,7 @@ class Fits:
 
 
 def fit_subspaces(
-    runs: Runs, design: Design, contrast: Contrast, kind: str, seed: int, journal: Journal
+    runs: WordRuns, design: Design, contrast: Contrast, kind: str, seed: int, journal: Journal
 ) -> Fits:
     n_folds = design.n_folds
     main = torch.cat([design.fitting[0], _shuffled(design, seed), design.sense[None]])
@@ -59,7 +59,7 @@ def fit_subspaces(
     return Fits(sense, first[:, n_folds:-1], first[:, -1])
 
 
-def given_subspace(runs: Runs, design: Design, basis: Tensor, seed: int) -> Fits:
+def given_subspace(runs: WordRuns, design: Design, basis: Tensor, seed: int) -> Fits:
     """The same [rank, d] basis in every fit. The control is still from shuffled labels."""
     labels, n_states = _shuffled(design, seed), len(runs.states)
     shuffled = torch.stack([mean_subspaces(s, labels, design.n_senses) for s in runs.states])

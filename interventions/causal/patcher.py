@@ -17,7 +17,7 @@ from lenstap.interventions.causal.nudges import (
     Nudges,
     Variant,
 )
-from lenstap.interventions.causal.runs import Chunk, Runs
+from lenstap.interventions.causal.runs import Chunk, WordRuns
 from lenstap.interventions.engine.answers import has_sigmoid
 from lenstap.interventions.engine.edits import Outputs
 from lenstap.interventions.engine.journal import Journal
@@ -56,7 +56,14 @@ class Patcher:
     """Patches pair by pair. Without `detail`, it runs only what a verdict rests on."""
 
     def __init__(
-        self, runs: Runs, design: Design, contrast: Contrast, fits: Fits, *, detail: bool, seed: int
+        self,
+        runs: WordRuns,
+        design: Design,
+        contrast: Contrast,
+        fits: Fits,
+        *,
+        detail: bool,
+        seed: int,
     ) -> None:
         self._runs, self._design, self._contrast, self._fits = runs, design, contrast, fits
         self._variants = ALL_VARIANTS if detail else VERDICT_VARIANTS

@@ -19,7 +19,7 @@ from lenstap.interventions.causal.contrast import Contrast
 from lenstap.interventions.causal.design import Design
 from lenstap.interventions.causal.fits import SUBSPACES
 from lenstap.interventions.causal.nudges import project
-from lenstap.interventions.causal.runs import Chunk, Runs, stacked_on_cpu
+from lenstap.interventions.causal.runs import Chunk, WordRuns, stacked_on_cpu
 from lenstap.interventions.engine.edits import Edits, Outputs, pick
 from lenstap.interventions.engine.journal import Journal
 
@@ -56,7 +56,7 @@ class Placebos:
 
     def __init__(
         self,
-        word: Runs,
+        word: WordRuns,
         first: Tensor,
         states: Sequence[int],
         design: Design,
@@ -67,7 +67,7 @@ class Placebos:
         self._contrast, self._subspace = contrast, subspace
         self._embedding = state_sites(word.engine.anatomy.n_layers)[0]
         self._shares = False
-        self._latest: tuple[object, Runs] | None = None
+        self._latest: tuple[object, WordRuns] | None = None
 
     def effects(self, nouns: Mapping[str, Sequence[int]], journal: Journal) -> dict[str, Tensor]:
         """Each noun's mean `sense` effect, [states]."""
@@ -112,25 +112,25 @@ class Placebos:
         first, stop = self._first.tolist(), (word.position + 1).tolist()
         return [word.prompts[c].spliced(first[c], stop[c], tokens) for c in contexts]
 
-    def _runs(self, tokens: Sequence[int]) -> Runs:
+    def _runs(self, tokens: Sequence[int]) -> WordRuns:
         key = len(tokens) if self._shares else tokens
         if self._latest is None or self._latest[0] != key:
             self._latest = None  # Frees the old baselines before the new ones are made.
             position, numbers = self._first + len(tokens) - 1, sorted({0, *self._states})
             prompts = self._prompts(tokens, range(len(position)))
-            self._latest = key, Runs(self._word.engine, prompts, position, numbers)
+            self._latest = key, WordRuns(self._word.engine, prompts, position, numbers)
         return self._latest[1]
 
     def _embedding_is_all(self, token: int) -> bool:
         """Whether a token acts only through state 0. Gemma 3n also looks it up in every block."""
         engine, prompt, at = self._word.engine, self._word.prompts[0], self._word.position[:1]
         other = prompt.spliced(int(at), int(at) + 1, [token])
-        own, real = (Runs(engine, [one], at, [0]) for one in (prompt, other))
+        own, real = (WordRuns(engine, [one], at, [0]) for one in (prompt, other))
         swapped = own.nudged([0], 0, torch.tensor([0]), real.states[0] - own.states[0])
         errors = [relative_error(outputs.rows, real.outputs.rows) for _, outputs in swapped]
         return bool(errors) and is_rounding(engine.anatomy, errors[0], prompt.token_ids)
 
-    def _embed(self, runs: Runs, chunk: Chunk, tokens: Sequence[int]) -> Tensor:
+    def _embed(self, runs: WordRuns, chunk: Chunk, tokens: Sequence[int]) -> Tensor:
         """[contexts, tokens, d]: state 0 of the placebo, which may depend on its position."""
         anatomy = runs.engine.anatomy
         forward = partial(run_trunk, anatomy, **collate(anatomy, self._prompts(tokens, chunk)))
@@ -139,7 +139,7 @@ class Placebos:
         return found.cpu().float().view(len(chunk), len(tokens), -1)
 
     def _unpatched(
-        self, runs: Runs, chunk: Chunk, embedded: Tensor
+        self, runs: WordRuns, chunk: Chunk, embedded: Tensor
     ) -> list[tuple[Tensor, Tensor, Tensor]]:
         """Contexts, their states at the placebo, and their logits of the pool."""
         edits = self._swap(runs, chunk, torch.arange(len(chunk)), embedded)
@@ -156,7 +156,13 @@ class Placebos:
         return parts
 
     def _patched(
-        self, runs: Runs, chunk: Chunk, place: Tensor, embedded: Tensor, index: int, values: Tensor
+        self,
+        runs: WordRuns,
+        chunk: Chunk,
+        place: Tensor,
+        embedded: Tensor,
+        index: int,
+        values: Tensor,
     ) -> Iterator[tuple[Tensor, Outputs]]:
         baseline, site = runs.baseline(chunk), runs.sites[index]
         position = runs.position[chunk][place]
@@ -170,7 +176,7 @@ class Placebos:
             patches[self._embedding] = swap
         return runs.engine.run_together(baseline, patches)
 
-    def _swap(self, runs: Runs, chunk: Chunk, place: Tensor, embedded: Tensor) -> Edits:
+    def _swap(self, runs: WordRuns, chunk: Chunk, place: Tensor, embedded: Tensor) -> Edits:
         """Cells that put the placebo's embeddings over the baseline's."""
         count, like = embedded.shape[1], runs.baseline(chunk).activations[self._embedding]
         cell, position = self._slots(torch.arange(len(place)), self._first[chunk][place], count)

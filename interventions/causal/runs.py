@@ -19,7 +19,7 @@ from lenstap.interventions.engine.engine import Engine
 Chunk = list[int]
 
 
-class Runs:
+class WordRuns:
     """`position` is each prompt's word, and `numbers` are the states that are read and patched."""
 
     def __init__(

@@ -8,7 +8,7 @@ from torch import Tensor
 from lenstap.interventions.causal.contrast import Contrast
 from lenstap.interventions.causal.design import Design
 from lenstap.interventions.causal.estimates import pair_means
-from lenstap.interventions.causal.runs import Runs
+from lenstap.interventions.causal.runs import WordRuns
 from lenstap.interventions.causal.verdicts import DRIVES
 from lenstap.interventions.circuits.components import Interchange, components
 from lenstap.interventions.circuits.wiring import Wiring
@@ -28,7 +28,7 @@ def traced_state(wanted: bool | int, verdicts: pd.DataFrame) -> int | None:
 
 def component_table(
     wiring: Wiring,
-    runs: Runs,
+    runs: WordRuns,
     design: Design,
     contrast: Contrast,
     state: int,

@@ -15,7 +15,7 @@ from lenstap.interventions.causal.estimates import FEWEST_UNITS, estimate
 from lenstap.interventions.causal.fits import SUBSPACES, fit_subspaces, given_subspace
 from lenstap.interventions.causal.patcher import PairEffects, Patcher
 from lenstap.interventions.causal.placebos import Placebos
-from lenstap.interventions.causal.runs import Runs
+from lenstap.interventions.causal.runs import WordRuns
 from lenstap.interventions.causal.subspaces import held_out_accuracy
 from lenstap.interventions.causal.verdicts import DRIVES
 from lenstap.interventions.circuits.wiring import Wiring, receiving_sites
@@ -85,7 +85,7 @@ class WordTester:
         method, design, seed = self._method, word.design, self._method.seed
         journal = self.engine.journal
         prompts, position = [u.prompt for u in word.uses], torch.tensor([u.last for u in word.uses])
-        runs = Runs(self.engine, prompts, position, method.states)
+        runs = WordRuns(self.engine, prompts, position, method.states)
         contrast = choose_contrast(word.clues(method.contrast), runs, design, seed)
         if method.given is None:
             fits = fit_subspaces(runs, design, contrast, method.subspace, seed, journal)
@@ -131,7 +131,7 @@ class WordTester:
         driving = verdicts.state[(verdicts.verdict == DRIVES) & ~verdicts.by_construction].tolist()
         return sorted(driving, key=lambda s: (abs(s - self.engine.anatomy.n_layers / 2), s))[:1]
 
-    def _geometry(self, word: Word, runs: Runs) -> pd.DataFrame:
+    def _geometry(self, word: Word, runs: WordRuns) -> pd.DataFrame:
         """Each state's separation, and how well it can be decoded."""
         method, sense = self._method, word.design.sense
         apart = separation_with_interval(
