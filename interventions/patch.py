@@ -149,7 +149,7 @@ class _Patch:
     def _attach(self) -> None:
         self._attached = True
         # Two sites may share a module, where each hook that goes first passes the earlier ones.
-        for editor in sorted(self._editors, key=lambda editor: editor.site.order, reverse=True):
+        for editor in sorted(self._editors, key=lambda editor: editor.site.order)[::-1]:
             self._feeds.add(editor.site, partial(self._edit, editor), wanted=self._is_due)
 
     def _detach(self) -> None:

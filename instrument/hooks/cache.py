@@ -83,6 +83,12 @@ class Cache(ActivationCache):
         found: Tensor = super().__getitem__(key)
         return found
 
+    def __contains__(self, key: Any) -> bool:
+        try:
+            return self[key] is not None
+        except (KeyError, IndexError, InputError):
+            return False
+
     def decompose_resid(self, *args: Any, **kwargs: Any) -> Any:
         """As in TransformerLens. Its `embed` is state 0, and so has any position embeddings."""
         if self._post_norm:

@@ -1,6 +1,6 @@
 """TransformerLens HookPoints, held beside the model and fed by ordinary forward hooks."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, Self
 
@@ -9,13 +9,19 @@ from torch import Tensor, nn
 from transformer_lens.hook_points import HookPoint
 from transformer_lens.HookedRootModule import HookedRootModule
 from transformer_lens.utilities.lm_utils import lm_cross_entropy_loss
+from transformer_lens.utilities.slice import Slice
 
-from lenstap.core.errors import InputError, require_choice
+from lenstap.core.errors import InputError, require_choice, warn
 from lenstap.instrument.hooks.cache import Cache
 from lenstap.instrument.hooks.feeds import Feeds
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.running import parameters_of, run_model
-from lenstap.instrument.model.sites import Site, SiteName, find_sites, listed
+from lenstap.instrument.model.sites import Site, SiteName, find_sites, listed, site_names
+
+#: Says from its name whether a point is meant.
+Chooser = Callable[[str], bool]
+#: Arguments of TransformerLens's forward, which a Hugging Face model would take and ignore.
+_NOT_CARRIED = {"start_at_layer", "stop_at_layer", "past_kv_cache"}
 
 
 def _is_alias(name: str) -> bool:
@@ -87,9 +93,9 @@ class Taps(HookedRootModule):
 
     def __enter__(self) -> Self:
         # Two sites may share a module, where each hook that goes first passes the earlier ones.
-        names = sorted(self.sites, key=lambda name: self.sites[name].order, reverse=self._first)
+        names = sorted(self.sites, key=lambda name: self.sites[name].order)
         try:
-            for name in names:
+            for name in reversed(names) if self._first else names:
                 point = self.hook_dict[name]
                 self._feeds.add(self.sites[name], point, wanted=point.has_hooks)
         except BaseException:
@@ -119,6 +125,36 @@ class HookPoints(Taps):
         super().__init__(anatomy, sites, first=True)
         for point in self.hook_dict.values():
             vars(point)["forward"] = partial(_copied, point)
+        self._ended = False
+
+    def __exit__(self, *_: object) -> None:
+        self._ended = True
+        super().__exit__()
+
+    def _points(self, site: SiteName) -> set[str]:
+        """The names of the points that a site stands for, however it is spelled."""
+        if isinstance(site, str) and site in self.sites:
+            return {site}
+        names = site_names(site, self.anatomy.n_layers)
+        return {point for point, own in self.sites.items() if own.name in names}
+
+    def _chooser(self, site: SiteName | Chooser) -> Chooser:
+        if callable(site):
+            return site
+        if not (points := self._points(site)):
+            raise InputError(f"there is no hook point at {site!r}; name it in lt.hook_points")
+        return points.__contains__
+
+    def add_hook(self, name: SiteName | Chooser, *args: Any, **kwargs: Any) -> None:
+        """As in TransformerLens, at any site."""
+        super().add_hook(self._chooser(name), *args, **kwargs)
+
+    def hooks(self, fwd_hooks: Any = (), bwd_hooks: Any = (), *args: Any, **kwargs: Any) -> Any:
+        """As in TransformerLens, at any site. `run_with_hooks` comes through here."""
+        forward, backward = (
+            [(self._chooser(site), hook) for site, hook in each] for each in (fwd_hooks, bwd_hooks)
+        )
+        return super().hooks(forward, backward, *args, **kwargs)  # type: ignore[arg-type]
 
     def forward(
         self,
@@ -131,8 +167,14 @@ class HookPoints(Taps):
     ) -> Any:
         """The "logits", the mean next-token "loss" over real tokens, "both", or None."""
         require_choice("return_type", return_type, ("logits", "loss", "both", None))
-        if not isinstance(tokens, Tensor):
-            raise InputError(f"hook points take token ids, not {type(tokens).__name__}; tokenize")
+        if self._ended:
+            raise InputError("the block of lt.hook_points has ended, so no hook would run")
+        if not isinstance(tokens, Tensor) or tokens.ndim != 2:
+            got = list(tokens.shape) if isinstance(tokens, Tensor) else type(tokens).__name__
+            raise InputError(f"hook points take token ids as [rows, slots], not {got}; tokenize")
+        for name in _NOT_CARRIED.intersection(inputs):
+            if inputs.pop(name) is not None:
+                raise InputError(f"hook points run the model's own forward, which has no {name}=")
         if return_type in ("loss", "both") and self.anatomy.predicts != "next":
             raise InputError(f"{self.anatomy.name} predicts no next token, so it has no loss")
         logits = super().forward(tokens, attention_mask, **inputs)
@@ -143,17 +185,33 @@ class HookPoints(Taps):
         return loss if return_type == "loss" else (logits, loss)
 
     def run_with_cache(  # type: ignore[override]
-        self, tokens: Tensor, *args: Any, return_cache_object: bool = True, **kwargs: Any
+        self,
+        tokens: Tensor,
+        *args: Any,
+        names_filter: Any = None,
+        pos_slice: Any = None,
+        return_cache_object: bool = True,
+        **kwargs: Any,
     ) -> tuple[Any, Any]:
         """The output and a `Cache`. With `incl_bwd`, that has gradients too, as `NAME_grad`."""
         is_scalar = kwargs.get("return_type") == "loss" and not kwargs.get("loss_per_token")
         if kwargs.get("incl_bwd") and not (is_scalar and torch.is_grad_enabled()):
             raise InputError('incl_bwd needs return_type="loss", and gradients switched on')
-        output, found = super().run_with_cache(tokens, *args, **kwargs)
+        if names_filter is not None and not callable(names_filter):
+            points = {site: self._points(site) for site in listed(names_filter)}
+            if absent := [site for site in points if not points[site]]:
+                warn(f"there is no hook point at {absent[0]!r}, so the cache lacks it")
+            names_filter = set().union(*points.values()).__contains__
+        output, found = super().run_with_cache(tokens, *args, names_filter=names_filter, **kwargs)
+        # TransformerLens tells the axis of slots from the name, which a module's path cannot say.
+        kept, has_rows = Slice.unwrap(pos_slice), not kwargs.get("remove_batch_dim")
+        for name, value in found.items():
+            site = self.sites.get(name) or self.sites[name.removesuffix("_grad")]
+            found[name] = kept.apply(value, dim=has_rows + site.traits.over_keys)
         if not return_cache_object:
             return output, found
         mask = args[0] if args else kwargs.get("attention_mask")
         mask = torch.ones_like(tokens) if mask is None else mask
-        cache = Cache(found, self.anatomy, tokens, mask.bool())
-        cache.has_batch_dim = not kwargs.get("remove_batch_dim")
+        cache = Cache(found, self.anatomy, kept.apply(tokens, 1), kept.apply(mask.bool(), 1))
+        cache.has_batch_dim = has_rows
         return output, cache

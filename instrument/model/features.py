@@ -1,7 +1,7 @@
 """An autoencoder's features as a site."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 import torch
@@ -28,28 +28,42 @@ class Features:
     encode: Map
     decode: Map
     name: str | None = None
+    #: Whether `decode` uses what the last `encode` saw, such as the norms that it divided by.
+    remembers: bool = field(default=False, compare=False)
 
     def encoded(self, vectors: Tensor) -> Tensor:
         """[..., features] from [..., width], on the same device."""
         return _applied(self.encode, vectors)
 
-    def change(self, old: Tensor, new: Tensor, *, like: Tensor) -> Tensor:
-        """What a patch adds to the site, so that the autoencoder's error stays."""
-        return (_applied(self.decode, new.to(old)) - _applied(self.decode, old)).to(like)
+    def change(self, vectors: Tensor, old: Tensor, new: Tensor) -> Tensor:
+        """What to add to vectors to take their features from old to new. The error stays."""
+        return (self._decoded(new.to(old), vectors) - self._decoded(old, vectors)).to(vectors)
+
+    def _decoded(self, features: Tensor, vectors: Tensor) -> Tensor:
+        if self.remembers:
+            self.encoded(vectors)
+        return _applied(self.decode, features)
 
     def digest(self) -> str:
         """Changes with the encoded site, and with the code or the weights of either function."""
         return identity_of([self.site, self.encode, self.decode])
 
     @torch.no_grad()
-    def count(self, anatomy: Anatomy, site: "Site") -> int:
-        """How many features there are, or an error if the functions do not fit the site."""
+    def tried_on(self, anatomy: Anatomy, site: "Site") -> tuple["Features", int]:
+        """These features with `remembers` set, and their number, or an error if they do not fit."""
         has_weights = next(site.module.parameters(), None) is not None
         device = device_of(site.module) if has_weights else anatomy.device
-        vectors = torch.ones(2, site.width or 0, dtype=anatomy.dtype, device=device)
+        drawn = torch.randn(3, site.width or 0, generator=torch.Generator("cpu"), device="cpu")
+        # Two batches that share their first row.
+        vectors, louder = (
+            to_device(10 * rows, device).to(anatomy.dtype)
+            for rows in (drawn[:2], torch.stack([drawn[0], 10 * drawn[2]]))
+        )
         try:
             found = self.encoded(vectors)
             decoded = _applied(self.decode, found)
+            beside_louder = self.encoded(louder)
+            decoded_later = _applied(self.decode, found)
         except (RuntimeError, TypeError) as error:
             raise InputError(
                 f"encode or decode fails on {site.name}, which holds {site.width} numbers of "
@@ -59,7 +73,16 @@ class Features:
             raise InputError(
                 f"decode gives {decoded.shape[-1]} numbers, but {site.name} holds {site.width}"
             )
-        return found.shape[-1]
+        if _differ(found[0], beside_louder[0]):
+            raise InputError(
+                "encode gives a token other features in another batch. Call the autoencoder's "
+                "eval(), and give a batch top-k its fixed threshold"
+            )
+        return replace(self, remembers=_differ(decoded, decoded_later)), found.shape[-1]
+
+
+def _differ(one: Tensor, other: Tensor) -> bool:
+    return bool((one.float() - other.float()).norm() > 1e-3 * one.float().norm())
 
 
 def features(site: SiteName, *, encode: Map, decode: Map, name: str | None = None) -> Features:

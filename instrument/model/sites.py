@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Union
+from typing import TYPE_CHECKING, Any, TypeGuard, Union
 
 from lenstap.core.errors import InputError
 from lenstap.instrument.model.indices import Indices, IndicesLike
@@ -40,6 +40,9 @@ EMBED, FINAL = "hook_embed", "ln_final.hook_out"
 KINDS = {
     "embed": SiteKind(EMBED, reaches_later=True, once=True),
     "resid_pre": SiteKind("hook_resid_pre", reaches_later=True),
+    # Named by its path, so it may be anywhere in the block. Its output comes before any other
+    # site that is taken from that output.
+    "module": SiteKind("", has_neurons=True, reaches_later=True, in_mlp=True, once=True),
     "q": SiteKind("attn.hook_q"),
     "k": SiteKind("attn.hook_k", reaches_later=True),
     "v": SiteKind("attn.hook_v", reaches_later=True),
@@ -50,8 +53,6 @@ KINDS = {
     "router": SiteKind("mlp.hook_router", has_neurons=True, in_mlp=True),
     "neurons": SiteKind("mlp.hook_post", has_neurons=True, in_mlp=True),
     "mlp_out": SiteKind("hook_mlp_out", in_mlp=True),
-    # Named by its path. Nothing is known of its place in the block, so it may be anywhere.
-    "module": SiteKind("", has_neurons=True, reaches_later=True, in_mlp=True, once=True),
     "resid_post": SiteKind("hook_resid_post"),
     "final": SiteKind(FINAL, once=True),
 }
@@ -90,7 +91,7 @@ def site_names(sites: SiteName | Iterable[SiteName], n_layers: int) -> tuple[str
     """Full names, each once and in the order given. With no model to ask, a path stays as it is."""
     names: list[str] = []
     for site in listed(sites):
-        if hasattr(site, "decode"):
+        if _is_features(site):
             names.append(site.name or f"{site_names(site.site, n_layers)[0]}.features")
         else:
             names += [block_site(*place) for place in _places(site, n_layers)] or [site]
@@ -108,9 +109,18 @@ def kind_in_every_block(name: object) -> str | None:
     return _IN_BLOCKS.get(name) if isinstance(name, str) else None
 
 
+def _is_features(site: object) -> "TypeGuard[Features]":
+    return all(hasattr(site, name) for name in ("site", "encoded"))
+
+
 def _places(site: Any, n_layers: int) -> list[tuple[str, int]]:
     """Kinds and layers. There are none for a name that is not in the table."""
     if not isinstance(site, str):
+        if callable(site) or isinstance(site, list | tuple):
+            raise InputError(
+                "expected one site: a state's number, a name, a module's path, or "
+                f"lt.features(site, encode=, decode=); got a {type(site).__name__}"
+            )
         if isinstance(site, bool) or site not in range(-n_layers - 2, n_layers + 2):
             raise InputError(f"states must be some of 0 to {n_layers + 1}; got {site!r}")
         site = state_sites(n_layers)[int(site)]
@@ -174,7 +184,7 @@ class Site:
 
     @property
     def order(self) -> tuple[int, int, bool]:
-        """Sorts sites as a forward reaches them."""
+        """Sorts sites as a forward reaches them. Two names for one place are equal."""
         return self.layer, list(KINDS).index(self.kind), self.features is not None
 
     def choose_heads(self, heads: IndicesLike) -> tuple[int, ...] | None:
@@ -207,7 +217,7 @@ class Site:
         """The module's tensor, with this activation in place of its own."""
         if self.features is not None and self.encoded is not None:
             old = self.encoded.flat(tensor)
-            change = self.features.change(self.features.encoded(old), activation, like=old)
+            change = self.features.change(old, self.features.encoded(old), activation)
             return self.encoded.replaced(tensor, old + change)
         if self.scale != 1:
             # Scaling there and back would round the numbers that nobody changed.
@@ -252,7 +262,7 @@ def find_site(anatomy: "Anatomy", name: SiteName) -> Site:
     """One site, or an error that says why the model lacks it."""
     if isinstance(name, Site):
         return name
-    if hasattr(name, "decode"):
+    if _is_features(name):
         return _of_features(anatomy, name)
     if not (places := _places(name, anatomy.n_layers)):
         return _of_module(anatomy, str(name))
@@ -331,9 +341,10 @@ def _of_module(anatomy: "Anatomy", path: str) -> Site:
     return Site(path, "module", layer, module, "output", shape)
 
 
-def _of_features(anatomy: "Anatomy", features: Any) -> Site:
+def _of_features(anatomy: "Anatomy", features: "Features") -> Site:
     encoded = find_site(anatomy, features.site)
     if encoded.width is None or encoded.features is not None:
         raise InputError(f"{encoded.name} can have no features; choose a site of plain vectors")
-    (name,), count = site_names(features, anatomy.n_layers), features.count(anatomy, encoded)
+    (name,) = site_names(features, anatomy.n_layers)
+    features, count = features.tried_on(anatomy, encoded)
     return replace(encoded, name=name, shape=(count,), encoded=encoded, features=features)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from lenstap.core.devices import to_device
+from lenstap.core.errors import InputError
 from lenstap.instrument.model.features import Features
 from lenstap.interventions.engine.edits import pick
 
@@ -24,7 +25,7 @@ class FeatureChanges:
 
     def together(self) -> Tensor:
         """[tokens, width], with all features patched."""
-        return self.vectors + self.features.change(self.old, self.new, like=self.vectors)
+        return self.vectors + self.features.change(self.vectors, self.old, self.new)
 
     def one_by_one(self, chosen: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """A token, a place in `chosen` and a vector, for each chosen feature that changes there."""
@@ -35,14 +36,15 @@ class FeatureChanges:
             rows = slice(start, start + at_once)
             old, column = self.old[token[rows]], feature[rows, None]
             new = old.scatter(1, column, self.new[token[rows, None], column].to(old))
-            values[rows] += self.features.change(old, new, like=values)
+            values[rows] += self.features.change(values[rows], old, new)
         return token.cpu(), place.cpu(), values
 
     def first_order(self, gradient: Tensor, chosen: Tensor) -> Tensor:
         """[tokens, chosen] effects, from the metric's gradient [tokens, width] at the site."""
         with torch.enable_grad():
             leaf = self.old.clone().requires_grad_()
-            (slope,) = torch.autograd.grad(
-                self.features.change(self.old, leaf, like=gradient), leaf, gradient
-            )
+            change = self.features.change(self.vectors, self.old, leaf)
+            if not change.requires_grad:
+                raise InputError("attribution needs a gradient, but decode gives none")
+            (slope,) = torch.autograd.grad(change, leaf, gradient.to(change))
         return pick(((self.new - self.old).float() * slope).T, chosen).T

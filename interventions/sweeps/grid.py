@@ -99,7 +99,9 @@ class Grid:
     def sites_of(self, layer: int) -> list[str]:
         """Where a cell writes. Features are patched through the site that they encode."""
         if self.only is not None:
-            return [(self.only.encoded or self.only).name]
+            site = self.only.encoded or self.only
+            # The engine knows the embedding and the final norm by the table's names alone.
+            return [site.name if site.kind == "module" else block_site(site.kind, site.layer)]
         first = layer - self.window // 2
         blocks = range(max(first, 0), min(first + self.window, self.task.anatomy.n_layers))
         return [block_site(self.site, block) for block in blocks]

@@ -26,6 +26,7 @@ from lenstap.instrument.model.sites import (
     find_sites,
     kind_in_every_block,
 )
+from lenstap.instrument.text.loading import local_tokenizer
 from lenstap.interventions.engine.engine import Engine
 from lenstap.interventions.engine.execution import Execution, ExecutionOptions, execution_options
 from lenstap.interventions.engine.metrics import UserMetric
@@ -254,10 +255,20 @@ def _fitting_donor(anatomy: Anatomy, donor: Anatomy, sites: list[Site]) -> Anato
     for name in ("n_layers", "d_model", "vocab_size", "predicts", "device"):
         if (own := getattr(anatomy, name)) != (other := getattr(donor, name)):
             raise InputError(f"the donor's {name} is {other}, but the model's is {own}")
+    if anatomy.name != donor.name and _spell_differently(anatomy, donor):
+        raise InputError(f"the donor {donor.name} has another tokenizer than {anatomy.name}")
     for site in (site.encoded or site for site in sites):
         if (shape := find_site(donor, site.name).shape) != site.shape:
             raise InputError(f"{site.name} is {shape} in the donor, but {site.shape} in the model")
     return donor
+
+
+def _spell_differently(*models: Anatomy) -> bool:
+    """Whether ids mean other tokens to each. A fine-tune may add or rename a few."""
+    one, other = (local_tokenizer(model.name) for model in models)
+    if one is None or other is None:
+        return False
+    return len(one.get_vocab().items() - other.get_vocab().items()) > len(one) / 10
 
 
 def _digests(grid: Grid, donor: Anatomy | None) -> Iterator[str]:

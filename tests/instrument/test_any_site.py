@@ -62,6 +62,42 @@ def test_a_module_is_read_and_patched_as_by_a_plain_hook(family, site, path, tmp
     assert not torch.allclose(model(TOKENS).logits, expected)
 
 
+@pytest.mark.parametrize(
+    ("path", "site"),
+    [("model.norm", -1), ("model.layers.1.self_attn.o_proj", "blocks.1.attn_out")],
+)
+def test_a_change_to_a_module_shows_at_the_site_that_it_gives(path, site):
+    with lt.hook_points(tiny_model("llama"), [path, site]) as points:
+        points.add_hook(path, lambda own, hook: own * 0)
+        assert not points.run_with_cache(TOKENS)[1][site].any()
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "path", "says"),
+    [
+        ("mixtral", _EXPERTS, "mlp.gate", "the site 'blocks.1.router'"),
+        ("mixtral", _EXPERTS | {"num_experts_per_tok": 1}, "mlp.experts.act_fn", "another order"),
+        (
+            "gemma3_text",
+            {"num_attention_heads": 7, "num_key_value_heads": 1, "hidden_size": 28},
+            "self_attn.q_norm",
+            r"gives \[2, 7, 11, 8\]",
+        ),
+    ],
+)
+def test_an_output_that_only_looks_like_a_site_is_refused(family, settings, path, says):
+    with pytest.raises(lt.InputError, match=says):
+        lt.cache(tiny_model(family, **settings), TOKENS, [f"model.layers.1.{path}"])
+
+
+def test_tokens_in_another_order_are_refused():
+    model = tiny_model("llama")
+    mlp = model.model.layers[1].mlp
+    mlp.forward = lambda x: mlp.down_proj(mlp.up_proj(x.transpose(0, 1).flatten(0, 1))).view_as(x)
+    with pytest.raises(lt.InputError, match="another order"):
+        lt.cache(model, TOKENS, ["model.layers.1.mlp.up_proj"])
+
+
 def test_given_embeddings_are_patched_at_their_real_positions():
     model, mask = tiny_model("llama"), torch.tensor([[1] * 6, [0, 0, 1, 1, 1, 1]])
     given = model.get_input_embeddings()(TOKENS)
@@ -166,12 +202,19 @@ def test_a_run_goes_on_only_with_the_same_autoencoder(tmp_path):
 def test_features_that_do_not_fit_are_refused():
     model, sae = tiny_model("llama"), Autoencoder()
     own = {"encode": sae.encode, "decode": sae.decode}
+
+    def batch_top_k(states):
+        found = sae.encode(states)
+        return found * (found >= found.flatten().topk(4 * len(found)).values[-1])
+
     for sites, says in [
         ([lt.features("blocks.0.neurons", **own)], "fails on blocks.0.mlp.hook_post"),
         ([lt.features("blocks.0.pattern", **own)], "can have no features"),
         ([lt.features("mlp_out", **own)], "in every block"),
         ([lt.features(1, encode=sae.encode, decode=lambda f: f)], "decode gives 48"),
         ([lt.features(1, **own), lt.features(1, encode=abs, decode=abs)], "two sites are called"),
+        ([lt.features(1, encode=batch_top_k, decode=sae.decode)], "in another batch"),
+        ([sae], "lt.features"),
     ]:
         with pytest.raises(lt.InputError, match=says):
             lt.cache(model, TOKENS, sites)
@@ -205,6 +248,36 @@ def test_cached_gradients_are_those_of_the_models_own_loss():
     close(found, loss)
     close(cache["blocks.0.hook_resid_post_grad"], expected)
     assert cache["pattern", -1].shape == (2, 4, 6, 6)
+
+
+def test_hook_points_take_every_spelling_of_a_site():
+    model, sae, path = tiny_model("qwen3"), Autoencoder(), "model.layers.1.self_attn.q_norm"
+    features = lt.features(1, encode=sae.encode, decode=sae.decode)
+    sites = [features, "embed", "blocks.2.head", "pattern", path]
+    for site in sites:
+        with lt.patch(model, site, lambda own: own / 2):
+            expected = model(TOKENS).logits
+        with lt.hook_points(model, sites) as points:
+            close(
+                points.run_with_hooks(TOKENS, fwd_hooks=[(site, lambda x, hook: x / 2)]), expected
+            )
+    with lt.hook_points(model, sites) as points:
+        last = points.run_with_cache(TOKENS, names_filter=sites[::2], pos_slice=-1)[1]
+    expected = lt.cache(model, TOKENS, sites[::2], positions=-1)
+    close(last.cache_dict, expected.cache_dict)
+    assert last.tokens.equal(expected.tokens) and features in last and "embed" not in last
+
+
+def test_hook_points_ignore_nothing_silently():
+    with lt.hook_points(tiny_model("llama"), ["head"]) as points:
+        with pytest.raises(lt.InputError, match="no stop_at_layer"):
+            points(TOKENS, stop_at_layer=1)
+        with pytest.raises(lt.InputError, match="no hook point"):
+            points.add_hook("embed", print)
+        with pytest.warns(lt.LenstapWarning, match="no hook point"):
+            points.run_with_cache(TOKENS, names_filter="blocks.1.attn.hook_result")
+    with pytest.raises(lt.InputError, match="has ended"):
+        points.run_with_cache(TOKENS)
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gpt_neox"])

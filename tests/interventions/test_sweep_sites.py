@@ -11,7 +11,7 @@ import lenstap as lt
 from lenstap.cli.main import main
 from lenstap.report.page import draw_page
 from tests.matrix.oracle import hooked
-from tests.models import Autoencoder, tiny_model, tiny_tokenizer
+from tests.models import Autoencoder, save_tiny, tiny_model, tiny_tokenizer, tiny_wordpiece
 
 pytestmark = pytest.mark.filterwarnings("ignore::lenstap.LenstapWarning")
 CLEAN = [[5, 6, 7, 8, 9, 10], [11, 12, 13, 14, 15]]
@@ -50,7 +50,9 @@ def findings(result):
 
 def assert_patched(result, expected):
     """`expected` has a list over pairs for each cell."""
-    expected = torch.tensor([[float(value) for value in cell] for cell in expected])
+    expected = torch.tensor(
+        [[torch.as_tensor(value).item() for value in cell] for cell in expected]
+    )
     np.testing.assert_allclose(result.patching_pairs.patched, expected.flatten(), atol=2e-4)
     assert result.patching.effect.abs().max() > 5e-3
 
@@ -63,6 +65,8 @@ def assert_patched(result, expected):
         ("transformer.h.2.mlp.act", None),
         ("transformer.h.2.ln_1", None),
         (-1, "transformer.ln_f"),
+        ("transformer.ln_f", None),
+        ("transformer.wte", None),
     ],
 )
 def test_one_site_is_swept_by_replay(site, path):
@@ -125,6 +129,49 @@ def test_features_are_patched_through_the_decoder(ablate, method):
     np.testing.assert_allclose(some.patched, expected, atol=2e-4)
     assert some.effect.abs().max() > 2e-3
     assert "an autoencoder's features" in findings(result)
+
+
+class Normalising(Autoencoder):
+    """As in SAELens, decode puts back the scale that the last encode took away."""
+
+    def encode(self, states):
+        self.scale = states.std(-1, keepdim=True)
+        return super().encode(states / self.scale)
+
+    def decode(self, features):
+        return super().decode(features) * vars(self).pop("scale")
+
+
+@pytest.mark.parametrize("neurons", [None, [3, 17]])
+def test_an_autoencoder_that_remembers_a_scale_gets_the_patched_tokens_own(neurons):
+    model, sae = tiny_model("llama"), Normalising()
+    block, features = model.model.layers[0], lt.features(1, encode=sae.encode, decode=sae.decode)
+    options = {"site": features, "neurons": neurons, "positions": [1], "details": True}
+    result = lt.sweep(model, CLEAN, CORRUPT, answers=ANSWERS, **options)
+
+    def patched(clean, corrupt, some):
+        new, old = (output(model, block, prompt) for prompt in (clean, corrupt))
+        step = (sae.encode(new) - sae.encode(old))[..., some] @ sae.down.weight[:, some].T
+        return difference(model, corrupt, (block, writing(old + step * sae.scale, np.s_[:, 1])))
+
+    cells = [[one] for one in neurons] if neurons else [slice(None)]
+    assert_patched(result, [map(patched, CLEAN, CORRUPT, [some] * 2) for some in cells])
+
+
+def test_a_decoder_without_a_gradient_cannot_be_screened():
+    sae = Autoencoder()
+    features = lt.features(1, encode=sae.encode, decode=torch.no_grad()(sae.decode))
+    options = {"answers": ANSWERS, "site": features, "method": "attribution"}
+    with pytest.raises(lt.InputError, match="decode gives none"):
+        lt.sweep(tiny_model("llama"), CLEAN, CORRUPT, **options)
+
+
+def test_a_donor_with_another_tokenizer_is_refused(tmp_path):
+    model = lt.load_model(save_tiny(tmp_path / "model"))
+    for part in (tiny_model(seed=1), tiny_wordpiece()):
+        part.save_pretrained(tmp_path / "donor")
+    with pytest.raises(lt.InputError, match="another tokenizer"):
+        lt.sweep(model, CLEAN, donor=lt.load_model(str(tmp_path / "donor")), metric="kl")
 
 
 def test_all_features_of_a_perfect_autoencoder_are_the_site_itself():
