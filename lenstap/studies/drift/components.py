@@ -192,7 +192,7 @@ def _shares(
     """The block's components, and their shares as [2, n, components]."""
     parts, components = [], []
     for tokens in torch.arange(len(writes.owner)).split(_TOKENS_AT_ONCE):
-        written = _written(anatomy, layer, writes, tokens)
+        written = written_by(anatomy, layer, writes, tokens)
         if not written:
             return [], readers[..., :0]
         components = list(written)
@@ -202,7 +202,7 @@ def _shares(
     return components, shares.index_add_(1, writes.owner, torch.cat(parts, 1))
 
 
-def _written(
+def written_by(
     anatomy: Anatomy, layer: int, writes: Writes, tokens: Tensor
 ) -> dict[Component, Tensor]:
     """What each component adds to the residual stream, [tokens, d]."""
@@ -219,8 +219,7 @@ def _written(
         written["mlp", None] = writes.values["mlp_out", layer][tokens].double()
     if anatomy.post_norm:
         return _through_norms(anatomy, layer, writes, tokens, written)
-    scale = getattr(anatomy.config, "residual_multiplier", None) or 1.0
-    return {name: scale * v for name, v in written.items() if v.shape[-1] == anatomy.d_model}
+    return {name: v for name, v in written.items() if v.shape[-1] == anatomy.d_model}
 
 
 def _through_norms(
