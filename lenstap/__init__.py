@@ -42,6 +42,7 @@ _HOMES = {
     "IntraSentence": "probes.intra_sentence",
     "LenstapError": "core.errors",
     "LenstapWarning": "core.errors",
+    "LookResult": "studies.look.study",
     "Memory": "instrument.memory.profile",
     "MemoryResult": "instrument.memory.profile",
     "Moments": "probes.baseline",
@@ -85,6 +86,7 @@ _HOMES = {
     "load": "instrument.store.run",
     "load_direction": "report.directions",
     "load_model": "instrument.model.loading",
+    "look": "studies.look.study",
     "patch": "interventions.patch",
     "read_contexts": "studies.builtin",
     "read_corpus": "readers.corpus",
@@ -176,6 +178,8 @@ if TYPE_CHECKING:
     from lenstap.studies.drift.comparison import compare_models as compare_models
     from lenstap.studies.drift.study import DriftResult as DriftResult
     from lenstap.studies.drift.study import drift as drift
+    from lenstap.studies.look.study import LookResult as LookResult
+    from lenstap.studies.look.study import look as look
     from lenstap.studies.steering.directions import DirectionsResult as DirectionsResult
     from lenstap.studies.steering.directions import directions as directions
     from lenstap.studies.steering.sweep import SteeringResult as SteeringResult

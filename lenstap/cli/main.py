@@ -13,6 +13,7 @@ from lenstap.core.errors import InputError, LenstapError, first_line
 # Each is `command` in the module of its name. The summaries stand here so that --help imports none.
 COMMANDS = {
     "demo": "Follow 'light' through Pythia-160M, then run the causal test.",
+    "look": "Explore one prompt: the lens, attention and attribution.",
     "drift": "Follow marked words through every state of a model.",
     "causal": "Test whether the separation of senses drives the logits.",
     "steer": "Steer generated text, and measure what that costs.",

@@ -14,6 +14,10 @@ def load_direction(
     folder: str | os.PathLike[str], state: int, word: str | None = None
 ) -> Direction:
     """One state's direction, from the saved result of `lt.directions` or of a causal test."""
+    return pick_direction(saved_directions(folder), state, word)
+
+
+def saved_directions(folder: str | os.PathLike[str]) -> list[Direction]:
     folder = Path(folder).expanduser()
     results = (read_manifest(folder) or {}).get("results", [])
     files = [
@@ -29,4 +33,4 @@ def load_direction(
         directions += read_directions(str(path))
     if len({(one.word, one.state) for one in directions}) < len(directions):
         raise InputError(f"{folder} holds several tests of one word; save each in its own folder")
-    return pick_direction(directions, state, word)
+    return directions

@@ -189,6 +189,30 @@ def cache(cell):
     assert_equal(kept[READ].cpu()[kept.mask.cpu()], torch.cat(cell.states(given.alone)))
 
 
+@row("prompts")
+def look(cell):
+    given, answers = cell.given(), cell.metric["answers"]
+    if cell.kind.sigmoid and cell.model.config.num_labels > 1:
+        answers = (1, 2)
+    view = lt.look(cell.model, given.each[0], answers=answers, tokenizer=cell.tokenizer)
+    inputs, by_state = given.alone[0], view.tokens.groupby("state")
+    assert_equal(by_state.get_group(READ).norm, cell.states([inputs])[0].norm(dim=-1))
+    logits = cell.logits(inputs)
+    difference = logits[1] - logits[2] if len(logits) > 1 else logits[0]
+    assert_equal([view.manifest["logit_diff"]], [difference])
+    if cell.kind.predicts != "classes":
+        last = by_state.get_group(view.tokens.state.max())
+        assert_equal(last.top_prob, cell.forward(inputs)[0].softmax(-1).amax(-1))
+    said = " ".join(view.caveats)
+    assert view.attention.empty == ("Attention is left out" in said)
+    assert view.attribution.empty == cell.kind.encoder == ("attribution is left out" in said)
+    if cap := getattr(getattr(cell.model, "config", None), "final_logit_softcapping", None):
+        difference = -cap * (logits[1:3] / cap).atanh().diff()[0]
+    if not cell.kind.encoder:
+        assert_equal([view.attribution.logit.sum()], [difference])
+        assert ("other" in set(view.attribution.component)) == ("does to the stream" in said)
+
+
 def _corpus_states(cell, given):
     return torch.cat(cell.states(given.as_corpus or given.alone))
 

@@ -23,6 +23,7 @@ REFUSALS = (
     Refusal(
         (
             "cache",
+            "look",
             "features",
             *_CORPORA,
             "drift",

@@ -90,19 +90,24 @@ class Lens(NamedTuple):
 
 def logit_lens(anatomy: Anatomy, head: Unembedding, states: Tensor) -> Lens:
     """Unembed [L + 2, n, d] states, each through the final norm unless it is the last."""
-    norm = anatomy.final_norm
     output = head.logits(states[-1]).log_softmax(-1)
     answer, weights = output.argmax(-1, keepdim=True), output.exp()
     columns = torch.empty(len(Lens._fields), *states.shape[:2], dtype=torch.float64)
     for number, state in enumerate(states[:-1]):
-        if norm is not None:
-            state = norm.forward(
-                state[None].to(device_of(anatomy.blocks[-1].module), anatomy.dtype)
-            )[0]
-        columns[:, number] = _read(head.logits(state).log_softmax(-1), output, weights, answer)
+        logits = head.logits(through_final_norm(anatomy, state))
+        columns[:, number] = _read(logits.log_softmax(-1), output, weights, answer)
     columns[:, -1] = _read(output, output, weights, answer)
     token_id, probability, entropy, kl, output_rank = columns
     return Lens(token_id.long(), probability, entropy, kl, output_rank.long())
+
+
+def through_final_norm(anatomy: Anatomy, state: Tensor) -> Tensor:
+    """[n, d], as if it had left the last block."""
+    if anatomy.final_norm is None:
+        return state
+    placed = state[None].to(device_of(anatomy.blocks[-1].module), anatomy.dtype)
+    normalised: Tensor = anatomy.final_norm.forward(placed)[0]
+    return normalised
 
 
 def _read(log_p: Tensor, output: Tensor, weights: Tensor, answer: Tensor) -> Tensor:
