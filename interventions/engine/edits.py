@@ -55,6 +55,8 @@ class Outputs:
     head: Unembedding | None
     #: Of patched runs: [n, 2], the row and slot of each first patched token in the batch that ran.
     place: Tensor | None = None
+    #: The most tokens whose logits the memory budget holds at once, if there is one.
+    most_tokens: int | None = None
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -62,7 +64,7 @@ class Outputs:
     def __getitem__(self, index: Tensor | slice) -> "Outputs":
         place = None if self.place is None else self.place[index]
         rows = pick(self.rows, index) if isinstance(index, Tensor) else self.rows[index]
-        return Outputs(rows, self.head, place)
+        return replace(self, rows=rows, place=place)
 
     def logits(self) -> Tensor:
         return self.rows.float() if self.head is None else self.head.logits(self.rows)
@@ -86,6 +88,8 @@ class Recording:
     cache: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
     #: [prompt, position, width], added to the embeddings of these runs and of their patches.
     noise: Tensor | None = None
+    #: [prompt, position, d_model] by each block at which an ordinary forward may start.
+    streams: dict[int, Tensor] = field(default_factory=dict)
 
     @cached_property
     def lengths(self) -> Tensor:
@@ -93,6 +97,8 @@ class Recording:
 
     def lookup(self, prompts: Sequence[Prompt]) -> "Recording | None":
         """The same runs in another order, without keys and values, if all are here."""
+        if list(prompts) == list(self.prompts):
+            return Recording(prompts, self.activations, self.outputs)
         places = {prompt: place for place, prompt in enumerate(self.prompts)}
         if any(prompt not in places for prompt in prompts):
             return None

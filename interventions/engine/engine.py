@@ -16,11 +16,13 @@ from lenstap.instrument.model.sites import find_site
 from lenstap.instrument.model.unembedding import Unembedding
 from lenstap.instrument.text.batching import by_length
 from lenstap.instrument.text.prompts import Prompt
+from lenstap.interventions.engine.costs import Costs, Workload
 from lenstap.interventions.engine.edits import Edits, Outputs, Patches, Recording, one_after_another
-from lenstap.interventions.engine.execution import Execution
+from lenstap.interventions.engine.execution import MB, Execution
 from lenstap.interventions.engine.hooked import HookedRunner, SiteHook
 from lenstap.interventions.engine.journal import Journal
 from lenstap.interventions.engine.replay import ReplayRunner
+from lenstap.interventions.engine.restarts import RestartRunner
 from lenstap.interventions.engine.self_check import replay_objection
 
 #: Token ids stand for a prompt that has no other inputs.
@@ -34,6 +36,8 @@ _WORKING_VECTORS = 32
 _READOUT_ROWS = 8
 # For each entry of replay's mask, with the copies that are made on the way.
 _MASK_ENTRY_BYTES = 12
+# About how many forwards of the longest prompt replay's self-check costs.
+_CHECK_FORWARDS = 7
 
 
 class Engine:
@@ -47,7 +51,7 @@ class Engine:
         sites: Those that will be patched. The self-check covers one of each kind.
         tail: How many of each prompt's last tokens are read.
         mask_token_id: Where a masked model's logits are read.
-        cells: How many patched runs there will be, if that is known.
+        work: The cells that will be run, if they are known.
     """
 
     def __init__(
@@ -59,7 +63,7 @@ class Engine:
         sites: Sequence[str] = (),
         tail: int = 1,
         mask_token_id: int | None = None,
-        cells: float = math.inf,
+        work: Workload | None = None,
     ) -> None:
         how, every = how or Execution(), _as_prompts(prompts)
         require_head(anatomy)
@@ -82,20 +86,32 @@ class Engine:
         scores = 2 * 4 * max(anatomy.n_heads, 1) * (max(map(len, prompts)) + 128)
         self._working_bytes = _WORKING_VECTORS * self._vector_bytes + scores
         self.batch_tokens = self._tokens_within(self._budget / 4, self._working_bytes)
-        readout_bytes = _READOUT_ROWS * 4 * anatomy.vocab_size * tail
+        read_tokens = self.how_many(_READOUT_ROWS * 4 * anatomy.vocab_size)
         #: The most cells whose whole distributions may be held at once.
-        self.readout_rows = self.how_many(readout_bytes)
+        self.readout_rows = max(1, read_tokens // tail)
         #: Why replay is not in use, if it was asked for.
         self.fallback: str | None = None
         head = _head(anatomy)
-        self._hooked = HookedRunner(anatomy, head, tail, mask_token_id, self._other_hooks)
+        self._hooked = HookedRunner(
+            anatomy, head, tail, mask_token_id, self._other_hooks, read_tokens
+        )
         reads_the_end = {len(prompt) - self._hooked.last_read(prompt) for prompt in every} == {1}
         self._skips_unread = self.is_causal and reads_the_end and head is not None
-        self._runner: HookedRunner | ReplayRunner = self._hooked
-        # Under somebody else's hooks, the self-check costs two runs for every token.
-        repays_check = not self._other_hooks or cells > 2 * len(self._witnesses[0])
-        if how.fast and repays_check and reads_the_end and anatomy.causal and not anatomy.adapted:
-            self._try_replay(every, sites)
+        ordered = sorted(every, key=len)
+        longest = list({tuple(prompt.other_inputs): prompt for prompt in ordered}.values())
+        # The shortest brings padding into the trial of a start.
+        tried = longest + ordered[:1] * (len(ordered[0]) < len(ordered[-1]))
+        batches = by_length([len(prompt) for prompt in tried], self.batch_tokens)
+        cells = math.inf if work is None else work.cells_per_block
+        self._runner: RestartRunner | ReplayRunner = RestartRunner(
+            self._hooked,
+            [[tried[at] for at in batch] for batch in batches],
+            # Somebody else's hook may depend on the batch, which is not the baseline's.
+            cells if how.fast and not self._other_hooks else 0,
+        )
+        may_replay = how.fast and reads_the_end and anatomy.causal and not anatomy.adapted
+        if may_replay and self._repays_check(work):
+            self._try_replay(self._runner, longest, sites)
         if self.fallback:
             warn(self.caveats[0])
 
@@ -139,6 +155,13 @@ class Engine:
             for at in range(0, len(chunk), self.readout_rows)
         ]
 
+    def blocks_at_once(self, length: int, vectors: float) -> int:
+        """At how many blocks one pair's baselines fit, with `vectors` of d_model at each."""
+        keys = self._key_bytes if isinstance(self._runner, ReplayRunner) else 0
+        # A block is kept in both runs, and so are the one or two streams that it starts from.
+        each = (2 * vectors + 2) * self._vector_bytes
+        return max(1, int((self._budget / 2 / length - keys) / each))
+
     def how_many(self, n_bytes: int) -> int:
         """How many things of this size fit in a quarter of the budget; at least one."""
         return max(1, self._budget // 4 // n_bytes)
@@ -152,6 +175,12 @@ class Engine:
     ) -> Recording:
         """Unpatched runs. `noise` [prompt, position, width] is added to the embeddings."""
         return self._runner.record(_as_prompts(prompts), sites, noise)
+
+    def read(self, prompts: Sequence[PromptLike], sites: Sequence[str]) -> Recording:
+        """As `record`, for runs that will not be patched."""
+        if isinstance(self._runner, ReplayRunner):
+            return self._runner.read(_as_prompts(prompts), sites)
+        return self._hooked.record(_as_prompts(prompts), sites)
 
     def forward(self, prompts: Sequence[PromptLike], hooks: Sequence[SiteHook]) -> Outputs:
         """One ordinary forward, padded on the right, with gradients if they are enabled."""
@@ -249,7 +278,34 @@ class Engine:
     def _tokens_within(self, budget: float, bytes_per_token: int) -> int:
         return max(1, min(self._useful_tokens, int(budget / bytes_per_token)))
 
-    def _try_replay(self, prompts: Sequence[Prompt], sites: Sequence[str]) -> None:
+    @property
+    def _key_bytes(self) -> float:
+        """Of one token's keys and values in all blocks."""
+        anatomy, heads = self.anatomy, max(self.anatomy.n_heads, 1)
+        shared = getattr(anatomy.config, "num_key_value_heads", None)
+        share = shared / heads if isinstance(shared, int) else 1
+        return 2 * anatomy.n_layers * share * self._vector_bytes
+
+    def _repays_check(self, work: Workload | None) -> bool:
+        """Whether replay would save more than its self-check costs."""
+        if work is None:
+            return True
+        longest = len(self._witnesses[0])
+        if _CHECK_FORWARDS * longest <= _USEFUL_TOKENS["cpu"]:  # The check is one small batch.
+            return not self._other_hooks or work.blocks * work.cells_per_block > 2 * longest
+        costs = Costs(self.anatomy, self.how_many(_MASK_ENTRY_BYTES))
+        first = work.first.minimum((work.length - self._tail).clamp_min(0))
+        # Either way, a cell runs half of the blocks on average.
+        saved = costs.saved(work.length, first).sum() * work.repeats * work.blocks / 2
+        # Under somebody else's hooks, every position is tried.
+        forwards = 3 * longest if self._other_hooks else _CHECK_FORWARDS
+        return bool(saved > forwards * costs.ordinary(torch.tensor(longest)))
+
+    def _try_replay(
+        self, ordinary: RestartRunner, prompts: Sequence[Prompt], sites: Sequence[str]
+    ) -> None:
+        """`prompts` are the longest with each kind of input."""
+        length = max(map(len, prompts))
         if self._hooked.head is None:
             self.fallback = "its logits are more than an unembedding of the final state"
         elif not takes_4d_mask(self.anatomy):
@@ -258,16 +314,18 @@ class Engine:
             self.fallback = "its quantisation depends on the batch, so each run goes alone"
         elif reads_whole_prompt(self.anatomy):
             self.fallback = "its adapter looks for its invocation in the whole prompt"
+        elif length * self._key_bytes > max(self._budget / 2, MB):
+            size = math.ceil(2 * length * self._key_bytes / MB)
+            self.fallback = f"to keep the longest prompt's keys and values takes memory_mb={size}"
         else:
             replay = ReplayRunner(self._hooked, self.how_many(_MASK_ENTRY_BYTES))
-            longest_of_a_kind = {tuple(p.other_inputs): p for p in sorted(prompts, key=len)}
             objections = (
                 replay_objection(replay, p, sites, self.batch_tokens, other_hooks=self._other_hooks)
-                for p in longest_of_a_kind.values()
+                for p in prompts
             )
             self.fallback = next(filter(None, objections), None)
             if self.fallback is None:
-                self._runner = replay
+                self._runner, replay.ordinary = replay, ordinary
 
 
 def takes_4d_mask(anatomy: Anatomy) -> bool:

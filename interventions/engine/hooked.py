@@ -1,6 +1,7 @@
 """Patched runs the ordinary way: one whole hooked forward for each cell."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -68,6 +69,8 @@ class HookedRunner:
     mask_token_id: int | None = None
     #: Pad no further than the longest prompt, as somebody else's hooks may expect.
     exact_width: bool = False
+    #: As in `Outputs`.
+    most_tokens: int | None = None
 
     def record(
         self,
@@ -81,8 +84,13 @@ class HookedRunner:
         return Recording(prompts, activations, outputs, noise=noise)
 
     def run(
-        self, baseline: Recording, patches: Patches, max_tokens: int
+        self,
+        baseline: Recording,
+        patches: Patches,
+        max_tokens: int,
+        around: Callable[[Tensor], AbstractContextManager[object]] = nullcontext,
     ) -> Iterator[tuple[Tensor, Outputs]]:
+        """`around` encloses each forward, and is given the baseline's rows that it repeats."""
         prompt, first = prompts_of(patches), first_positions(patches)
         for batch in by_length(baseline.lengths[prompt].tolist(), max_tokens):
             cells = torch.tensor(batch)
@@ -91,7 +99,12 @@ class HookedRunner:
             prompts = [baseline.prompts[index] for index in prompt[cells].tolist()]
             noise = None if baseline.noise is None else pick(baseline.noise, prompt[cells])
             place = torch.stack([torch.arange(len(cells)), first[cells]], dim=1)
-            yield cells, replace(self.forward(prompts, hooks, noise), place=place)
+            with around(prompt[cells]):
+                outputs = self.forward(prompts, hooks, noise)
+            yield cells, replace(outputs, place=place)
+
+    def outputs(self, rows: Tensor, place: Tensor | None = None) -> Outputs:
+        return Outputs(rows, self.head, place, self.most_tokens)
 
     def last_read(self, prompt: Prompt) -> int:
         return read_position(self.anatomy, prompt.token_ids, self.mask_token_id)
@@ -125,12 +138,12 @@ class HookedRunner:
                 else:
                     noising.after(anatomy.embedding, lambda _, output: output + added.to(output))
             if self.head is None:
-                return Outputs(self._own_logits(batch, hooks, read), None)
+                return self.outputs(self._own_logits(batch, hooks, read))
             kept: dict[str, Tensor] = {}
             inputs = {} if cache is None else with_cache(cache)
             forward = partial(run_trunk, anatomy, **batch, **inputs)
             run_hooked(anatomy, [*hooks, keeper(kept, FINAL)], forward)
-        return Outputs(pick(kept[FINAL], *read), self.head)
+        return self.outputs(pick(kept[FINAL], *read))
 
     def _own_logits(
         self, batch: dict[str, Tensor], hooks: Sequence[SiteHook], read: ReadSlots

@@ -1,10 +1,13 @@
 """What is read from the logits of a run. Every readout is differentiable."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
+from torch.utils.checkpoint import checkpoint
 
 from lenstap.core.devices import to_device
 from lenstap.core.errors import InputError
@@ -28,10 +31,20 @@ def answer_score(
         # The weights sum to zero, so the softmax's normaliser cancels: no vocabulary is needed.
         scores = outputs.logits_of(token_ids[:, 0].clamp_min(0))
     else:
-        logits = outputs.logits().view(*token_ids.shape[:2], -1)
-        log_p = logsigmoid(logits) if sigmoid else logits.log_softmax(-1)
-        token_ids = to_device(token_ids, log_p.device)
-        scores = log_p.gather(2, token_ids.clamp_min(0)).where(token_ids >= 0, 0).sum(1)
+        rows = outputs.rows.reshape(*token_ids.shape[:2], -1)
+
+        def log_p_of(rows: Tensor, token_ids: Tensor) -> Tensor:
+            logits = replace(outputs, rows=rows).logits()
+            log_p = logsigmoid(logits) if sigmoid else logits.log_softmax(-1)
+            token_ids = to_device(token_ids, log_p.device)
+            return log_p.gather(2, token_ids.clamp_min(0)).where(token_ids >= 0, 0).sum(1)
+
+        # A long answer is read a stretch at a time, and autograd must not keep them all.
+        stretch = max(1, (outputs.most_tokens or rows.shape[:2].numel()) // max(len(rows), 1))
+        recomputes = rows.requires_grad and stretch < rows.shape[1]
+        read = partial(checkpoint, log_p_of, use_reentrant=False) if recomputes else log_p_of
+        pieces = map(read, rows.split(stretch, 1), token_ids.split(stretch, 1))
+        scores = torch.stack(list(pieces)).sum(0)
     return ((scores if in_logs else scores.exp()) * to_device(weights, scores.device)).sum(-1)
 
 

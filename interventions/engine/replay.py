@@ -8,7 +8,7 @@ model's own forward does the work, while the blocks below a row's patch hand the
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -26,6 +26,7 @@ from lenstap.instrument.model.sites import FINAL, block_site, find_site
 from lenstap.instrument.model.tensor_parallel import hides
 from lenstap.instrument.text.batching import pad_right, padded_width
 from lenstap.instrument.text.prompts import Prompt
+from lenstap.interventions.engine.costs import Costs
 from lenstap.interventions.engine.edits import (
     Edits,
     Outputs,
@@ -46,7 +47,9 @@ from lenstap.interventions.engine.hooked import (
     with_cache,
 )
 from lenstap.interventions.engine.packing import Slots, pack
+from lenstap.interventions.engine.restarts import RestartRunner
 from lenstap.interventions.engine.shortcuts import (
+    extra_outputs,
     first_rows,
     fused_activations,
     hand_on,
@@ -93,9 +96,12 @@ class ReplayRunner:
     """Right for models that mix positions by ordinary attention alone. `Engine` checks that."""
 
     def __init__(self, hooked: HookedRunner, mask_entries: int) -> None:
-        """A cell whose own mask would have over `mask_entries` runs the ordinary way."""
         self.mask_entries = mask_entries
         self.hooked, self.anatomy = hooked, (anatomy := hooked.anatomy)
+        #: Runs the cells that are cheaper that way, or whose mask would not fit. While the
+        #: self-check lasts there is none, so that it compares nothing with itself.
+        self.ordinary: RestartRunner | None = None
+        self._costs = Costs(anatomy, mask_entries)
         self._extra_outputs: dict[int, int | None] = {}
         self._fused = fused_activations(anatomy.trunk)
         #: The most keys that a row may hold. GPT-Neo adds a mask of its own, which counts its
@@ -112,14 +118,22 @@ class ReplayRunner:
         self, prompts: Sequence[Prompt], sites: Sequence[str], noise: Tensor | None = None
     ) -> Recording:
         needed = list(dict.fromkeys([*sites, *(self._entry(site)[0] for site in sites)]))
-        cache = _RecordingCache()
-        with Hooks() as hooks, standing_in(self._fused):
+        cache, keeping = _RecordingCache(), nullcontext(dict[int, Tensor]())
+        longest = torch.tensor(max(map(len, prompts)))
+        if self.ordinary is not None and not self._costs.saved(longest, 0 * longest):
+            keeping = self.ordinary.keeping(self.ordinary.starts_for(sites))  # type: ignore[assignment]
+        with Hooks() as hooks, keeping as streams, standing_in(self._fused):
             for layer, block in enumerate(self.anatomy.blocks):
                 hooks.after(block.module, partial(self._note_output, layer))
             recording = self.hooked.record(prompts, needed, noise, cache)
         if len(cache.recorded) != self.anatomy.n_layers:
             raise LenstapError("not every block has keys and values of its own")
-        return replace(recording, cache=cache.recorded)
+        return replace(recording, cache=cache.recorded, streams=streams)
+
+    def read(self, prompts: Sequence[Prompt], sites: Sequence[str]) -> Recording:
+        """As `record`, without what only a patch of these runs would need."""
+        with standing_in(self._fused):
+            return self.hooked.record(prompts, sites)
 
     def run(
         self, baseline: Recording, patches: Patches, max_tokens: int, *, apart: bool = False
@@ -138,12 +152,12 @@ class ReplayRunner:
             plain[site] = edits
         run = partial(self._run, staggered=apart and self.staggers)
         lengths = baseline.lengths[prompts_of(plain)]
-        fits = (lengths - first_positions(plain)) * lengths <= self.mask_entries
-        if fits.all():
+        pays = self._costs.saved(lengths, self._start(lengths, first_positions(plain))) > 0
+        if self.ordinary is None or pays.all():
             return run(baseline, plain, max_tokens)
         return chain(
-            _some_cells(run, fits, baseline, plain, max_tokens),
-            _some_cells(self.hooked.run, ~fits, baseline, plain, max_tokens),
+            _some_cells(run, pays, baseline, plain, max_tokens),
+            _some_cells(self.ordinary.run, ~pays, baseline, plain, max_tokens),
         )
 
     def rerun(self, baseline: Recording, start: Tensor, hooks: Sequence[SiteHook]) -> Outputs:
@@ -152,7 +166,7 @@ class ReplayRunner:
         slots = Slots.of((len(rows), width), rows, 0 * rows, start, length)
         joining = [self._entry(block_site("resid_pre", 0))] * len(rows)
         read = self.hooked.read_at(rows, 0 * rows, length - 1)
-        return Outputs(self._forward(baseline, rows, joining, slots, hooks, read), self.hooked.head)
+        return self.hooked.outputs(self._forward(baseline, rows, joining, slots, hooks, read))
 
     def _as_head_patch(
         self, baseline: Recording, site: str, edits: Edits, max_tokens: int
@@ -171,7 +185,7 @@ class ReplayRunner:
         self, baseline: Recording, patches: Patches, max_tokens: int, staggered: bool
     ) -> Iterator[tuple[Tensor, Outputs]]:
         prompt, first = prompts_of(patches), first_positions(patches)
-        start = first.minimum((baseline.lengths[prompt] - self.hooked.tail).clamp_min(0))
+        start = self._start(baseline.lengths[prompt], first)
         length = baseline.lengths[prompt] - start
         keys = int(start.max())
         widest = max_tokens if self.most_keys is None else min(max_tokens, self.most_keys - keys)
@@ -201,7 +215,7 @@ class ReplayRunner:
             joining = [entries[number] for number in (homes // n_prompts).tolist()]
             final = self._forward(baseline, homes % n_prompts, joining, slots, writes, read)
             place = torch.stack([row, shift + first[cells]], dim=1)
-            yield cells, Outputs(final, self.hooked.head, place)
+            yield cells, self.hooked.outputs(final, place)
 
     def _forward(
         self,
@@ -251,12 +265,16 @@ class ReplayRunner:
             forwards[mlp] = partial(only_at, (read[0][running], read[1][running]), mlp.forward)
         return standing_in(forwards)
 
+    def _start(self, length: Tensor, first: Tensor) -> Tensor:
+        """A cell runs from its first patched position, or from the first that is read."""
+        return first.minimum((length - self.hooked.tail).clamp_min(0))
+
     def _entry(self, site: str) -> tuple[str, int]:
         """Where the baseline's stream is put back, and the first block that must run."""
         return find_site(self.anatomy, site).restart(self.anatomy)
 
     def _note_output(self, layer: int, _: object, output: Any) -> None:
-        self._extra_outputs[layer] = None if isinstance(output, Tensor) else len(output) - 1
+        self._extra_outputs[layer] = extra_outputs(output)
 
 
 def _some_cells(
@@ -268,6 +286,7 @@ def _some_cells(
 ) -> Iterator[tuple[Tensor, Outputs]]:
     if len(chosen := wanted.nonzero()[:, 0]):
         some = {site: edits.cells(chosen) for site, edits in patches.items()}
+        some = {site: edits for site, edits in some.items() if len(edits.cell)}
         for cells, outputs in run(baseline, some, max_tokens):
             yield chosen[cells], outputs
 

@@ -41,7 +41,8 @@ def replay_objection(
     anatomy = replay.anatomy
     if objection := _window_objection(replay, len(longest)) or _input_objection(anatomy, longest):
         return objection
-    if other_hooks and anatomy.dtype.itemsize < 4:  # Rounding would hide a misplaced patch.
+    # Rounding would hide a misplaced patch, and trying every position takes the largest mask.
+    if other_hooks and (anatomy.dtype.itemsize < 4 or len(longest) ** 2 > replay.mask_entries):
         return _OTHER_HOOKS
     tried = _trial_sites(anatomy, sites)
     # Rows join a staggered batch block by block, which suits neither hooks nor every model.

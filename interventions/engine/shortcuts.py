@@ -30,10 +30,15 @@ def standing_in(forwards: Mapping[nn.Module, Forward]) -> Iterator[None]:
                 vars(module)["forward"] = earlier
 
 
-def hand_on(extra_outputs: int | None, /, *args: Any, **kwargs: Any) -> Any:
-    """For a block below the patch. Some blocks return a tuple, with this many further items."""
+def extra_outputs(output: Any) -> int | None:
+    """How many items follow the stream, where a block returns a tuple."""
+    return None if isinstance(output, Tensor) else len(output) - 1
+
+
+def hand_on(extra: int | None, /, *args: Any, **kwargs: Any) -> Any:
+    """For a block below the patch, which has these `extra_outputs`."""
     hidden = hidden_input(args, kwargs)
-    return hidden if extra_outputs is None else (hidden, *[None] * extra_outputs)
+    return hidden if extra is None else (hidden, *[None] * extra)
 
 
 def first_rows(count: int, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:

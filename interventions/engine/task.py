@@ -1,6 +1,5 @@
 """Clean and corrupt prompts and a metric: what every patching experiment starts from."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -21,6 +20,7 @@ from lenstap.interventions.engine.answers import (
     has_classes,
     has_sigmoid,
 )
+from lenstap.interventions.engine.costs import Workload
 from lenstap.interventions.engine.edits import Outputs, shared_prefix
 from lenstap.interventions.engine.engine import Engine
 from lenstap.interventions.engine.execution import Execution
@@ -111,7 +111,7 @@ class Task(Pairs):
     def tail(self) -> int:
         return 1 + max(len(after.tokens) for _, after in self._runs)
 
-    def engine(self, how: Execution, sites: Sequence[str], cells: float = math.inf) -> Engine:
+    def engine(self, how: Execution, sites: Sequence[str], work: Workload | None = None) -> Engine:
         """An engine for these runs, checked at the sites that will be patched."""
         masked = self.anatomy.predicts == "mask"
         mask = self.reader.tokenizer.mask_token_id if masked else None
@@ -122,7 +122,7 @@ class Task(Pairs):
             sites=sites,
             tail=self.tail,
             mask_token_id=mask,
-            cells=cells,
+            work=work,
         )
 
     def runs_of(self, pairs: Sequence[int]) -> list[int]:

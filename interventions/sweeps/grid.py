@@ -13,6 +13,7 @@ from lenstap.instrument.model.features import Features
 from lenstap.instrument.model.indices import Indices, IndicesLike
 from lenstap.instrument.model.sites import Site, block_site
 from lenstap.instrument.text.prompts import Prompt
+from lenstap.interventions.engine.costs import Workload
 from lenstap.interventions.engine.task import Task
 from lenstap.interventions.sweeps.columns import Columns, Slot
 
@@ -108,7 +109,10 @@ class Grid:
 
     @cached_property
     def sites(self) -> list[str]:
-        return list(dict.fromkeys(site for layer in self.layers for site in self.sites_of(layer)))
+        return self.sites_at(self.layers)
+
+    def sites_at(self, layers: Sequence[int]) -> list[str]:
+        return list(dict.fromkeys(site for layer in layers for site in self.sites_of(layer)))
 
     @cached_property
     def roles(self) -> dict[Hashable, int]:
@@ -128,6 +132,16 @@ class Grid:
                 )
         *numbered, same_so_far = torch.tensor(rows, dtype=torch.long).view(-1, 6).T.contiguous()
         return PatchedTokens(*numbered, same_so_far=same_so_far.bool())  # type: ignore[misc]
+
+    def workload(self, *, lent: bool, samples: int = 1) -> Workload:
+        """`lent`: values come from the other run, so that equal first tokens have none to patch."""
+        tokens = self.tokens(range(len(self.targets)))
+        live = ~(tokens.same_so_far & lent)
+        width = len(self.columns.names)
+        cells, cell = (tokens.run * width + tokens.column)[live].unique(return_inverse=True)
+        first = cells.scatter_reduce(0, cell, tokens.written[live], "amin", include_self=False)
+        length = torch.tensor([len(prompt) for prompt in self.targets])[cells // width]
+        return Workload(length, first, len(self.parts.chosen) * samples, len(self.layers))
 
     def signature(self) -> list[Any]:
         """Plain values that tell this grid from any other on the same task."""

@@ -1,7 +1,7 @@
 """Running a sweep's cells, a few layers and a chunk of prompts at a time."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -36,6 +36,7 @@ Noise = Callable[[Sequence[tuple[int, int]]], Tensor]
 @dataclass(frozen=True, eq=False)
 class _Baselines:
     items: list[int]
+    layers: list[int]
     tokens: PatchedTokens
     source: Recording
     target: Recording
@@ -84,17 +85,33 @@ class GridRunner:
 
     @cached_property
     def _chunks(self) -> list[list[int]]:
-        grid, anatomy = self.grid, self.engine.anatomy
-        longer = [max(map(len, pair)) for pair in zip(grid.sources, grid.targets, strict=True)]
-        widths = (
-            site.width or site.heads * max(longer) for site in find_sites(anatomy, grid.sites)
-        )
+        # A gradient keeps every block's working memory, which is many baselines' worth.
+        return self.engine.chunks(self._lengths, self._vectors, copies=2 if self.exact else 12)
+
+    @cached_property
+    def _lengths(self) -> list[int]:
+        """Of each item's longer prompt."""
+        pairs = zip(self.grid.sources, self.grid.targets, strict=True)
+        return [max(map(len, pair)) for pair in pairs for _ in range(self.samples)]
+
+    @cached_property
+    def _vectors(self) -> int:
+        """How many vectors of d_model a token has at the grid's sites."""
+        grid, anatomy, longest = self.grid, self.engine.anatomy, max(self._lengths)
+        widths = (site.width or site.heads * longest for site in find_sites(anatomy, grid.sites))
         # A token has old and new features, their difference and their gradient.
         encoded = 4 * (grid.only.width or 0) if grid.only and grid.features else 0
-        vectors = math.ceil((sum(widths) + encoded) / anatomy.d_model)
-        lengths = [length for length in longer for _ in range(self.samples)]
-        # A gradient keeps every block's working memory, which is many baselines' worth.
-        return self.engine.chunks(lengths, vectors, copies=2 if self.exact else 12)
+        return math.ceil((sum(widths) + encoded) / anatomy.d_model)
+
+    def _bands(self, items: list[int]) -> list[list[int]]:
+        """The layers that are recorded together: all, unless one pair is too long for that."""
+        layers = list(self.grid.layers)
+        size = len(layers)
+        if len(items) == 1:
+            each = self._vectors / len(self.grid.sites)
+            fit = self.engine.blocks_at_once(self._lengths[items[0]], each)
+            size = max(1, fit - self.grid.window + 1)
+        return [layers[at : at + size] for at in range(0, len(layers), size)]
 
     def _groups(self, items: list[int]) -> list[list[int]]:
         """The layers of each unit: several, where one layer's cells would not fill a batch."""
@@ -107,14 +124,16 @@ class GridRunner:
             work = work if self.ablate or self.noise or self.lender else work[~tokens.same_so_far]
             fit = self.engine.batch_tokens // max(int(work.sum()) * len(grid.parts.chosen), 1)
             size = max(1, min(fit, math.ceil(self.engine.anatomy.n_layers / 2)))
-        return [list(grid.layers[at : at + size]) for at in range(0, len(grid.layers), size)]
+        bands = self._bands(items)
+        return [band[at : at + size] for band in bands for at in range(0, len(band), size)]
 
     def _patch(self, unit: tuple[list[int], list[int]]) -> dict[str, Tensor]:
         """The metric on the unpatched runs [items, 2] and the patched [items, layers, cells]."""
         items, layers = unit
-        if self._chunk is None or self._chunk.items != items:
+        if self._chunk is None or self._chunk.items != items or layers[0] not in self._chunk.layers:
             self._chunk = None  # Frees the old baselines before the new ones are made.
-            self._chunk = self._prepare(items)
+            band = next(band for band in self._bands(items) if layers[0] in band)
+            self._chunk = self._prepare(items, band)
         chunk, engine = self._chunk, self.engine
         sites = [site for layer in layers for site in self.grid.sites_of(layer)]
         prompt = torch.arange(len(items)).repeat_interleave(self.grid.cells_per_layer)
@@ -134,24 +153,25 @@ class GridRunner:
         patched = values.view(len(layers), len(items), -1).transpose(0, 1)
         return {"ends": chunk.ends, "patched": patched}
 
-    def _prepare(self, items: list[int]) -> _Baselines:
-        grid, engine = self.grid, self.engine
+    def _prepare(self, items: list[int], layers: list[int]) -> _Baselines:
+        grid, engine, sites = self.grid, self.engine, self.grid.sites_at(layers)
         runs = [item // self.samples for item in items]
         noise = self.noise and self.noise([divmod(item, self.samples) for item in items])
-        target = engine.record([grid.targets[run] for run in runs], grid.sites, noise)
+        target = engine.record([grid.targets[run] for run in runs], sites, noise)
         sources = [grid.sources[run] for run in runs]
         # In a counterbalanced set, each clean prompt is another pair's corrupt one.
         source = None if self.noise or self.lender else target.lookup(sources)
-        source = source or self._record_once(sources, [] if self.ablate else grid.sites)
+        source = source or self._record_once(sources, [] if self.ablate else sites)
         clean, corrupt = (source, target) if grid.denoise else (target, source)
         read, every = grid.task.readout(runs, clean.outputs), torch.arange(len(items))
         ends = torch.stack([read(run.outputs, every) for run in (clean, corrupt)], dim=1).cpu()
-        slopes = None if self.exact else _gradients(engine, target, grid.sites, read)
-        return _Baselines(items, self._live_tokens(runs, noise), source, target, read, ends, slopes)
+        slopes = None if self.exact else _gradients(engine, target, sites, read)
+        tokens = self._live_tokens(runs, noise)
+        return _Baselines(items, layers, tokens, source, target, read, ends, slopes)
 
     def _record_once(self, prompts: Sequence[Prompt], sites: Sequence[str]) -> Recording:
         distinct = list(dict.fromkeys(prompts))
-        recording = (self.lender or self.engine).record(distinct, sites).lookup(prompts)
+        recording = (self.lender or self.engine).read(distinct, sites).lookup(prompts)
         assert recording is not None
         return recording
 
@@ -238,6 +258,11 @@ class GridRunner:
         total = torch.zeros(len(chunk.items) * grid.cells_per_layer)
         return total.index_add(0, cell.flatten(), effects.flatten().cpu())
 
+    def _source_activations(self, runs: list[int]) -> Iterator[tuple[str, Tensor]]:
+        prompts = [self.grid.sources[run] for run in runs]
+        for band in self._bands(runs):
+            yield from self.engine.read(prompts, self.grid.sites_at(band)).activations.items()
+
     @cached_property
     def _means(self) -> dict[str, Tensor]:
         """[role, part, width] by site, over all pairs, each of which counts once."""
@@ -250,9 +275,8 @@ class GridRunner:
             tokens = grid.tokens(runs)
             weight = share[runs][tokens.run]
             counts.index_add_(0, tokens.role, weight)
-            recording = self.engine.record([grid.sources[run] for run in runs], grid.sites)
-            for site in grid.sites:
-                vectors = pick(recording.activations[site], tokens.run, tokens.read)
+            for site, activation in self._source_activations(runs):
+                vectors = pick(activation, tokens.run, tokens.read)
                 vectors = grid.features.encoded(vectors) if grid.features else vectors
                 vectors = vectors.double().unflatten(-1, (grid.parts.total, -1))
                 vectors = fitted(vectors, longest) if KINDS[grid.site].over_keys else vectors

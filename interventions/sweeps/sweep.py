@@ -144,7 +144,7 @@ def sweep(
     saves = how.checkpoint is not None or how.split_ranks
     experiment = [ablate, method, digest_of(bases), *(_digests(grid, lends) if saves else ())]
 
-    with _engines(grid, how, lends) as (engine, lender):
+    with _engines(grid, how, lends, ablate) as (engine, lender):
         runner = GridRunner(engine, grid, exact=exact, ablate=ablate, bases=bases, lender=lender)
         values = runner.measure(experiment)
         if not paired:
@@ -157,22 +157,24 @@ def sweep(
 
 
 @contextmanager
-def engine_for(grid: Grid, how: Execution) -> Iterator[Engine]:
+def engine_for(
+    grid: Grid, how: Execution, *, lent: bool = False, samples: int = 1
+) -> Iterator[Engine]:
     for site in grid.sites:
         find_site(grid.task.anatomy, site)
-    cells = len(grid.layers) * grid.cells_per_layer * len(grid.targets)
+    work = grid.workload(lent=lent and grid.task.anatomy.causal, samples=samples)
     # Attribution needs gradients, whatever mode the caller is in.
     with torch.inference_mode(False), evaluating(grid.task.anatomy):
-        yield grid.task.engine(how, grid.sites, cells)
+        yield grid.task.engine(how, grid.sites, work)
 
 
 @contextmanager
 def _engines(
-    grid: Grid, how: Execution, donor: Anatomy | None
+    grid: Grid, how: Execution, donor: Anatomy | None, ablate: str | None
 ) -> Iterator[tuple[Engine, Engine | None]]:
     """For the model that is patched and, with a donor, for the one that lends its activations."""
     if donor is None:
-        with engine_for(grid, how) as engine:
+        with engine_for(grid, how, lent=ablate is None) as engine:
             yield engine, None
         return
     donors = replace(grid, task=replace(grid.task, anatomy=donor))

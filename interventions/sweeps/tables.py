@@ -10,6 +10,9 @@ import pandas as pd
 from lenstap.core.statistics import Array, ratio_interval, recovery
 from lenstap.interventions.sweeps.grid import Grid
 
+# Of cells by pairs. A summary makes several float64 copies of them.
+_VALUES_AT_ONCE = 2**19
+
 
 @dataclass(frozen=True, eq=False)
 class SweepValues:
@@ -21,17 +24,26 @@ class SweepValues:
 
     def summary(self, seed: int) -> pd.DataFrame:
         """One row for each cell, over the pairs that have its position or span."""
-        weight, count = self._present.astype(np.float64), self._present.sum(1)
+        size = max(1, _VALUES_AT_ONCE // len(self.clean))
+        parts = (
+            self._summary(slice(at, at + size), seed) for at in range(0, len(self.patched), size)
+        )
+        table, axis = pd.concat(parts), self.grid.columns.axis
+        return table if axis is None else table.assign(token=table[axis].map(self._tokens()))
+
+    def _summary(self, cells: slice, seed: int) -> pd.DataFrame:
+        weight, count = self._present[cells].astype(np.float64), self._present[cells].sum(1)
+        values = self.patched[cells]
+        effects = values - self._unpatched
         patched, clean, corrupt, effect = (
-            (values * weight).sum(1) / count
-            for values in (self.patched, self.clean, self.corrupt, self._effect)
+            (each * weight).sum(1) / count for each in (values, self.clean, self.corrupt, effects)
         )
         share = recovery(patched, clean, corrupt)
-        low, high = ratio_interval(self._effect * weight, weight, seed)
+        low, high = ratio_interval(effects * weight, weight, seed)
         bounds = ratio_interval(
-            (self.patched - self.corrupt) * weight, (self.clean - self.corrupt) * weight, seed
+            (values - self.corrupt) * weight, (self.clean - self.corrupt) * weight, seed
         )
-        table = self._cells.assign(
+        return self._cells[cells].assign(
             recovery=share,
             recovery_low=np.where(np.isnan(share), np.nan, bounds[0]),
             recovery_high=np.where(np.isnan(share), np.nan, bounds[1]),
@@ -43,8 +55,6 @@ class SweepValues:
             corrupt=corrupt,
             n=count,
         )
-        axis = self.grid.columns.axis
-        return table if axis is None else table.assign(token=table[axis].map(self._tokens()))
 
     def per_pair(self) -> pd.DataFrame:
         cell, pair = self._present.nonzero()
@@ -52,7 +62,7 @@ class SweepValues:
         return (self._cells.iloc[cell].reset_index(drop=True)).assign(
             pair=pair,
             recovery=recovery(patched, clean, corrupt),
-            effect=self._effect[cell, pair],
+            effect=patched - self._unpatched[pair],
             patched=patched,
             clean=clean,
             corrupt=corrupt,
@@ -67,9 +77,9 @@ class SweepValues:
                 token_ids.setdefault(slot.column, task.prompts[pair][0].token_ids[slot.clean])
         return {column: task.reader.spell(token_id) for column, token_id in token_ids.items()}
 
-    @cached_property
-    def _effect(self) -> Array:
-        return self.patched - (self.corrupt if self.grid.denoise else self.clean)
+    @property
+    def _unpatched(self) -> Array:
+        return self.corrupt if self.grid.denoise else self.clean
 
     @cached_property
     def _cells(self) -> pd.DataFrame:

@@ -96,7 +96,7 @@ def causal_trace(
         )
         return Grid(task, site, layers, columns, Parts(), denoise=True, window=window)
 
-    with engine_for(grid_of(task), how) as engine:
+    with engine_for(grid_of(task), how, samples=samples) as engine:
         scale = noise * _embedding_deviation(engine, task, span)
         known = _known(engine, task)
         kept = known if known_only else list(range(task.n_pairs))
@@ -132,7 +132,7 @@ def _embedding_deviation(engine: Engine, task: Task, span: str) -> float:
         hidden = torch.tensor(prompt.spans[span])
         if prompt.media:  # The embedding module knows only a picture's placeholders.
             first = block_site("resid_pre", 0)
-            embedded.append(pick(engine.record([prompt], [first]).activations[first][0], hidden))
+            embedded.append(pick(engine.read([prompt], [first]).activations[first][0], hidden))
         else:
             token_ids = torch.tensor(prompt.token_ids)[None, hidden]
             embedded.append(anatomy.embedding(to_device(token_ids, anatomy.device))[0])

@@ -312,7 +312,7 @@ def test_low_precision_is_named_when_it_swamps_the_gap():
         ({"clean": [[5], [], [6]]}, "clean prompt 2 is empty"),
         ({"clean": [[5], [9999], [6]]}, "outside the model's"),
         ({"clean": random_tokens(3, 200)}, "context length"),
-        ({"site": "resid"}, "site must be one of"),
+        ({"site": "resid"}, "unknown site"),
         ({"layers": [3]}, "0 to 2"),
         ({"metric": lambda logits, pair: logits.mean()}, "one value for each"),
     ],
