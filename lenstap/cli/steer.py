@@ -125,10 +125,10 @@ def _score(words: str | None, regex: str | None) -> Callable[[str], float]:
     if regex:
         try:
             pattern = re.compile(regex)
-        except re.error as error:
+        except (re.error, OverflowError, RecursionError) as error:
             raise InputError(f"--regex {regex!r} is not a regular expression: {error}") from None
         return lambda text: 1 - len(pattern.sub("", text)) / len(text) if text else 0.0
-    wanted = {word.strip().casefold() for word in str(words).split(",")}
+    wanted = {word.strip().casefold() for word in str(words).strip(", ").split(",")}
     if odd := sorted(word for word in wanted if not _WORD.fullmatch(word)):
         raise InputError(f"--words takes single words, and {odd[0]!r} is none; use --regex")
 

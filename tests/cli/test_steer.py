@@ -16,7 +16,7 @@ def arguments(folder, *flags):
     return ["steer", *files, "--model", str(folder / "model"), "--out", str(folder / "out"), *flags]
 
 
-@pytest.mark.parametrize("scoring", ["--words SaysB,then", "--regex b"])
+@pytest.mark.parametrize("scoring", ["--words SaysB,then,", "--regex b"])
 def test_steer_writes_the_python_twins_tables(scoring, tmp_path):
     model, tokenizer = planted_model(read=True), planted_tokenizer()
     model.save_pretrained(tmp_path / "model"), tokenizer.save_pretrained(tmp_path / "model")
@@ -42,6 +42,7 @@ def test_steer_writes_the_python_twins_tables(scoring, tmp_path):
     [
         ("--toward b", "one of --words and --regex"),
         ("--toward b --regex (", "not a regular expression"),
+        ("--toward b --regex a{99999999999}", "not a regular expression"),
         ("--toward b --words it's", "single words"),
         ("--toward z --words a", "--toward must be one of 'a', 'b'"),
     ],
