@@ -62,7 +62,7 @@ class RoleReader:
         pieces = [self._spell(token_id) for token_id in token_ids]
         squeezed = ["".join(piece.split()) for piece in pieces]
         text, edges = "".join(squeezed), [0, *accumulate(map(len, squeezed))]
-        turns, chosen = self._turns(text), [False] * len(pieces)
+        turns, chosen = self._turns(text, pieces[-1][-1:].isspace()), [False] * len(pieces)
         users = [start for role, start, _ in turns if role == "user"]
         slot = 0
         for role, start, stop in turns:
@@ -88,7 +88,7 @@ class RoleReader:
                     chosen[slot] &= not found.start() <= left <= right <= found.end()
         return chosen
 
-    def _turns(self, text: str) -> list[tuple[str, int, int]]:
+    def _turns(self, text: str, ends_in_space: bool) -> list[tuple[str, int, int]]:
         opened = next(((m, r) for start, r in self._openings if (m := start.match(text))), None)
         if opened is None:
             raise self._refusal("a row does not begin as the chat template begins a chat")
@@ -105,9 +105,11 @@ class RoleReader:
             start, role = found.end(), self._next[role][found[0]]
         # The last turn is closed, cut short inside the template's text, or followed by filler.
         last = text[start:]
-        last = last.removesuffix(next((tail for tail in self._tails if last.endswith(tail)), ""))
-        while last and re.match(_MARKER, last[-1]) and last[-1] in self._closers:
-            last = last[:-1]
+        tail = next((tail for tail in self._tails if last.endswith(tail)), "")
+        last = last.removesuffix(tail)
+        # A template may close a turn with white space. Filler has none, so then there is no filler.
+        if not (ends_in_space and tail):
+            last = last.rstrip("".join(re.findall(_MARKER, self._closers)))
         return [*turns, (role, start, start + len(last))]
 
     @property

@@ -176,6 +176,18 @@ def test_turns_of_another_kind_are_refused_and_a_cut_chat_is_not():
     assert watched(model, tokenizer, "user", cut).of(0) == list(spans["user"])
 
 
+@pytest.mark.parametrize("style", TEMPLATES)
+def test_an_end_marker_at_a_chats_end_is_content_only_if_the_template_shows_that(style):
+    """Without white space after the template's own marker, the ids are those of filler."""
+    model, tokenizer = chat_model(style)
+    text, spans = spans_of(tokenizer, (TURNS[0], ("assistant", "no<|endoftext|>")), ask=False)
+    expected = list(spans["assistant"])[: None if text.endswith("\n") else -1]
+    assert watched(model, tokenizer, "assistant", encoded(tokenizer, text)).of(0) == expected
+    text, spans = spans_of(tokenizer, TURNS[:2], ask=False)
+    filled = encoded(tokenizer, text + 2 * tokenizer.eos_token)
+    assert watched(model, tokenizer, "assistant", filled).of(0) == list(spans["assistant"])
+
+
 @pytest.mark.parametrize("style", ["gemma", "mistral"])
 def test_a_system_message_inside_the_users_turn_is_refused(style):
     model, tokenizer = chat_model(style)
