@@ -160,17 +160,18 @@ def steer(
     Args:
         state: Where to add a bare vector. A `Direction` knows its own.
         strength: 1 adds the vector, or what takes the other labels' mean to this one's. Left out,
-            it is 1, with a warning: no strength is safe for every direction.
+            it is 1, with a warning if that pushes every token by a whole step between labels.
         positions: As in `lt.patch`, such as "generated". By default every token is pushed.
         tokenizer: For roles among the positions. By default the model's own.
     """
+    is_unmeasured = strength is None and positions is None and isinstance(direction, Direction)
     direction = Direction.of(direction, state)
     direction.require_fit(Anatomy.of(model))
     step = direction.step(toward) * (1.0 if strength is None else checked_strength(strength))
-    if strength is None:
+    if is_unmeasured:
         warn(
-            "no strength was given, so 1 is used, which can ruin the text; lt.steering_sweep "
-            "measures the cost of each strength, and strength=1 silences this"
+            "every token is pushed at the default strength of 1, which can ruin the text; "
+            "lt.steering_sweep measures the cost, and giving strength or positions silences this"
         )
     return patch(
         model,

@@ -93,8 +93,12 @@ def test_a_vector_steers_and_the_default_strength_is_not_silent(recwarn):
     plain = hidden(model, tokens)[2]
     with lt.steer(model, VECTOR.numpy(), state=2, strength=0.5):
         torch.testing.assert_close(hidden(model, tokens)[2], plain + VECTOR / 2)
+    direction = lt.Direction.of(VECTOR, 2)
+    for block in (lt.steer(model, VECTOR, state=2), lt.steer(model, direction, positions=-1)):
+        with block:
+            torch.testing.assert_close(hidden(model, tokens)[2][0, -1], plain[0, -1] + VECTOR)
     assert not [one for one in recwarn if one.category is lt.LenstapWarning]
-    with pytest.warns(lt.LenstapWarning, match="can ruin"), lt.steer(model, VECTOR, state=2):
+    with pytest.warns(lt.LenstapWarning, match="can ruin"), lt.steer(model, direction):
         torch.testing.assert_close(hidden(model, tokens)[2], plain + VECTOR)
 
 
