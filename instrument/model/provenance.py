@@ -74,6 +74,11 @@ def altering(anatomy: Anatomy, *description: object) -> Iterator[None]:
         edits[:] = [other for other in edits if other is not edit]
 
 
+def is_altered(anatomy: Anatomy) -> bool:
+    """Whether a block of `altering` is open."""
+    return bool(_open_edits.get(anatomy.model))
+
+
 def note_revision(model: nn.Module, name: str, revision: str | None) -> None:
     """Call this just after loading, while the hub's cache still says what `revision` meant."""
     from huggingface_hub import try_to_load_from_cache

@@ -88,6 +88,19 @@ class Unembedding:
             raw = (self.weight[token_ids].float() * self._hidden(final)[:, None]).sum(-1)
             return self._finish(raw, None if self.bias is None else self.bias[token_ids])
 
+    def log_normaliser(self, final: Tensor) -> Tensor:
+        """[n, d_model] to [n]: the logits' logsumexp. On a CPU they are never put together."""
+        if isinstance(self.weight, SplitRows) or self.weight.is_cuda:
+            return self.logits(final).logsumexp(-1)
+        with running.full_precision():
+            hidden, blocks = self._hidden(final), self.weight.split(_BLOCK_ROWS)
+            biases = [None] * len(blocks) if self.bias is None else self.bias.split(_BLOCK_ROWS)
+            parts = [
+                self._finish(hidden @ rows.float().T, bias).logsumexp(-1)
+                for rows, bias in zip(blocks, biases, strict=True)
+            ]
+            return torch.stack(parts).logsumexp(0)
+
     def _hidden(self, final: Tensor) -> Tensor:
         hidden = final if self.transform is None else self.transform(final.float())
         return hidden.to(self.weight.device, torch.float32)

@@ -11,6 +11,7 @@ from benchmarks import steering as capitals
 from lenstap.report.page import draw_page
 from lenstap.studies.steering import choice
 from lenstap.studies.steering.generation import SteeredGenerator
+from tests.instrument.test_spans import TURNS, chat_model, spans_of
 from tests.matrix.oracle import hooked
 from tests.models import VOCAB, WIDTH, count_hooks, tiny_model, tiny_tokenizer
 from tests.sharding import launch
@@ -62,6 +63,78 @@ def test_greedy_texts_are_those_of_one_generate_a_cell(family, options):
         np.testing.assert_allclose(own.projection, along, atol=1e-3)
     texts = result.generations
     assert texts.text.nunique() > 12 and texts.n_tokens.nunique() > 1 and count_hooks(model) == 0
+
+
+def assert_as_alone(result, model, prompts, is_pushed, **options):
+    """The given direction's texts and losses, against a `generate` without a cache for each."""
+    for row in result.generations.query("direction == 'given'").itertuples():
+        ids = torch.tensor([prompts[row.prompt_id]])
+
+        def push(x, row=row):
+            chosen = [is_pushed(row.prompt_id, slot) for slot in range(x.shape[1])]
+            return x + row.strength * VECTOR * torch.tensor(chosen)[:, None]
+
+        with hooked((block(model, row.state), push)):
+            usual = {"max_new_tokens": 5, "use_cache": False, "pad_token_id": 0}
+            whole = model.generate(ids, attention_mask=torch.ones_like(ids), **usual | options)
+        new = whole[0, ids.shape[1] :]
+        assert list(result.tokens.query(f"generation == {row.Index}").token_id) == new.tolist()
+        logits = model(whole).logits[0, -len(new) - 1 : -1].detach()
+        loss = float(torch.nn.functional.cross_entropy(logits, new))
+        assert row.loss == pytest.approx(loss, abs=1e-4)
+
+
+UNEVEN = [[7], [9, 8, 7], list(range(20, 45))]
+ONE_CELL = {"states": [2], "strengths": [1]}
+LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 16}
+LONGROPE |= {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
+
+
+@pytest.mark.parametrize(
+    ("settings", "config", "ignored"),
+    [
+        ({}, {"min_length": 6, "eos_token_id": list(range(0, VOCAB, 2))}, {}),
+        ({}, {"forced_bos_token_id": 3}, {}),
+        ({}, {"stop_strings": ["e"]}, {}),
+        ({}, {"cache_implementation": "static"}, {}),
+        ({}, {}, {"prompt_lookup_num_tokens": 3, "max_time": 1e-9}),
+        ({}, {}, {"penalty_alpha": 0.6, "top_k": 4}),
+        ({"rope_parameters": LONGROPE}, {}, {}),
+    ],
+)
+def test_a_text_does_not_depend_on_its_batch_under_any_config(settings, config, ignored):
+    model, plain = tiny_model("llama", **settings), tiny_model("llama", **settings)
+    model.generation_config.update(**config, **ignored)
+    result = sweep(model, UNEVEN, **ONE_CELL)
+    options = config | {"cache_implementation": None, "tokenizer": TOKENIZER}
+    assert_as_alone(result, plain, UNEVEN, lambda n, slot: slot >= len(UNEVEN[n]), **options)
+
+
+def test_a_prompt_is_run_once_for_all_its_cells_unless_a_patch_is_open():
+    model, shapes = tiny_model("llama"), []
+    with hooked((block(model, 1), lambda x: shapes.append(x.shape[:2]))):
+        sweep(model, UNEVEN)
+    assert (3, 25) in shapes and (27, 1) in shapes and (27, 25) not in shapes
+    twice = sweep(model, UNEVEN, states=[2], strengths=[2]).generations
+    with lt.steer(model, VECTOR, state=2, positions="generated"):
+        nested = sweep(model, UNEVEN, **ONE_CELL).generations
+    assert list(nested.text[3:6]) == list(twice.text[3:6])
+
+
+@pytest.mark.parametrize("positions", [["system"], ["user", "generated"]])
+def test_roles_come_from_the_messages_where_a_template_folds_them(positions):
+    model, tokenizer = chat_model("gemma")
+    chats = [(("system", "be good"), *turns) for turns in (TURNS, TURNS[:1])]
+    texts, spans = zip(*(spans_of(tokenizer, chat) for chat in chats), strict=True)
+    ids = [tokenizer.encode(text) for text in texts]
+    messages = [[{"role": role, "content": said} for role, said in chat] for chat in chats]
+    options = {"positions": positions, "tokenizer": tokenizer, "max_new_tokens": 5, "score": len}
+    result = lt.steering_sweep(model, VECTOR, messages, **ONE_CELL, **options)
+
+    def is_pushed(n, slot):
+        return slot in spans[n][positions[0]] or ("generated" in positions and slot >= len(ids[n]))
+
+    assert_as_alone(result, model, ids, is_pushed)
 
 
 def test_a_model_that_reads_its_padding_gets_none():

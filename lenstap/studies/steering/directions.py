@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from math import ceil, floor
+from itertools import groupby
+from math import ceil, floor, inf
 from typing import Any, Unpack
 
 import numpy as np
@@ -38,8 +39,8 @@ _FOLDS = 5
 _TESTED_PER_LABEL = 200
 # A forward holds about this many vectors of the model's width for each token.
 _WORKING_VECTORS = 32
-#: Larger forwards are no faster.
-BATCH_TOKENS = 2048
+# Larger forwards are no faster.
+_BATCH_TOKENS = 2048
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -196,6 +197,22 @@ def token_bytes(anatomy: Anatomy, kept_states: int = 0) -> int:
     return 4 * anatomy.d_model * (_WORKING_VECTORS + kept_states)
 
 
+def rotary_switch(anatomy: Anatomy) -> float:
+    """The length past which one row changes its whole batch's rotary frequencies, as in Phi-3."""
+    rope = getattr(anatomy.config, "rope_parameters", None) or {}
+    return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else inf
+
+
+def batches_to_read(
+    anatomy: Anatomy, lengths: Sequence[int], kept_states: int, budget: int
+) -> Iterator[list[int]]:
+    """The numbers of texts of these lengths, in batches for `states_at` within so many bytes."""
+    most = min(budget // token_bytes(anatomy, kept_states), _BATCH_TOKENS)
+    for batch in by_length(lengths, most):
+        for _, side in groupby(batch, lambda n: lengths[n] > rotary_switch(anatomy)):
+            yield list(side)
+
+
 def states_at(
     anatomy: Anatomy,
     prompts: Sequence[Prompt],
@@ -219,8 +236,8 @@ def _pooled_states(
     how: Execution,
 ) -> Iterator[tuple[list[int], Tensor]]:
     """Batches of contexts, each with its [states, contexts, d_model] means over their slots."""
-    most = min(how.device_bytes(anatomy.device) // token_bytes(anatomy, len(states)), BATCH_TOKENS)
-    batches = list(by_length(list(map(len, prompts)), most))
+    lengths, budget = list(map(len, prompts)), how.device_bytes(anatomy.device)
+    batches = list(batches_to_read(anatomy, lengths, len(states), budget))
     for batch in tqdm(batches, desc="Directions", disable=not how.progress, leave=False):
         own = [slots[n] for n in batch]
         shares = torch.block_diag(*(torch.full((1, len(s)), 1 / len(s)) for s in own))

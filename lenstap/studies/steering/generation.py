@@ -1,25 +1,29 @@
 """Generating many differently steered texts in shared batches, and reading them back unsteered."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformer_lens.utilities.statistics import derive_generator
+from transformers import StopStringCriteria
 
 from lenstap.core.devices import to_device
 from lenstap.core.errors import InputError
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.indices import Positions
+from lenstap.instrument.model.provenance import is_altered
 from lenstap.instrument.model.rounding import is_rounding, relative_error
+from lenstap.instrument.model.running import can_end_early
 from lenstap.instrument.model.unembedding import Unembedding
+from lenstap.instrument.text.loading import tokenizer_for
 from lenstap.instrument.text.prompts import Prompt
 from lenstap.interventions.causal.direction import Direction, in_float32
 from lenstap.interventions.patch import patch
-from lenstap.studies.steering.directions import states_at, token_bytes
+from lenstap.studies.steering.directions import rotary_switch, states_at, token_bytes
 
 #: A prompt's number and a push's.
 Row = tuple[int, int]
@@ -27,9 +31,21 @@ Row = tuple[int, int]
 Push = tuple[int, Tensor]
 
 # Larger batches are hardly faster, and leave too few to save as they finish or to share out.
-_MOST_ROWS = {"cpu": 128, "cuda": 512}
+_MOST_ROWS = {"cpu": 256, "cuda": 512}
 # `generate` holds about this many copies of a row's logits.
 _LOGIT_COPIES = 5
+# These replace a generation config's own: one text a row, greedy, however long it takes.
+_DECODING = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1} | dict.fromkeys(
+    ("max_time", "penalty_alpha", "prefill_chunk_size", "prompt_lookup_num_tokens", "stop_strings")
+)
+# Any other setting may count a row's slots, as `min_length` does, and so count its padding.
+_BLIND_TO_LENGTH = {
+    *_DECODING,
+    *("bos_token_id", "eos_token_id", "pad_token_id", "max_length", "max_new_tokens"),
+    *("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "suppress_tokens"),
+    *("use_cache", "cache_implementation", "output_attentions", "output_hidden_states"),
+    *("transformers_version", "_from_model_config"),
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,31 +96,59 @@ class SteeredGenerator:
     def generate(self, rows: Sequence[Row]) -> list[list[int]]:
         """Each row's new tokens, through the one that ends its text."""
         numbers, pushes = [number for number, _ in rows], [self.pushes[push] for _, push in rows]
-        width, device = max(len(self.prompts[number]) for number in numbers), self.anatomy.device
-        # A prompt's draws depend on nothing else, so that it has the same ones under every push.
-        sources = {n: derive_generator(self.seed, "draws", n) for n in dict.fromkeys(numbers)}
-        source = to_device(torch.tensor([list(sources).index(n) for n in numbers]), device)
-
-        def choose(_: Tensor, logits: Tensor) -> Tensor:
-            if not self.temperature:
-                return logits
-            # The largest logit after Gumbel noise is a sample from the softmax.
-            draws = torch.stack(
-                [torch.rand(logits.shape[1], generator=g) for g in sources.values()]
-            )
-            noise = -(-to_device(draws, device).log()).log()
-            return logits + self.temperature * noise[source].to(logits.device)
-
+        options = {"logits_processor": [self._sampler(numbers)] if self.temperature else []}
+        inputs, left = self._inputs(numbers), self.max_new_tokens
+        width, parts = inputs["input_ids"].shape[1], self._pushed_parts(numbers)
+        if len(set(numbers)) < len(numbers) and numbers[0] in self._plain and self._shares_prompts:
+            inputs, left = self._after_first_token(numbers, **options), left - 1
+            parts = [(Positions.of(-1), torch.ones(1, 1))]
         with ExitStack() as patches:
             for state in sorted({state for state, _ in pushes}):
                 vectors = torch.stack([vector * (own == state) for own, vector in pushes])
-                add = in_float32(torch.add, vectors[:, None])
-                where = {"positions": self.positions, "tokenizer": self.tokenizer}
-                patches.enter_context(patch(self.anatomy, state, add, **where))
-            output = self._call(numbers, self.max_new_tokens, logits_processor=[choose])
-        return [self._through_end(tokens) for tokens in output.sequences[:, width:].tolist()]
+                for where, mask in parts:
+                    add = in_float32(_add, vectors, mask)
+                    patches.enter_context(
+                        patch(self.anatomy, state, add, positions=where, tokenizer=self.tokenizer)
+                    )
+            written = self._call(inputs, left, **options).sequences[:, width:].tolist()
+        return list(map(self._through_end, numbers, written))
 
-    def _call(self, numbers: Sequence[int], new_tokens: int, **options: Any) -> Any:
+    def _sampler(self, numbers: Sequence[int]) -> Callable[[Tensor, Tensor], Tensor]:
+        """A prompt's draws depend on nothing else, so it has the same ones under every push."""
+        sources = {n: derive_generator(self.seed, "draws", n) for n in dict.fromkeys(numbers)}
+        source = self._places(numbers)
+
+        def choose(_: Tensor, logits: Tensor) -> Tensor:
+            # The largest logit after Gumbel noise is a sample from the softmax.
+            draws = [torch.rand(logits.shape[1], generator=own) for own in sources.values()]
+            noise = -(-to_device(torch.stack(draws), source.device).log()).log()
+            noise = noise if len(noise) == len(logits) else noise[source]
+            return logits + self.temperature * noise.to(logits.device)
+
+        return choose
+
+    def _places(self, numbers: Sequence[int]) -> Tensor:
+        """Each row's place among the batch's different prompts."""
+        places = {number: place for place, number in enumerate(dict.fromkeys(numbers))}
+        return to_device(torch.tensor([places[n] for n in numbers]), self.anatomy.device)
+
+    def _pushed_parts(self, numbers: Sequence[int]) -> list[tuple[Positions, Tensor]]:
+        """The positions to patch, each with a [rows, slots] mask that narrows them.
+
+        Spans that every prompt brings are taken from there, since token ids may not show them.
+        """
+        where, prompts = self.positions, [self.prompts[number] for number in numbers]
+        given = [name for name in where.names if all(name in p.spans for p in self.prompts)]
+        given = [name for name in given if name not in ("assistant", "generated")]  # These go on.
+        if not given or where.indices is not None or "prompt" in where.names:
+            return [(where, torch.ones(1, 1))]
+        mask = torch.zeros(len(prompts), max(map(len, prompts)))
+        for row, prompt in zip(mask, prompts, strict=True):
+            row[[slot - len(prompt) for name in given for slot in prompt.spans[name]]] = 1
+        rest = replace(where, names=tuple(name for name in where.names if name not in given))
+        return [(Positions.of("prompt"), mask), *[(rest, torch.ones(1, 1))] * bool(rest.names)]
+
+    def _inputs(self, numbers: Sequence[int]) -> dict[str, Any]:
         prompts = [self.prompts[number] for number in numbers]
         width, first = max(map(len, prompts)), prompts[0]
         # A penalty on repeats ignores the mask, so the padding is a token that the prompt has.
@@ -117,10 +161,22 @@ class SteeredGenerator:
             inputs |= {
                 name: torch.cat([own] * len(ids)) for name, own in first.media.inputs.items()
             }
+        return {name: to_device(value, self.anatomy.device) for name, value in inputs.items()}
+
+    def _after_first_token(self, numbers: Sequence[int], **options: Any) -> dict[str, Any]:
+        """The inputs that go on from there, with a KV cache for which each prompt is run once."""
+        inputs, places = self._inputs(list(dict.fromkeys(numbers))), self._places(numbers)
+        output = self._call(inputs, 1, **options)
+        output.past_key_values.reorder_cache(places)
+        mask = torch.nn.functional.pad(inputs["attention_mask"], (0, 1), value=1)
+        inputs = {"input_ids": output.sequences[places], "attention_mask": mask[places]}
+        return inputs | {"past_key_values": output.past_key_values}
+
+    def _call(self, inputs: Mapping[str, Any], new_tokens: int, **options: Any) -> Any:
         model: Any = self.anatomy.outermost
         return model.generate(
-            **{name: to_device(value, self.anatomy.device) for name, value in inputs.items()},
-            **{"do_sample": False, "num_beams": 1, "num_return_sequences": 1} | options,
+            **inputs,
+            **_DECODING | options,
             max_new_tokens=new_tokens,
             pad_token_id=next(iter(self._ends), 0),
             return_dict_in_generate=True,
@@ -128,37 +184,81 @@ class SteeredGenerator:
             synced_gpus=False,  # Ranks have different batches, so they cannot agree when to stop.
         )
 
-    def _mix(self, one: int, other: int) -> bool:
+    def _mix(self, shorter: int, longer: int) -> bool:
         """Whether two prompts can share a batch."""
-        a, b = self.prompts[one], self.prompts[other]
+        a, b = self.prompts[shorter], self.prompts[longer]
         if a == b or a.other_inputs or b.other_inputs:
             return a == b
-        return len(a) == len(b) or self._ignores_padding
+        return len(a) == len(b) or (longer in self._plain and self._ignores_padding)
+
+    @cached_property
+    def _plain(self) -> list[int]:
+        """The prompts that may be padded and shared, from the shortest."""
+        if self._config.to_diff_dict().keys() - _BLIND_TO_LENGTH:
+            return []
+        room = rotary_switch(self.anatomy) - self.max_new_tokens
+        plain = [n for n, p in enumerate(self.prompts) if not p.other_inputs and len(p) <= room]
+        return sorted(plain, key=lambda n: len(self.prompts[n]))
 
     @cached_property
     def _ignores_padding(self) -> bool:
         """Some recurrent models read the padding, whatever the mask says."""
-        plain = [n for n, prompt in enumerate(self.prompts) if not prompt.other_inputs]
-        plain.sort(key=lambda n: len(self.prompts[n]))
-        alone, padded = (
-            self._call(numbers, 1, output_logits=True).logits[0][0].float().log_softmax(0)
-            for numbers in (plain[:1], [plain[0], plain[-1]])
-        )
-        error = relative_error(padded, alone)
-        return is_rounding(self.anatomy, error, self.prompts[plain[0]].token_ids)
+        return self._gives_lone_logits(self._inputs([self._plain[0], self._plain[-1]]), 2)
+
+    @cached_property
+    def _shares_prompts(self) -> bool:
+        """If only generated tokens are pushed, all of a prompt's rows begin alike."""
+        is_later = self.positions == Positions.of("generated") and self.max_new_tokens > 1
+        # An open patch or an activated adapter would take the first new token for the prompt's.
+        if is_later and can_end_early(self.anatomy) and not is_altered(self.anatomy):
+            first, last = self._plain[0], self._plain[-1]
+            numbers = [first, first, *[last] * self._mix(first, last)]
+            with suppress(Exception):  # Not every cache can be copied and handed back.
+                inputs = self._after_first_token(numbers, eos_token_id=None)
+                return self._gives_lone_logits(inputs, 1)
+        return False
+
+    def _gives_lone_logits(self, inputs: Mapping[str, Any], steps: int) -> bool:
+        """Whether the first row's last logits are those of the shortest prompt's second step."""
+        call = partial(self._call, output_logits=True, eos_token_id=None)
+        outputs = call(inputs, steps), call(self._inputs(self._plain[:1]), 2)
+        error = relative_error(*(one.logits[-1][0].float().log_softmax(0) for one in outputs))
+        return is_rounding(self.anatomy, error, self.prompts[self._plain[0]].token_ids)
+
+    @property
+    def _config(self) -> Any:
+        return self.anatomy.model.generation_config
 
     @cached_property
     def _ends(self) -> list[int]:
-        ends = self.anatomy.model.generation_config.eos_token_id
+        ends = self._config.eos_token_id
         return [ends] if isinstance(ends, int) else list(ends or ())
 
-    def _through_end(self, tokens: list[int]) -> list[int]:
-        return tokens[: next((n for n, t in enumerate(tokens, 1) if t in self._ends), None)]
+    @cached_property
+    def _stop_strings(self) -> Any:
+        strings, tokenizer = self._config.stop_strings, self.tokenizer
+        return strings and StopStringCriteria(tokenizer_for(self.anatomy.model, tokenizer), strings)
+
+    def _through_end(self, number: int, tokens: list[int]) -> list[int]:
+        prompt, stops = self.prompts[number].token_ids, self._stop_strings
+        for n, token in enumerate(tokens, 1):
+            if token in self._ends or (
+                stops and stops(torch.tensor([[*prompt, *tokens[:n]]]), None)
+            ):
+                return tokens[:n]
+        return tokens
+
+
+def _add(states: Tensor, vectors: Tensor, mask: Tensor) -> Tensor:
+    """Each row's vector, where its mask is 1. The mask's first slot is the prompts' first."""
+    if mask.shape[1] > 1:
+        mask = torch.nn.functional.pad(mask, (0, states.shape[1] - mask.shape[1]))
+    return states + vectors[:, None] * mask[..., None]
 
 
 def read_back(
     anatomy: Anatomy,
-    texts: Sequence[tuple[Prompt, Sequence[int]]],
+    texts: Sequence[tuple[Prompt, tuple[int, ...]]],
     directions: Mapping[int, Direction],
     toward: str | None,
     budget: int,
@@ -175,11 +275,15 @@ def read_back(
     states = dict(zip(numbers, read, strict=True))
     is_new = torch.tensor([slot > own[0] for own in slots for slot in own])
     before = states[final][to_device(is_new.nonzero()[:, 0] - 1, states[final].device)]
-    targets = torch.tensor([token for _, new in texts for token in new])
-    at_once, losses = min(max(budget // (24 * anatomy.vocab_size), 1), 256), []
-    for finals, wanted in zip(before.split(at_once), targets.split(at_once), strict=True):
-        logits = head.logits(finals)
-        wanted = to_device(wanted, logits.device)
-        losses.append(torch.nn.functional.cross_entropy(logits, wanted, reduction="none"))
+    # Texts that begin alike share their predictions, which cost most of a small model's forward.
+    first = dict[object, int]()
+    contexts = [(prompt, new[:n]) for prompt, new in texts for n in range(len(new))]
+    alike = torch.tensor([first.setdefault(context, n) for n, context in enumerate(contexts)])
+    different, place = alike.unique(return_inverse=True)
+    at_once = min(max(budget // (24 * anatomy.vocab_size), 1), 256)
+    parts = before[to_device(different, before.device)].split(at_once)
+    totals = torch.cat([head.log_normaliser(part) for part in parts]).cpu()[place]
+    targets = torch.tensor([[token] for _, new in texts for token in new])
+    losses = (totals - head.logits_of(before, targets)[:, 0].cpu()).clamp(min=0)
     along = [one.project(states[state], toward).cpu()[is_new] for state, one in directions.items()]
-    return torch.stack([torch.cat(losses).cpu(), *along], 1)
+    return torch.stack([losses, *along], 1)

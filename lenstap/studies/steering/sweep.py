@@ -18,14 +18,14 @@ from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.indices import IndicesLike, Positions
 from lenstap.instrument.model.provenance import make_manifest
 from lenstap.instrument.model.running import any_shape, entry_point, evaluating, final_state
-from lenstap.instrument.text.batching import by_length, collate
+from lenstap.instrument.text.batching import collate
 from lenstap.instrument.text.encoding import decode_each
 from lenstap.instrument.text.prompts import Prompts
 from lenstap.instrument.watch.watch import resolve_states
 from lenstap.interventions.causal.direction import Direction, checked_strength
 from lenstap.interventions.engine.execution import Execution, ExecutionOptions, execution_options
 from lenstap.studies.steering import choice
-from lenstap.studies.steering.directions import BATCH_TOKENS, token_bytes
+from lenstap.studies.steering.directions import batches_to_read
 from lenstap.studies.steering.generation import Push, Row, SteeredGenerator, read_back
 
 STRENGTHS = (0.25, 0.5, 1.0, 2.0)
@@ -208,10 +208,10 @@ def _write(
         for batch, output in zip(batches, outputs, strict=True)
         for row, tokens in zip(batch, output, strict=True)
     }
-    texts = list(dict.fromkeys((number, tokens) for (number, _), tokens in new.items()))
-    most = min(budget // 2 // token_bytes(anatomy, len(directions) + 2), BATCH_TOKENS)
+    texts = sorted({(number, tokens) for (number, _), tokens in new.items()})
     lengths = [len(prompts[number]) + len(tokens) for number, tokens in texts]
-    units = [[texts[index] for index in batch] for batch in by_length(lengths, most)]
+    batches_read = batches_to_read(anatomy, lengths, len(directions) + 2, budget // 2)
+    units = [[texts[index] for index in batch] for batch in batches_read]
 
     def read(unit: list[tuple[int, tuple[int, ...]]]) -> Tensor:
         whole = [(prompts[number], tokens) for number, tokens in unit]
