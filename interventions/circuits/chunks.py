@@ -3,16 +3,18 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from lenstap.core.devices import to_device
 from lenstap.core.errors import InputError
-from lenstap.interventions.circuits.wiring import Where, Wiring, receiving_sites
+from lenstap.interventions.circuits.wiring import EMBEDDING, Where, Wiring, receiving_sites
+from lenstap.interventions.engine.answers import has_classes, has_sigmoid
 from lenstap.interventions.engine.edits import Outputs, Recording
 from lenstap.interventions.engine.execution import Execution
-from lenstap.interventions.engine.metrics import Readout
+from lenstap.interventions.engine.metrics import Divergence, Readout
 from lenstap.interventions.engine.task import Task
 
 
@@ -38,13 +40,16 @@ def split(
     Beside the wiring's sites, each token holds `recorded` vectors of d_model, and each token
     that is run again holds `vectors` more.
     """
-    tokens, rerun = dict.fromkeys(pairs, 0), 0.0
+    tokens, rerun = dict.fromkeys(pairs, 0), dict.fromkeys(pairs, 0)
     for run in task.runs_of(pairs):
         tokens[task.pair[run]] += len(task.clean[run])
-        rerun = max(rerun, len(_differing(wiring, task, run)), task.tail)
+        rerun[task.pair[run]] += max(len(_differing(wiring, task, run)), task.tail)
     if wiring.engine.name == "replay":
-        vectors = math.ceil(vectors * min(1, rerun / min(tokens.values())))
-    chunks = wiring.engine.chunks(list(tokens.values()), 2 * len(wiring.sites) + recorded + vectors)
+        vectors = math.ceil(vectors * min(1, max(rerun.values()) / min(tokens.values())))
+    # Among pairs of one length, those that part at the same token need the least padding.
+    pairs = sorted(pairs, key=rerun.__getitem__)
+    lengths = [tokens[pair] for pair in pairs]
+    chunks = wiring.engine.chunks(lengths, 2 * len(wiring.sites) + recorded + vectors)
     return [[pairs[at] for at in chunk] for chunk in chunks]
 
 
@@ -60,6 +65,7 @@ class PairRuns:
     #: [runs], the position from which a rerun computes.
     start: Tensor
     readout: Readout
+    task: Task
 
     @classmethod
     def of(
@@ -69,13 +75,15 @@ class PairRuns:
         pairs: list[int],
         *,
         patched: str | None = None,
+        clean_writes: bool = True,
     ) -> "PairRuns":
         """`patched` is "clean" or "corrupt", where the engine is to replay that side."""
         runs, engine = task.runs_of(pairs), wiring.engine
         sides = {}
         for side, prompts in (("clean", task.clean), ("corrupt", task.corrupt)):
             further = receiving_sites(task.anatomy) if side == patched else []
-            sides[side] = engine.record([prompts[run] for run in runs], [*wiring.sites, *further])
+            sites = wiring.sites if clean_writes or side == "corrupt" else [EMBEDDING]
+            sides[side] = engine.record([prompts[run] for run in runs], [*sites, *further])
             if side != (patched or "clean"):
                 sides[side].cache.clear()
         differing = [_differing(wiring, task, run) for run in runs]
@@ -85,7 +93,7 @@ class PairRuns:
         pair = torch.tensor([pairs.index(task.pair[run]) for run in runs])
         readout = task.readout(runs, sides["clean"].outputs)
         return cls(
-            pairs, pair, sides["clean"], sides["corrupt"], (prompt, position), start, readout
+            pairs, pair, sides["clean"], sides["corrupt"], (prompt, position), start, readout, task
         )
 
     def live_on(self, device: torch.device) -> Where:
@@ -99,6 +107,21 @@ class PairRuns:
     def metric(self, outputs: Outputs) -> Tensor:
         """[runs], of one output for each run."""
         return self.readout(outputs, torch.arange(len(self.pair)))
+
+    def divergence(self, outputs: Outputs) -> Tensor:
+        """[runs]: KL(clean ‖ outputs), summed over the tokens that are read."""
+        logits, task = outputs.logits(), self.task
+        if has_classes(task.anatomy) and task.anatomy.model.config.problem_type == "regression":
+            # A score is taken for the mean of a normal distribution.
+            return (logits - self.clean.outputs.logits()).square().sum(-1) / 2
+        each = self._from_clean(logits, torch.arange(len(self.pair))).view(len(self.pair), -1)
+        asked = torch.tensor([len(task.prompts[pair][0]) for pair in self.pairs])[self.pair]
+        is_read = torch.arange(task.tail).flip(0) <= (self.clean.lengths - asked)[:, None]
+        return (each * to_device(is_read, each.device)).sum(1)
+
+    @cached_property
+    def _from_clean(self) -> Divergence:
+        return Divergence(self.clean.outputs.logits(), sigmoid=has_sigmoid(self.task.anatomy))
 
     def by_pair(self, values: Tensor) -> Tensor:
         """[runs, ...] summed to [pairs, ...], in float64 on the CPU."""

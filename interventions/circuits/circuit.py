@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import asdict, dataclass
-from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -13,23 +13,25 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from lenstap.core.devices import to_device
 from lenstap.core.errors import InputError, LenstapError, require_choice, require_count
 from lenstap.core.files import sealed
 from lenstap.core.result import Result
 from lenstap.core.statistics import Array, ratio_interval, recovery
 from lenstap.instrument.model.running import entry_point, evaluating
 from lenstap.interventions.circuits.chunks import PairRuns, split, wiring_for
-from lenstap.interventions.circuits.edges import edge_table
-from lenstap.interventions.circuits.graph import EdgeSet, Graph, Port
-from lenstap.interventions.circuits.scoring import Scorer
-from lenstap.interventions.circuits.wiring import Wiring
+from lenstap.interventions.circuits.given import given_edges, require_same_model
+from lenstap.interventions.circuits.graph import Edges, Graph, Numbers
+from lenstap.interventions.circuits.learning import learned_scores
+from lenstap.interventions.circuits.rewiring import Rewiring
+from lenstap.interventions.circuits.scoring import Scorer, digest_of
 from lenstap.interventions.engine.execution import Execution, ExecutionOptions, execution_options
-from lenstap.interventions.engine.journal import Journal
 from lenstap.interventions.engine.metrics import UserMetric
 from lenstap.interventions.engine.task import Task
 
-_STEPS = 5
+_SIZES = (100, 400, 1000)
+_LEARNING_STEPS = 400
+_EAP_IG_STEPS = 5
+_EXACT_PAIRS = 32
 _LEADERS_PER_EDGE = 2
 
 
@@ -38,8 +40,9 @@ class CircuitResult(Result):
     kind = "circuit"
     faithfulness: pd.DataFrame
     #: The edges of the largest circuit. `size` is that of the smallest circuit that has each.
+    #: The circuit of any size k is the edges of `rank` k or less, without those on no path.
     edges: pd.DataFrame
-    #: Every edge of the model, with its `score`, its `estimate` and a leader's exact `effect`.
+    #: Every edge that was scored, with its EAP-IG `estimate` and a leader's exact `effect`.
     scores: pd.DataFrame
 
     @property
@@ -55,11 +58,34 @@ class CircuitResult(Result):
         sizes = tuple(self.faithfulness["size"].tolist())
         require_choice("size", size, (None, *sizes))
         graph = Graph(**self.manifest["graph"])
-        scores = np.zeros(graph.edges.shape)
-        scores[graph.index(self.scores)] = -self.scores.score
-        inside = np.zeros_like(graph.edges)
-        inside[graph.index(self.edges[self.edges["size"] <= (size or max(sizes))])] = True
-        return json.dumps(graph.export(scores, inside)).encode()
+        scores = self.scores.score.abs().fillna(0) * np.where(self.scores.helps, 1, -1)
+        inside = graph.index(self.edges[self.edges["size"] <= (size or max(sizes))])
+        exported = graph.export(graph.index(self.scores), scores.to_numpy(), inside)
+        return json.dumps(exported).encode()
+
+
+@dataclass(frozen=True, eq=False)
+class _Ranking:
+    scores: pd.DataFrame
+    #: The rows of `scores` that circuits are made of, and the rank of each, from 1.
+    rows: Numbers
+    rank: Numbers
+    sizes: list[int]
+
+    @classmethod
+    def by_score(cls, scores: pd.DataFrame, sizes: list[int]) -> "_Ranking":
+        rows = np.argsort(-scores.score.abs().to_numpy(), kind="stable")[: sizes[-1]]
+        return cls(scores, rows, np.arange(len(rows)) + 1, sizes)
+
+    def edges(self, graph: Graph) -> pd.DataFrame:
+        """The largest circuit, strongest first."""
+        table = self.scores.iloc[self.rows].assign(size=0, rank=self.rank)
+        edges, first_size = graph.index(table), np.zeros(len(table), dtype=int)
+        for size in reversed(self.sizes):
+            top = np.flatnonzero(self.rank <= size)
+            first_size[top[graph.on_a_path(edges[top])]] = size
+        table = table.assign(size=first_size)[first_size > 0]
+        return table.sort_values("score", key=lambda s: -s.abs(), kind="stable", ignore_index=True)
 
 
 @execution_options()
@@ -70,81 +96,116 @@ def circuit(
     corrupt: Any,
     *,
     answers: Any = None,
-    sizes: Iterable[int] = (100, 400, 1000),
+    sizes: Iterable[int] | None = None,
     metric: str | UserMetric = "logit_diff",
-    screen_pairs: int = 128,
-    exact_pairs: int = 32,
-    leaders: int | None = None,
+    method: str | None = None,
+    edges: CircuitResult | pd.DataFrame | str | os.PathLike[str] | None = None,
     groups: Iterable[Hashable] | None = None,
+    screen_pairs: int = 128,
+    steps: int | None = None,
+    exact_pairs: int | None = None,
+    leaders: int | None = None,
     tokenizer: Any = None,
     bos: bool | None = None,
     seed: int = 0,
     **options: Unpack[ExecutionOptions],
 ) -> CircuitResult:
-    """Screen every edge with EAP-IG, patch the leaders exactly, and test the circuits they form.
+    """Rank the edges on some pairs, and test the circuits at the top on the other pairs.
 
-        result = lt.circuit(model, clean, corrupt, answers=answers, sizes=[100, 400])
-        result.faithfulness
+        found = lt.circuit(model, clean, corrupt, answers=answers, sizes=[100, 400])
+        found.faithfulness
+        lt.circuit(model, new_clean, new_corrupt, answers=new_answers, edges=found)
 
     Arguments that are not described here are those of `lt.sweep`.
 
     Args:
         sizes: The number of edges in each circuit, before those that lead nowhere are dropped.
-        screen_pairs: The most pairs that choose the edges. The rest, never under half, test them.
-        exact_pairs: On how many of the choosing pairs the leaders are patched exactly.
-        leaders: How many edges are patched exactly; by default twice the largest size.
+            A search takes 100, 400 and 1,000 by default.
+        method: "learned", the default, trains the ranking to keep the model's output. "exact"
+            patches the leading edges one at a time, and is meant by `leaders` or `exact_pairs`.
+        edges: A circuit to test on all the pairs, with no search: a result, a table of edges, or
+            a JSON file of ours or EAP-IG's. With `sizes`, that many by absolute score.
         groups: A label for each pair, such as its template. A group is kept on one side.
+        screen_pairs: The most pairs that choose the edges. The rest, never under half, test them.
+        steps: Of learning, each on one pair; 400 by default.
+        exact_pairs: On how many of the choosing pairs the leaders are patched; 32 by default.
+        leaders: How many edges are patched exactly; by default twice the largest size.
     """
-    sizes = _checked_sizes(sizes)
-    leaders = _LEADERS_PER_EDGE * sizes[-1] if leaders is None else leaders
-    for name, count in {"screen_pairs": screen_pairs, "exact_pairs": exact_pairs}.items():
-        require_count(name, count)
-    for name, count in {"leaders": leaders, "seed": seed}.items():
-        require_count(name, count, least=0)
+    search = {"steps": steps, "exact_pairs": exact_pairs, "leaders": leaders, "groups": groups}
+    method = _checked_method(method, edges is not None, search)
+    sizes = None if sizes is None else _checked_sizes(sizes)
+    require_count("screen_pairs", screen_pairs)
+    require_count("seed", seed, least=0)
     how = Execution(**options)
     task = Task.of(
         model, clean, corrupt, answers=answers, metric=metric, tokenizer=tokenizer, bos=bos
     )
-    generator = np.random.default_rng(seed)
-    choosing, held_out = _divide(task.groups(groups), screen_pairs, generator)
+    choosing, held_out = list[int](), list(range(task.n_pairs))
+    if edges is None:
+        choosing, held_out = _divide(task.groups(groups), screen_pairs, np.random.default_rng(seed))
+    steps = (_LEARNING_STEPS if steps is None else steps) if method == "learned" else 0
+    few = choosing[: exact_pairs or _EXACT_PAIRS] if method == "exact" else []
 
     with torch.inference_mode(False), evaluating(task.anatomy):
         wiring = wiring_for(task, how)
-        graph, journal = wiring.graph, task.journal(wiring.engine)
-        if sizes[-1] > graph.edges.sum():
-            raise InputError(f"sizes has {sizes[-1]}, but the model has {graph.edges.sum()} edges")
-        scorer = Scorer(wiring, task, journal, denoise=False)
-        estimate, effect, score = _score(scorer, choosing, leaders, exact_pairs)
-        found = [graph.circuit(score, size) for size in sizes]
-        controls = [graph.random_circuit(int(edges.sum()), generator) for edges in found]
-        clean, corrupt, patched = _run_circuits(
-            wiring, task, journal, [*found, *controls], held_out
-        )
-        caveats = task.caveats(wiring.engine, clean, corrupt, patched)
+        graph, scorer = wiring.graph, Scorer(wiring, task, task.journal(wiring.engine), False)
+        if edges is not None:
+            ranking = _given(edges, graph, sizes)
+        else:
+            sizes = sizes or list(_SIZES)
+            if sizes[-1] > graph.n_edges:
+                raise InputError(f"sizes has {sizes[-1]}, but the model has {graph.n_edges} edges")
+            if method == "learned":
+                ranking = _learned(scorer, choosing, sizes, steps, seed)
+            else:
+                ranking = _exact(scorer, choosing, sizes, few, leaders)
+        table = ranking.edges(graph)
+        found = [graph.index(table[table["size"] <= size]) for size in ranking.sizes]
+        controls = [graph.rewired_at_random(one, np.random.default_rng(seed)) for one in found]
+        metrics, divergences = _run_circuits(scorer, [*found, *controls], held_out)
+        caveats = task.caveats(wiring.engine, metrics[0], metrics[1], metrics[2:])
 
-    def table(edges: EdgeSet, **more: Array) -> pd.DataFrame:
-        columns = {"score": score, "effect": effect, "estimate": estimate} | more
-        return edge_table(graph, edges, **{name: grid[edges] for name, grid in columns.items()})
-
-    first_size = np.array(sizes)[np.argmax(found, axis=0)]
-    order = np.argsort(-np.abs(score[found[-1]]), kind="stable")
     return CircuitResult(
-        faithfulness=_faithfulness(sizes, found, controls, clean, corrupt, patched, seed),
-        edges=table(found[-1], size=first_size).iloc[order].reset_index(drop=True),
-        scores=table(graph.edges),
+        faithfulness=_faithfulness(
+            graph, ranking.sizes, found, controls, metrics, divergences, seed
+        ),
+        edges=table,
+        scores=ranking.scores,
         manifest=task.manifest(
+            method=method,
             seed=seed,
             engine=wiring.engine.name,
             graph=asdict(graph),
+            model_edges=graph.n_edges,
             choosing_pairs=len(choosing),
-            exact_pairs=min(exact_pairs, len(choosing)),
             held_out_pairs=len(held_out),
-            leaders=int(np.isfinite(effect).sum()),
-            clean=float(clean.mean()),
-            corrupt=float(corrupt.mean()),
+            steps=int(steps),
+            exact_pairs=len(few),
+            leaders=int(ranking.scores.effect.notna().sum()),
+            clean=float(metrics[0].mean()),
+            corrupt=float(metrics[1].mean()),
         ),
         caveats=tuple(caveats),
     )
+
+
+def _checked_method(method: str | None, has_edges: bool, search: dict[str, Any]) -> str:
+    """ "learned", "exact" or "given". Refuses the arguments that it would ignore."""
+    require_choice("method", method, (None, "learned", "exact"))
+    passed = [name for name, value in (search | {"method": method}).items() if value is not None]
+    if has_edges:
+        if passed:
+            raise InputError(
+                f"edges= tests a circuit on all pairs with no search; drop {passed[0]}"
+            )
+        return "given"
+    method = method or ("exact" if {"leaders", "exact_pairs"} & {*passed} else "learned")
+    for name, owner in {"steps": "learned", "leaders": "exact", "exact_pairs": "exact"}.items():
+        if name in passed:
+            require_count(name, search[name], least=int(name == "exact_pairs"))
+            if owner != method:
+                raise InputError(f'{name} belongs to method="{owner}", and this one is "{method}"')
+    return method
 
 
 def _checked_sizes(sizes: Iterable[int]) -> list[int]:
@@ -171,99 +232,115 @@ def _divide(
     return choosing, sorted(set(range(n_pairs)) - set(choosing))
 
 
-def _score(
-    scorer: Scorer, pairs: list[int], leaders: int, exact_pairs: int
-) -> tuple[Array, Array, Array]:
-    """Every edge's estimate; the leaders' exact effect, or NaN; and the score made of both."""
-    graph, few, rest = scorer.wiring.graph, pairs[:exact_pairs], pairs[exact_pairs:]
-    estimate = on_few = scorer.estimated(_STEPS, few).effect
-    if rest:
-        on_rest = scorer.estimated(_STEPS, rest).effect
-        estimate = (len(few) * on_few + len(rest) * on_rest) / len(pairs)
-    if not np.isfinite(estimate).all():
+def _given(edges: Any, graph: Graph, sizes: list[int] | None) -> _Ranking:
+    result = edges if isinstance(edges, CircuitResult) else None
+    if result is not None:
+        require_same_model(Graph(**result.manifest["graph"]).exported_config, graph, "the circuit")
+        if result.manifest["graph"]["n_kv_heads"] != graph.n_kv_heads:
+            raise InputError("the circuit is of a model with another number of KV heads")
+        edges = result.scores if sizes else result.edges
+    scores = given_edges(edges, graph, every_scored=bool(sizes))
+    graph.index(scores)
+    scores = scores.assign(effect=np.nan, estimate=np.nan)
+    if sizes and sizes[-1] > len(scores):
+        raise InputError(f"sizes has {sizes[-1]}, but only {len(scores)} edges are given")
+    if sizes or result is None:
+        return _Ranking.by_score(scores, sizes or [len(scores)])
+    own_sizes = result.faithfulness["size"].tolist()
+    return _Ranking(scores, np.arange(len(scores)), result.edges["rank"].to_numpy(), own_sizes)
+
+
+def _screened(scorer: Scorer, edges: Edges, pairs: list[int]) -> tuple[Array, float]:
+    """Each edge's estimate, and the sign that corrupting a helpful edge gives the metric."""
+    scores = scorer.estimated(edges, pairs, _EAP_IG_STEPS)
+    if not np.isfinite(scores.sums).all():
         raise LenstapError("the metric's gradients are not finite; if they overflow, use float32")
-    leading = np.zeros_like(graph.edges)
-    order = np.argsort(np.where(graph.edges, -np.abs(estimate), 1), axis=None, kind="stable")
-    leading.flat[order[: min(leaders, graph.edges.sum())]] = True
-    effect = np.full_like(estimate, np.nan)
+    return scores.effect, 1 if scores.corrupt.mean() > scores.clean.mean() else -1
+
+
+def _learned(scorer: Scorer, pairs: list[int], sizes: list[int], steps: int, seed: int) -> _Ranking:
+    graph = scorer.wiring.graph
+    estimate, harm = _screened(scorer, edges := graph.between(), pairs)
+    score = learned_scores(scorer, edges, estimate, pairs, steps, seed)
+    columns = {
+        "score": score,
+        "effect": np.nan,
+        "estimate": estimate,
+        "helps": estimate * harm >= 0,
+    }
+    return _Ranking.by_score(graph.table(edges, **columns), sizes)
+
+
+def _exact(
+    scorer: Scorer, pairs: list[int], sizes: list[int], few: list[int], leaders: int | None
+) -> _Ranking:
+    """The edges with the largest estimates rank by their exact effects, and the rest below them."""
+    graph = scorer.wiring.graph
+    estimate, harm = _screened(scorer, edges := graph.between(), pairs)
+    leaders = _LEADERS_PER_EDGE * sizes[-1] if leaders is None else leaders
+    leading, rest = np.split(np.argsort(-np.abs(estimate), kind="stable"), [leaders])
+    effect, score = np.full_like(estimate, np.nan), estimate.copy()
     if leaders:
-        effect[leading] = scorer.exact(leading, few).effect[leading]
-    # The estimates show how the few pairs differ from all, which takes out much of their noise.
-    return estimate, effect, estimate + np.where(leading, effect - on_few, 0)
+        score[leading] = effect[leading] = scorer.exact(edges[leading], few).effect
+        # Effects can be on a far smaller scale than estimates, as they are under KL.
+        least = np.abs(effect[leading][effect[leading] != 0]).min(initial=np.inf)
+        score[rest] *= min(1, least / 2 / (np.abs(estimate[rest]).max(initial=0) or 1))
+    columns = {"score": score, "effect": effect, "estimate": estimate, "helps": score * harm >= 0}
+    growth = graph.growth(edges, score, sizes[-1])
+    return _Ranking(graph.table(edges, **columns), growth, np.arange(len(growth)) + 1, sizes)
 
 
 def _run_circuits(
-    wiring: Wiring, task: Task, journal: Journal, circuits: Sequence[EdgeSet], pairs: Sequence[int]
-) -> tuple[Array, Array, Array]:
-    """The metric on the clean runs [pairs], the corrupt and each circuit [circuits, pairs]."""
+    scorer: Scorer, circuits: Sequence[Edges], pairs: Sequence[int]
+) -> tuple[Array, Array]:
+    """The metric and the KL divergence [2 + circuits, pairs], the clean and corrupt runs first."""
+    wiring, task = scorer.wiring, scorer.task
+    rewirings = [Rewiring(wiring, edges) for edges in circuits]
 
-    def compute(some: list[int]) -> dict[str, Tensor]:
-        chunk = PairRuns.of(wiring, task, some)
-        values = [_run_circuit(wiring, chunk, circuit) for circuit in circuits]
-        return {"ends": chunk.ends(), "patched": chunk.by_pair(torch.stack(values, dim=1))}
+    def compute(some: list[int]) -> Tensor:
+        chunk = PairRuns.of(wiring, task, some, clean_writes=False)
+        ends = chunk.clean.outputs, chunk.corrupt.outputs
+        runs = chain(ends, (rewiring.run(chunk) for rewiring in rewirings))
+        values = [torch.stack([chunk.metric(run), chunk.divergence(run)], 1) for run in runs]
+        return chunk.by_pair(torch.stack(values, dim=1))
 
-    graph = wiring.graph
-    units = split(wiring, task, pairs, len(graph.senders) + 3 * graph.n_heads)
-    experiment = [task.signature(), [np.flatnonzero(circuit).tolist() for circuit in circuits]]
-    parts = journal.map(compute, units, experiment=experiment, label="faithfulness")
-    order = np.argsort(np.concatenate(units))
-    ends, patched = (
-        np.concatenate([p[name] for p in parts])[order].T for name in ("ends", "patched")
-    )
-    return ends[0], ends[1], patched
-
-
-def _run_circuit(wiring: Wiring, chunk: PairRuns, circuit: EdgeSet) -> Tensor:
-    """The metric on the clean runs, with every edge outside the circuit from the corrupt ones.
-
-    Each receiver reads the corrupt stream, plus the changes of its senders in the circuit.
-    """
-    corrupt, device = chunk.corrupt, wiring.engine.anatomy.device
-    if not len(chunk.live[0]):
-        return chunk.metric(corrupt.outputs)
-    shape = len(wiring.graph.senders), len(chunk.live[0]), wiring.graph.d_model
-    changes = torch.zeros(shape, dtype=wiring.engine.anatomy.dtype, device=device)
-    weights = to_device(torch.from_numpy(circuit.T).to(changes.dtype), device)
-
-    def note(site: str, senders: range, tensor: Tensor, hook: object) -> None:
-        live = chunk.live_on(tensor.device)
-        change = tensor[chunk.slots_on(tensor.device)].flatten(1) - corrupt.activations[site][live]
-        changes[senders.start : senders.stop] = wiring.writes(site, change).to(device)
-
-    def rewire(port: Port, tensor: Tensor) -> Tensor:
-        stream = wiring.stream(corrupt, port, chunk.live_on(tensor.device))
-        inside = weights[port.receivers.start : port.receivers.stop, : port.reach]
-        added = torch.tensordot(inside, changes[: port.reach], dims=1).to(stream.device)
-        received = wiring.receiver(port, stream)(stream + added)
-        return tensor.index_put(chunk.slots_on(tensor.device), received.transpose(0, 1).to(tensor))
-
-    hooks = [(site, partial(note, site, senders)) for site, senders in wiring.writers()]
-    return chunk.metric(wiring.intercepted(chunk.clean, chunk.start, rewire, hooks))
+    # A sender's write is held twice, and a block's receivers a few times.
+    vectors = 2 * max(len(one.senders) for one in rewirings) + 8 * wiring.graph.n_heads
+    units = split(wiring, task, pairs, vectors, recorded=1 - len(wiring.sites))
+    experiment = [task.signature(), "faithfulness", list(map(digest_of, circuits))]
+    parts = scorer.journal.map(compute, units, experiment=experiment, label="faithfulness")
+    metrics, divergences = np.concatenate(parts)[np.argsort(np.concatenate(units))].T
+    return metrics, divergences
 
 
 def _faithfulness(
+    graph: Graph,
     sizes: list[int],
-    found: Sequence[EdgeSet],
-    controls: Sequence[EdgeSet],
-    clean: Array,
-    corrupt: Array,
-    patched: Array,
+    found: Sequence[Edges],
+    controls: Sequence[Edges],
+    metrics: Array,
+    divergences: Array,
     seed: int,
 ) -> pd.DataFrame:
+    clean, corrupt, patched = metrics[0], metrics[1], metrics[2:]
     share = recovery(patched.mean(1), clean.mean(keepdims=True), corrupt.mean(keepdims=True))
     bounds = ratio_interval(patched - corrupt, clean - corrupt, seed)
     low, high = (np.where(np.isnan(share), np.nan, bound) for bound in bounds)
-    n = len(sizes)
+    lost = divergences.mean(1)
+    kept, n = recovery(lost[2:], lost[:1], lost[1:2]), len(sizes)
     return pd.DataFrame(
         {
             "size": sizes,
             "faithfulness": share[:n],
             "low": low[:n],
             "high": high[:n],
-            "n_edges": [int(edges.sum()) for edges in found],
+            "kl_kept": kept[:n],
+            "n_edges": list(map(len, found)),
+            "n_heads": list(map(graph.count_heads, found)),
             "random": share[n:],
             "random_low": low[n:],
             "random_high": high[n:],
-            "random_edges": [int(edges.sum()) for edges in controls],
+            "random_kl_kept": kept[n:],
+            "random_edges": list(map(len, controls)),
         }
     )

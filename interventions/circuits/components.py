@@ -1,9 +1,10 @@
 """Which heads and MLPs write a subspace of the stream at one token, and which read it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,7 +13,7 @@ from lenstap.instrument.model.sites import state_sites
 from lenstap.interventions.circuits.graph import Graph
 from lenstap.interventions.circuits.scoring import edge_edits
 from lenstap.interventions.circuits.wiring import Wiring, receiving_sites
-from lenstap.interventions.engine.edits import Edits, Outputs, Recording
+from lenstap.interventions.engine.edits import Edits, Outputs
 from lenstap.interventions.engine.engine import PromptLike
 from lenstap.interventions.engine.journal import Journal
 
@@ -39,7 +40,8 @@ class Components:
     writers: list[str]
     #: [writers, pairs]: the effect of one sender's part of the interchange, on all who read it.
     written: Tensor
-    #: [writers, pairs]: that part's share of the interchange's vector. The shares sum to one.
+    #: [writers, pairs]: that part's share of the interchange's vector. The shares sum to one,
+    #: unless a norm follows attention.
     share: Tensor
     readers: list[str]
     #: [readers, pairs]: the effect of the whole interchange, where one receiver alone reads it.
@@ -80,7 +82,7 @@ def _measure(wiring: Wiring, interchange: Interchange, pairs: Tensor) -> Tensor:
     site = state_sites(engine.anatomy.n_layers)[interchange.state]
     patched = [site, *receiving_sites(engine.anatomy)]
     own = engine.record([interchange.prompts[at] for at in recipient], [*wiring.sites, *patched])
-    other = engine.record([interchange.prompts[at] for at in donor], wiring.sites)
+    other = engine.record([interchange.prompts[at] for at in donor], [*wiring.sites, site])
     where = rows, interchange.position[recipient]
     before = interchange.readout(own.outputs, pairs).cpu().double()
 
@@ -92,33 +94,22 @@ def _measure(wiring: Wiring, interchange: Interchange, pairs: Tensor) -> Tensor:
         return values.view(-1, len(pairs))
 
     stream = own.activations[site][where]
-    changes = _changes(wiring, interchange.state, own, where, other, interchange.position[donor])
+    given = rows, interchange.position[donor]
+    writers = np.arange(wiring.graph.first_sender(interchange.state))
+    changes = wiring.changes(other, own, where, writers, at=given)
     basis = interchange.basis[pairs].to(stream.device, torch.float32)
     stacked = torch.cat([change.to(basis) for change in changes])
     inside = torch.einsum("spd,prd->spr", stacked, basis)
-    parts, whole = torch.einsum("spr,prd->spd", inside, basis), inside.sum(0)
+    parts = torch.einsum("spr,prd->spd", inside, basis)
+    whole = torch.einsum("pd,prd->pr", other.activations[site][given].float() - stream, basis)
     share = (inside * whole).sum(-1) / whole.square().sum(-1)
     values = (stream + parts).to(stream.dtype).flatten(0, 1)
     each = Edits.one_each(rows.repeat(len(parts)), where[1].repeat(len(parts)), values)
     measured = [share.cpu().double(), effects(site, each)]
+    moved = torch.einsum("pr,prd->pd", whole, basis)
     for port in wiring.graph.ports:
         if port.layer >= interchange.state:
-            everyone = [(parts.sum(0), range(len(port.receivers)))]
+            everyone = [(moved, np.arange(len(port.receivers)))]
             edits = edge_edits(wiring, own, port, everyone, where, rows, rows)
             measured.append(effects(wiring.site(port), edits))
     return torch.cat(measured)
-
-
-def _changes(
-    wiring: Wiring,
-    state: int,
-    own: Recording,
-    where: tuple[Tensor, Tensor],
-    other: Recording,
-    position: Tensor,
-) -> Iterator[Tensor]:
-    """[senders, pairs, d_model]: each earlier write for the donor, less the recipient's."""
-    for site, senders in wiring.writers():
-        if senders.start < wiring.graph.first_sender(state):
-            change = other.activations[site][where[0], position] - own.activations[site][where]
-            yield wiring.writes(site, change)

@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Unpack
 
-import numpy as np
 import pandas as pd
 import torch
 
@@ -12,7 +11,6 @@ from lenstap.core.errors import require_choice, require_count
 from lenstap.core.result import Result, table_or_result
 from lenstap.instrument.model.running import entry_point, evaluating
 from lenstap.interventions.circuits.chunks import wiring_for
-from lenstap.interventions.circuits.graph import EdgeSet, Graph
 from lenstap.interventions.circuits.scoring import Scorer
 from lenstap.interventions.engine.execution import Execution, ExecutionOptions, execution_options
 from lenstap.interventions.engine.metrics import UserMetric
@@ -71,7 +69,7 @@ def edges(
         chosen = wiring.graph.between(senders, receivers)
         scorer = Scorer(wiring, task, task.journal(wiring.engine), denoise)
         exact = method == "exact"
-        scores = scorer.exact(chosen, pairs) if exact else scorer.estimated(steps, pairs)
+        scores = scorer.exact(chosen, pairs) if exact else scorer.estimated(chosen, pairs, steps)
         caveats = task.caveats(
             wiring.engine, scores.clean, scores.corrupt, scores.sums, warn_of_all=not details
         )
@@ -85,15 +83,6 @@ def edges(
         clean=float(scores.clean.mean()),
         corrupt=float(scores.corrupt.mean()),
     )
-    table = edge_table(wiring.graph, chosen, **scores.columns(chosen, denoise=denoise))
+    table = wiring.graph.table(chosen, **scores.columns(denoise=denoise))
     result = EdgesResult(edges=table, manifest=manifest, caveats=tuple(caveats))
     return result if details else result.plain_table("edges")
-
-
-def edge_table(graph: Graph, chosen: EdgeSet, **columns: Any) -> pd.DataFrame:
-    sender, receiver = chosen.nonzero()
-    names = {
-        "sender": np.array(graph.senders)[sender],
-        "receiver": np.array(graph.receivers)[receiver],
-    }
-    return pd.DataFrame(names | columns)

@@ -2,23 +2,30 @@
 
 from collections.abc import Iterator
 from functools import partial
-from itertools import groupby
 
 import torch
 from torch import Tensor
 
 from lenstap.core.devices import to_device
 from lenstap.interventions.circuits.chunks import PairRuns
-from lenstap.interventions.circuits.graph import Port
+from lenstap.interventions.circuits.graph import Numbers, Port, within
 from lenstap.interventions.circuits.wiring import EMBEDDING, Wiring
-from lenstap.interventions.engine.edits import Recording
+from lenstap.interventions.engine.edits import Recording, pick
 
 
-def integrated_gradients(wiring: Wiring, chunk: PairRuns, steps: int) -> Tensor:
+def integrated_gradients(
+    wiring: Wiring,
+    chunk: PairRuns,
+    senders: Numbers,
+    receivers: Numbers,
+    steps: int,
+    *,
+    denoise: bool,
+) -> Tensor:
     """[runs, senders, receivers]: each sender's change times each receiver's mean gradient."""
     graph, n_runs = wiring.graph, len(chunk.pair)
     clean, corrupt = (side.activations[EMBEDDING] for side in (chunk.clean, chunk.corrupt))
-    scores = clean.new_zeros(n_runs, *graph.edges.shape, dtype=torch.float32)
+    scores = clean.new_zeros(n_runs, len(senders), len(receivers), dtype=torch.float32)
     if not len(chunk.live[0]):
         return scores
     # Counted from each run's end, the live tokens fill a small rectangle.
@@ -30,27 +37,28 @@ def integrated_gradients(wiring: Wiring, chunk: PairRuns, steps: int) -> Tensor:
         grid[live[0], :, slot] = vectors.transpose(0, 1).to(grid)
         return grid.flatten(2)
 
-    everyone = range(len(graph.senders))
-    changes = wiring.changes(chunk.clean, chunk.corrupt, live, everyone)
-    changed = by_run(torch.stack([change.to(clean.device) for _, change in changes]))
+    slopes = scores.new_zeros(n_runs, len(receivers), (int(back.max()) + 1) * graph.d_model)
     for step in range(steps):
         embedding = torch.lerp(corrupt[live], clean[live], (step + 0.5) / steps)
-        # One product for each block, since narrow ones are slow.
-        for _, block in groupby(_input_gradients(wiring, chunk, embedding), lambda x: x[0].layer):
-            ports, gradients = zip(*block, strict=True)
-            reach = ports[-1].reach
-            receivers = slice(ports[0].receivers.start, ports[-1].receivers.stop)
-            scores[:, :reach, receivers] += changed[:, :reach] @ by_run(torch.cat(gradients)).mT
-    return scores * to_device(torch.from_numpy(graph.edges), scores.device) / steps
+        for place, gradient in _input_gradients(wiring, chunk, embedding, receivers):
+            slopes[:, place] += by_run(gradient)
+    source, target = (chunk.clean, chunk.corrupt)[:: 1 if denoise else -1]
+    done = 0
+    for change in wiring.changes(source, target, live, senders):
+        later = int((graph.reach[receivers] <= senders[done]).sum())
+        scores[:, done : done + len(change), later:] = by_run(change) @ slopes[:, later:].mT
+        done += len(change)
+    return scores.div_(steps)
 
 
 def _input_gradients(
-    wiring: Wiring, chunk: PairRuns, embedding: Tensor
-) -> Iterator[tuple[Port, Tensor]]:
-    """The gradient [receivers, live tokens, d_model] at each receiver's copy of the stream."""
+    wiring: Wiring, chunk: PairRuns, embedding: Tensor, receivers: Numbers
+) -> Iterator[tuple[slice, Tensor]]:
+    """Some places in `receivers`, and the gradient [receivers, live tokens, d_model] at each."""
     received: dict[Port, Tensor] = {}
     kept: dict[str, Tensor] = {}
-    ports = wiring.graph.ports
+    places = {port: within(receivers, port.receivers) for port in wiring.graph.ports}
+    ports = [port for port, place in places.items() if len(receivers[place])]
 
     def fork(port: Port, tensor: Tensor) -> Tensor:
         received[port] = tensor.clone()
@@ -74,7 +82,9 @@ def _input_gradients(
         live = chunk.slots_on(slope.device)
         with torch.enable_grad():
             stream = wiring.stream(run, port, live)
-            copies = stream.repeat(len(port.receivers), 1, 1).requires_grad_()
-            inputs = wiring.receiver(port, stream)(copies)
-            (gradient,) = torch.autograd.grad(inputs, copies, slope[live].transpose(0, 1))
-        yield port, gradient
+            heads = receivers[places[port]] - port.receivers.start
+            copies = stream.repeat(len(heads), 1, 1).requires_grad_()
+            inputs = wiring.receiver(port, stream)(copies, heads)
+            by_head = pick(slope[live].transpose(0, 1), torch.from_numpy(heads))
+            (gradient,) = torch.autograd.grad(inputs, copies, by_head)
+        yield places[port], gradient

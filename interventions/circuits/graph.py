@@ -1,6 +1,6 @@
 """The senders, receivers and edges of a transformer, named as in EAP-IG and MIB.
 
-A set of edges is a boolean array [senders, receivers]. Senders stand in the order in which they
+Edges are an array [n, 2] of senders and receivers. Senders stand in the order in which they
 write, so those that a receiver can read are always the first so many.
 """
 
@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from lenstap.core.errors import InputError
 from lenstap.core.statistics import Array
 
-EdgeSet = NDArray[np.bool_]
+Edges = Numbers = NDArray[np.intp]
 
 
 @dataclass(frozen=True)
@@ -82,106 +82,142 @@ class Graph:
         ]
 
     @cached_property
-    def edges(self) -> EdgeSet:
-        reach = [port.reach for port in self.ports for _ in port.receivers]
-        return np.arange(len(self.senders))[:, None] < np.array(reach)
+    def reach(self) -> Numbers:
+        """[receivers]: how many senders each reads."""
+        return np.array([port.reach for port in self.ports for _ in port.receivers])
 
-    def between(self, senders: Iterable[str] | None, receivers: Iterable[str] | None) -> EdgeSet:
+    @property
+    def n_edges(self) -> int:
+        return int(self.reach.sum())
+
+    def between(
+        self, senders: Iterable[str] | None = None, receivers: Iterable[str] | None = None
+    ) -> Edges:
         """The edges from some senders to some receivers. None stands for all."""
         rows = _named("sender", senders, self.senders)
-        chosen: EdgeSet = self.edges & rows[:, None] & _named("receiver", receivers, self.receivers)
-        if not chosen.any():
+        edges = self._joining(rows, _named("receiver", receivers, self.receivers))
+        if not len(edges):
             raise InputError("no edge joins these: a receiver reads only earlier writes")
-        return chosen
+        return edges
 
-    def index(self, table: pd.DataFrame) -> tuple[NDArray[Any], NDArray[Any]]:
-        """The rows and columns of the edges that a table names."""
-        senders, receivers = pd.Index(self.senders), pd.Index(self.receivers)
-        return senders.get_indexer(table.sender), receivers.get_indexer(table.receiver)
-
-    def circuit(self, scores: Array, size: int) -> EdgeSet:
-        """The greedy circuit of Hanna et al. (2024), less the edges that the input cannot reach."""
-        return self._pruned(self._growth(scores, size))
-
-    def random_circuit(self, n_edges: int, generator: np.random.Generator) -> EdgeSet:
-        """Grown in the same way from random scores, until it has as many connected edges."""
-        growth = self._growth(generator.random(self.edges.shape), int(self.edges.sum()))
-        size = bisect_left(
-            range(len(growth)), n_edges, key=lambda size: self._pruned(growth[:size]).sum()
-        )
-        return self._pruned(growth[:size])
-
-    def export(self, scores: Array, circuit: EdgeSet) -> dict[str, Any]:
-        """The JSON of EAP-IG's `Graph.from_json`, where each head has its own keys and values."""
-        sends = np.asarray(circuit.any(1))
-        nodes = {name: {"in_graph": bool(sends[at])} for at, name in enumerate(self.senders)}
-        edges: dict[str, Any] = {}
-        for port in self.ports:
-            for receiver in port.receivers:
-                names = [self.receivers[receiver]]
-                if port.kind in ("k", "v"):
-                    heads = np.flatnonzero(self._feeds[:, receiver])
-                    names = [f"{self.senders[head]}<{port.kind}>" for head in heads]
-                for sender in range(port.reach):
-                    edge = {
-                        "score": float(scores[sender, receiver]) / len(names),
-                        "in_graph": bool(circuit[sender, receiver]),
-                    }
-                    edges |= {f"{self.senders[sender]}->{name}": edge for name in names}
-        sizes = {"n_layers": self.n_layers, "n_heads": self.n_heads, "d_model": self.d_model}
-        return {
-            "cfg": sizes | {"parallel_attn_mlp": self.parallel},
-            "nodes": nodes | {"logits": {"in_graph": True}},
-            "edges": edges,
+    def table(self, edges: Edges, **columns: Any) -> pd.DataFrame:
+        names = {
+            "sender": np.array(self.senders, dtype=object)[edges[:, 0]],
+            "receiver": np.array(self.receivers, dtype=object)[edges[:, 1]],
         }
+        return pd.DataFrame(names | columns).astype(dict.fromkeys(names, str))
+
+    def index(self, table: pd.DataFrame) -> Edges:
+        """The edges that a table names."""
+        senders = pd.Index(self.senders).get_indexer(pd.Index(table.sender))
+        receivers = pd.Index(self.receivers).get_indexer(pd.Index(table.receiver))
+        absent = (senders < 0) | (receivers < 0) | (senders >= self.reach[receivers])
+        if absent.any():
+            edge = table.iloc[absent.argmax()]
+            raise InputError(f"this model has no edge from {edge.sender!r} to {edge.receiver!r}")
+        return np.stack([senders, receivers], axis=1)
+
+    def count_heads(self, edges: Edges) -> int:
+        return sum(self.senders[sender][0] == "a" for sender in np.unique(edges[:, 0]))
+
+    def on_a_path(self, edges: Edges) -> Numbers:
+        """The places of those edges that lie on a path from the input to the logits."""
+        kept = np.arange(len(edges))
+        while True:
+            senders, receivers = edges[kept].T
+            receives, heard = np.zeros((2, len(self.receivers)), dtype=bool)
+            receives[receivers] = heard[self._inputs[senders]] = True
+            receives[-1] = heard[-1] = True
+            alive = receives[self._inputs[senders]].any(1) & heard[receivers]
+            if alive.all():
+                return kept
+            kept = kept[alive]
+
+    def growth(self, edges: Edges, scores: Array, size: int) -> Numbers:
+        """The places of `size` edges, in the order of Hanna et al.'s (2024) greedy search.
+
+        It goes backwards from the logits, always by the largest edge into what it has reached.
+        """
+        by_receiver = np.split(np.argsort(edges[:, 1], kind="stable"), self.reach.cumsum())
+        waiting: list[tuple[float, int]] = []
+        reached, growth, newly = set[int](), list[int](), {len(self.receivers) - 1}
+        while len(growth) < size:
+            reached |= newly
+            for places in (by_receiver[receiver] for receiver in newly):
+                for entry in zip((-abs(scores[places])).tolist(), places.tolist(), strict=True):
+                    heapq.heappush(waiting, entry)
+            growth.append(heapq.heappop(waiting)[1])
+            newly = set(self._inputs[edges[growth[-1], 0]].tolist()) - reached
+        return np.array(growth)
+
+    def rewired_at_random(self, circuit: Edges, generator: np.random.Generator) -> Edges:
+        """Random edges among a circuit's own heads and MLPs, until as many lie on a path."""
+        senders = np.unique(circuit[:, 0])
+        drawn = generator.permutation(self._joining(senders, np.unique(self._inputs[senders])))
+        size = bisect_left(
+            range(len(drawn)), len(circuit), key=lambda size: len(self.on_a_path(drawn[:size]))
+        )
+        return drawn[self.on_a_path(drawn[:size])]
 
     @cached_property
-    def _feeds(self) -> EdgeSet:
-        """[senders, receivers]: whether the receiver is one of that sender's own inputs."""
-        feeds = np.zeros_like(self.edges)
+    def exported_receivers(self) -> dict[str, int]:
+        """Each receiver by its names in EAP-IG, where every head has its own keys and values."""
+        names = {}
+        for sender, inputs in zip(self.senders[1:], self._inputs[1:].tolist(), strict=True):
+            inlets = ("<q>", "<k>", "<v>") if sender[0] == "a" else ("",)
+            names |= {sender + inlet: at for inlet, at in zip(inlets, inputs, strict=False)}
+        return names | {"logits": len(self.receivers) - 1}
+
+    @property
+    def exported_config(self) -> dict[str, Any]:
+        sizes = {"n_layers": self.n_layers, "n_heads": self.n_heads, "d_model": self.d_model}
+        return sizes | {"parallel_attn_mlp": self.parallel}
+
+    def export(self, scored: Edges, scores: Array, circuit: Edges) -> dict[str, Any]:
+        """The JSON of EAP-IG's `Graph.from_json`. Heads that share a key divide its score."""
+        grid = np.zeros((len(self.senders), len(self.receivers)))
+        grid[tuple(scored.T)] = scores
+        grid /= np.bincount(list(self.exported_receivers.values()))
+        inside, sending = set(map(tuple, circuit.tolist())), set(circuit[:, 0].tolist())
+        nodes = {name: {"in_graph": at in sending} for at, name in enumerate(self.senders)}
+        edges = {
+            f"{self.senders[sender]}->{name}": {"score": score, "in_graph": (sender, at) in inside}
+            for name, at in self.exported_receivers.items()
+            for sender, score in enumerate(grid[: self.reach[at], at].tolist())
+        }
+        nodes["logits"] = {"in_graph": True}
+        return {"cfg": self.exported_config, "nodes": nodes, "edges": edges}
+
+    @cached_property
+    def _inputs(self) -> Numbers:
+        """[senders, 3]: a head's query, key and value, or an MLP's one receiver three times.
+
+        The input is given the logits, which every circuit has.
+        """
+        inputs = np.full((len(self.senders), 3), len(self.receivers) - 1)
         for port in self.ports[:-1]:
             first, heads = self.first_sender(port.layer), np.arange(self.n_heads)
             if port.kind == "mlp":
-                feeds[first + self.n_heads, port.receivers.start] = True
+                inputs[first + self.n_heads] = port.receivers.start
             else:
                 shared = heads * len(port.receivers) // self.n_heads
-                feeds[first + heads, port.receivers.start + shared] = True
-        return feeds
+                inputs[first + heads, "qkv".index(port.kind)] = port.receivers.start + shared
+        return inputs
 
-    def _growth(self, scores: Array, size: int) -> list[tuple[int, int]]:
-        """Backwards from the logits, always the largest edge into what has been reached."""
-        waiting: list[tuple[float, int, int]] = []
-        reached = np.zeros(len(self.receivers), dtype=bool)
-        growth: list[tuple[int, int]] = []
-        newly: Iterable[int] = [len(self.receivers) - 1]
-        while len(growth) < size:
-            for receiver in newly:
-                reached[receiver] = True
-                for sender, score in enumerate(scores[self.edges[:, receiver], receiver].tolist()):
-                    heapq.heappush(waiting, (-abs(score), sender, receiver))
-            _, sender, receiver = heapq.heappop(waiting)
-            growth.append((sender, receiver))
-            newly = np.flatnonzero(self._feeds[sender] & ~reached).tolist()
-        return growth
-
-    def _pruned(self, growth: list[tuple[int, int]]) -> EdgeSet:
-        """Only the edges that lie on a path from the input to the logits."""
-        circuit = np.zeros_like(self.edges)
-        circuit[tuple(np.array(growth, dtype=int).reshape(-1, 2).T)] = True
-        while True:
-            fed = self._feeds @ circuit.any(0)
-            heard = circuit.any(1) @ self._feeds
-            fed[0] = heard[-1] = True
-            kept: EdgeSet = circuit & fed[:, None] & heard
-            if (kept == circuit).all():
-                return kept
-            circuit = kept
+    def _joining(self, senders: Numbers, receivers: Numbers) -> Edges:
+        row, column = (senders[:, None] < self.reach[receivers]).nonzero()
+        return np.stack([senders[row], receivers[column]], axis=1)
 
 
-def _named(role: str, wanted: Iterable[str] | None, names: list[str]) -> EdgeSet:
+def within(numbers: Numbers, span: range) -> slice:
+    """Where some rising numbers lie in a span."""
+    return slice(*np.searchsorted(numbers, [span.start, span.stop]).tolist())
+
+
+def _named(role: str, wanted: Iterable[str] | None, names: list[str]) -> Numbers:
     """A head's name alone stands for its query, key and value."""
     if wanted is None:
-        return np.ones(len(names), dtype=bool)
+        return np.arange(len(names))
     listed = [wanted] if isinstance(wanted, str) else list(wanted)
     spellings = np.array([names, [name.partition("<")[0] for name in names]])
     if unknown := [name for name in listed if not isinstance(name, str) or name not in spellings]:
@@ -189,5 +225,4 @@ def _named(role: str, wanted: Iterable[str] | None, names: list[str]) -> EdgeSet
             f"this model has no {role} {unknown[0]!r}; its {role}s run from {names[0]!r} and "
             f"{names[1]!r} to {names[-2]!r} and {names[-1]!r}"
         )
-    chosen: EdgeSet = np.asarray(np.isin(spellings, listed).any(0))
-    return chosen
+    return np.flatnonzero(np.isin(spellings, listed).any(0))

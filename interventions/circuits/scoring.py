@@ -1,17 +1,19 @@
 """The effect of each edge on a task: patched exactly, or estimated by EAP-IG."""
 
+import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lenstap.core.devices import to_device
 from lenstap.core.statistics import Array, recovery, student_margin
 from lenstap.interventions.circuits.chunks import PairRuns, split
 from lenstap.interventions.circuits.gradients import integrated_gradients
-from lenstap.interventions.circuits.graph import EdgeSet, Port
+from lenstap.interventions.circuits.graph import Edges, Numbers, Port, within
 from lenstap.interventions.circuits.wiring import Where, Wiring
 from lenstap.interventions.engine.edits import Edits, Recording
 from lenstap.interventions.engine.journal import Journal
@@ -31,7 +33,7 @@ _BYTES_PER_EDGE = 32
 class Scores:
     """Sums over pairs, since a table of every pair by every edge would outgrow the model."""
 
-    #: [3, senders, receivers]: of each edge's effect, its square, and its product with the gap.
+    #: [3, edges]: of each edge's effect, its square, and its product with the gap.
     sums: Array
     #: [pairs], the metric of the unpatched runs.
     clean: Array
@@ -42,10 +44,10 @@ class Scores:
         mean: Array = self.sums[0] / len(self.clean)
         return mean
 
-    def columns(self, edges: EdgeSet, *, denoise: bool) -> dict[str, Array]:
+    def columns(self, *, denoise: bool) -> dict[str, Array]:
         """As in a sweep's table. Intervals are Student's, by the delta method for recovery."""
         n, gap = len(self.clean), self.clean - self.corrupt
-        total, squares, products = self.sums[:, edges]
+        total, squares, products = self.sums
         effect, ratio = total / n, recovery(total / n, gap.mean(keepdims=True), np.zeros(1))
         margin = student_margin(squares - n * effect**2, n)
         residual = squares - 2 * ratio * products + ratio**2 * (gap**2).sum()
@@ -69,7 +71,7 @@ class Scorer:
     #: Clean writes go into the corrupt run; otherwise the reverse.
     denoise: bool
 
-    def exact(self, edges: EdgeSet, pairs: Sequence[int]) -> Scores:
+    def exact(self, edges: Edges, pairs: Sequence[int]) -> Scores:
         graph, batches = self.wiring.graph, list(self._batches(edges))
         chunks = split(
             self.wiring, self.task, pairs, 2 * _UNIT_VECTORS, recorded=7 * graph.n_layers
@@ -82,63 +84,70 @@ class Scorer:
                 held.clear()  # Frees the old recordings before the new ones are made.
                 side = "corrupt" if self.denoise else "clean"
                 held[at] = PairRuns.of(self.wiring, self.task, chunks[at], patched=side)
-            return _summed(held[at], self._patch(held[at], *batches[batch]))
+            port, places = batches[batch]
+            return _summed(held[at], self._patch(held[at], port, edges[places]))
 
         units = [(at, batch) for at in range(len(chunks)) for batch in range(len(batches))]
-        experiment = [self.task.signature(), self.denoise, chunks, np.flatnonzero(edges).tolist()]
+        experiment = [self.task.signature(), self.denoise, chunks, digest_of(edges)]
         parts = self.journal.map(compute, units, experiment=experiment, label="exact edges")
-        sums, ends = np.zeros((3, *edges.shape)), {}
+        sums, ends = np.zeros((3, len(edges))), {}
         for (at, batch), part in zip(units, parts, strict=True):
-            port, chosen = batches[batch]
-            senders, heads = np.array(chosen).T
             ends[at] = part["ends"].numpy()
-            sums[:, senders, port.receivers.start + heads] += part["sums"].numpy()
+            sums[:, batches[batch][1]] += part["sums"].numpy()
         return Scores(sums, *np.concatenate(list(ends.values())).T)
 
-    def estimated(self, steps: int, pairs: Sequence[int]) -> Scores:
+    def estimated(self, edges: Edges, pairs: Sequence[int], steps: int) -> Scores:
         """EAP-IG (Hanna et al. 2024), at the midpoints of `steps` equal parts of the path."""
-        graph = self.wiring.graph
-        vectors = _SAVED_VECTORS * graph.n_layers + len(graph.senders)
-        most = self.wiring.engine.how_many(_BYTES_PER_EDGE * graph.edges.size)
+        wiring, graph = self.wiring, self.wiring.graph
+        (senders, row), (receivers, column) = (np.unique(e, return_inverse=True) for e in edges.T)
+        place = torch.from_numpy(row * len(receivers) + column)
+        patterns = 2 * graph.n_heads * max(map(len, self.task.clean)) // graph.d_model
+        vectors = (_SAVED_VECTORS + patterns) * graph.n_layers + len(receivers) + 6 * graph.n_heads
+        most = wiring.engine.how_many(_BYTES_PER_EDGE * len(senders) * len(receivers))
 
         def compute(unit: list[int]) -> dict[str, Tensor]:
-            sums, ends = torch.zeros(3, graph.edges.size, dtype=torch.float64), []
-            chunks = split(self.wiring, self.task, unit, vectors)
+            sums, ends = torch.zeros(3, len(edges), dtype=torch.float64), []
+            chunks = split(wiring, self.task, unit, vectors)
             for some in (c[at : at + most] for c in chunks for at in range(0, len(c), most)):
-                chunk = PairRuns.of(self.wiring, self.task, some)
-                effects = integrated_gradients(self.wiring, chunk, steps).flatten(1)
-                part = _summed(chunk, effects if self.denoise else -effects)
+                chunk = PairRuns.of(wiring, self.task, some)
+                effects = integrated_gradients(
+                    wiring, chunk, senders, receivers, steps, denoise=self.denoise
+                )
+                part = _summed(chunk, effects.flatten(1).cpu()[:, place])
                 sums += part["sums"]
                 ends.append(part["ends"])
+                del chunk, effects, part  # Before the next ones are made.
             return {"sums": sums, "ends": torch.cat(ends)}
 
-        units = [list(pairs[at : at + _UNIT_PAIRS]) for at in range(0, len(pairs), _UNIT_PAIRS)]
-        experiment = [self.task.signature(), self.denoise, "eap-ig", steps]
+        # Every unit's sums are held until the last is done.
+        size = max(_UNIT_PAIRS, -(len(pairs) // -most))
+        units = [list(pairs[at : at + size]) for at in range(0, len(pairs), size)]
+        experiment = [self.task.signature(), self.denoise, "eap-ig", steps, digest_of(edges)]
         parts = self.journal.map(compute, units, experiment=experiment, label="EAP-IG")
-        sums = sum(part["sums"].numpy() for part in parts)
-        ends = np.concatenate([part["ends"] for part in parts])
-        return Scores(np.reshape(sums, (3, *graph.edges.shape)), *ends.T)
+        sums: Any = sum(part["sums"].numpy() for part in parts)
+        return Scores(sums, *np.concatenate([part["ends"] for part in parts]).T)
 
-    def _batches(self, edges: EdgeSet) -> Iterator[tuple[Port, list[list[int]]]]:
-        """Each port's edges as (sender, head), a unit's worth at a time."""
-        graph = self.wiring.graph
+    def _batches(self, edges: Edges) -> Iterator[tuple[Port, Numbers]]:
+        """The places of each port's edges, by sender and head, a unit's worth at a time."""
+        graph, by_receiver = self.wiring.graph, edges[:, 1].argsort()
+        receivers = edges[by_receiver, 1]
         for port in graph.ports:
-            chosen = np.argwhere(edges[:, port.receivers]).tolist()
+            places = by_receiver[within(receivers, port.receivers)]
+            places = places[np.lexsort(edges[places].T[::-1])]
             size = _UNIT_VECTORS * (1 if port.kind in ("mlp", "logits") else graph.n_heads)
-            yield from ((port, chosen[at : at + size]) for at in range(0, len(chosen), size))
+            yield from ((port, places[at : at + size]) for at in range(0, len(places), size))
 
-    def _patch(self, chunk: PairRuns, port: Port, edges: list[list[int]]) -> Tensor:
+    def _patch(self, chunk: PairRuns, port: Port, edges: Edges) -> Tensor:
         """[runs, edges] effects."""
         source, target = (chunk.clean, chunk.corrupt)[:: 1 if self.denoise else -1]
-        readers: dict[int, list[int]] = {}
-        for sender, head in edges:
-            readers.setdefault(sender, []).append(head)
-        changes = self.wiring.changes(source, target, chunk.live, list(readers))
+        senders, firsts = np.unique(edges[:, 0], return_index=True)
+        readers = np.split(edges[:, 1] - port.receivers.start, firsts[1:])
+        changes = chain.from_iterable(self.wiring.changes(source, target, chunk.live, senders))
         runs = torch.arange(len(chunk.pair))
         before = chunk.metric(target.outputs).cpu()
         effects = torch.zeros(len(edges) * len(runs))
         if len(chunk.live[0]):
-            moves = ((change, readers[sender]) for sender, change in changes)
+            moves = zip(changes, readers, strict=True)
             edits = edge_edits(self.wiring, target, port, moves, chunk.live, chunk.live[0], runs)
             for cells, outputs in self.wiring.engine.run(target, self.wiring.site(port), edits):
                 run = edits.prompt[cells]
@@ -150,7 +159,7 @@ def edge_edits(
     wiring: Wiring,
     baseline: Recording,
     port: Port,
-    changes: Iterable[tuple[Tensor, Sequence[int]]],
+    changes: Iterable[tuple[Tensor, Numbers]],
     where: Where,
     case: Tensor,
     prompts: Tensor,
@@ -167,9 +176,8 @@ def edge_edits(
     receive = wiring.receiver(port, stream)
     values, heads = [], list[int]()
     for change, readers in changes:
-        chosen = to_device(torch.tensor(readers), stream.device)
-        values.append(wiring.response(port, receive((stream + change.to(stream))[None], chosen)))
-        heads += readers
+        values.append(wiring.response(port, receive((stream + change.to(stream))[None], readers)))
+        heads += readers.tolist()
     edge = torch.arange(len(heads))[:, None]
     return Edits(
         prompts.repeat(len(heads)),
@@ -178,6 +186,11 @@ def edge_edits(
         torch.tensor(heads).repeat_interleave(len(case)),
         torch.cat(values).flatten(0, 1),
     )
+
+
+def digest_of(edges: Edges) -> str:
+    """What tells some edges from others, for a journal."""
+    return hashlib.sha256(edges.tobytes()).hexdigest()
 
 
 def _summed(chunk: PairRuns, effects: Tensor) -> dict[str, Tensor]:

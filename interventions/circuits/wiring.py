@@ -11,14 +11,14 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from lenstap.core.errors import InputError, first_line
-from lenstap.instrument.hooks.hooks import Hooks, hooked_by_others
+from lenstap.instrument.hooks.hooks import Hooks, hidden_output, hooked_by_others
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.rounding import is_rounding, relative_error
 from lenstap.instrument.model.running import reads_whole_prompt
 from lenstap.instrument.model.sites import FINAL, block_site, find_site, find_sites
 from lenstap.instrument.model.tensor_parallel import hides
 from lenstap.instrument.model.weights import is_sharded
-from lenstap.interventions.circuits.graph import Graph, Port
+from lenstap.interventions.circuits.graph import Graph, Numbers, Port, within
 from lenstap.interventions.engine.edits import Outputs, Recording, pick
 from lenstap.interventions.engine.engine import Engine, PromptLike
 
@@ -41,8 +41,9 @@ def receiving_sites(anatomy: Anatomy) -> list[str]:
 
 
 class Wiring:
-    """The stream as a sum of writes, which each receiver reads through a norm.
+    """The stream as a sum of writes, which each receiver reads through its norm, if it has one.
 
+    A block may normalise or scale what its attention and its MLP give, before it adds them.
     A model that does not work so on the given prompt is refused, with the reason.
     """
 
@@ -63,7 +64,7 @@ class Wiring:
             )
         if reads_whole_prompt(anatomy):
             raise _refusal(anatomy, "its adapter is active only at some tokens")
-        if any(block.mlp is None or "ln1" not in block.parts for block in anatomy.blocks):
+        if any(b.mlp is None or not b.parts.keys() & {"ln1", "ln1_post"} for b in anatomy.blocks):
             remedy = ", unless lt.adapt is given ln1, ln2 and mlp among its parts" * anatomy.adapted
             raise _refusal(
                 anatomy, f"its blocks are not a norm, attention and one MLP module{remedy}"
@@ -72,6 +73,11 @@ class Wiring:
         if len(kv_heads) > 1:
             raise _refusal(anatomy, "its blocks differ in their number of heads")
         self.graph = Graph(len(layers), anatomy.n_heads, kv_heads.pop(), False, anatomy.d_model)
+        #: Whether a norm follows attention, so that the heads' changes do not simply add up.
+        self.norms_heads = any("ln1_post" in block.parts for block in anatomy.blocks)
+        # The factors from a sublayer's normed output to its site, and from there to the stream.
+        self._to_site = 1.0
+        self._to_stream: float = getattr(anatomy.blocks[0].module, "residual_multiplier", 1.0)
         self._check(prompt)
 
     def site(self, port: Port) -> str:
@@ -87,7 +93,7 @@ class Wiring:
         device = run.activations[block_site("attn_out", port.layer)].device
         stream = _at(run, "resid_pre", port.layer, where).to(device)
         if port.kind == "mlp" and not self.graph.parallel:
-            return stream + _at(run, "attn_out", port.layer, where)
+            return stream + self._to_stream * _at(run, "attn_out", port.layer, where)
         return stream
 
     def writers(self) -> Iterator[tuple[str, range]]:
@@ -98,49 +104,68 @@ class Wiring:
             yield block_site("head", layer), range(first, mlp)
             yield block_site("mlp_out", layer), range(mlp, mlp + 1)
 
-    def writes(self, site: str, change: Tensor) -> Tensor:
-        """[senders, n, d_model]: how a change [n, width] at a writer's site moves the stream."""
+    def writes(self, site: str, change: Tensor, chosen: Numbers | None = None) -> Tensor:
+        """[senders, n, d_model]: what a change [n, width] at a writer's site gives `landing`.
+
+        `chosen` are some of the site's senders, counted from its first.
+        """
         found = find_site(self._anatomy, site)
         if found.kind != "head":
-            return change[None]
+            return (change if site == EMBEDDING else self._to_stream * change)[None]
         weight, _ = _affine_map(found.module, change)
         by_head = change.reshape(len(change), *found.shape).transpose(0, 1)
-        return by_head @ weight.reshape(*found.shape, -1)
+        if not self.norms_heads:
+            by_head = self._to_site * self._to_stream * by_head
+        return _only(by_head, chosen) @ _only(weight.unflatten(0, found.shape), chosen)
+
+    def landing(self, site: str, run: Recording, where: Where) -> Callable[[Tensor], Tensor]:
+        """From one of a site's `writes`, or a sum of them, to the change in a run's stream."""
+        found = find_site(self._anatomy, site)
+        if found.kind != "head" or not self.norms_heads:
+            return lambda write: write
+        norm, scale = self._part(found.layer, "ln1_post"), self._to_site * self._to_stream
+        whole = found.module.forward(pick(run.activations[site], *where)).detach()
+        normed = norm(whole).detach()
+        return lambda write: scale * (norm(whole + write) - normed)
 
     def changes(
-        self, source: Recording, target: Recording, where: Where, senders: Sequence[int]
-    ) -> Iterator[tuple[int, Tensor]]:
-        """For each of these senders in order, its write in one run less that in the other."""
+        self,
+        source: Recording,
+        target: Recording,
+        where: Where,
+        senders: Numbers,
+        at: Where | None = None,
+    ) -> Iterator[Tensor]:
+        """[some senders, n, d_model], site by site: how each alone moves the target's stream.
+
+        `senders` rise. `at` are the source's tokens, if they are not the same as the target's.
+        """
         for site, writing in self.writers():
-            if wanted := [sender for sender in writing if sender in senders]:
-                change = pick(source.activations[site], *where) - pick(
-                    target.activations[site], *where
-                )
-                writes = self.writes(site, change)
-                yield from ((sender, writes[sender - writing.start]) for sender in wanted)
+            if len(chosen := senders[within(senders, writing)] - writing.start):
+                new = pick(source.activations[site], *(at or where))
+                writes = self.writes(site, new - pick(target.activations[site], *where), chosen)
+                yield self.landing(site, target, where)(writes)
 
     def receiver(self, port: Port, like: Tensor) -> Callable[..., Tensor]:
         """From streams [1 or receivers, n, d_model] to what `intercepted` sees, receivers first.
 
-        The function's second argument picks some of the port's heads.
+        The function's second argument picks some of the port's heads, in rising order.
         """
         norm = self._norm(port)
         if port.kind in ("mlp", "logits"):
             return lambda streams, heads=None: norm(streams)
         site = find_site(self._anatomy, self.site(port))
-        weight, bias = (
-            site.activation(part).transpose(0, 1).contiguous()
-            for part in _affine_map(site.module, like)
-        )
-        return lambda streams, heads=slice(None): norm(streams) @ weight[heads] + bias[heads]
+        weight, bias = (site.activation(p).transpose(0, 1) for p in _affine_map(site.module, like))
+        return lambda streams, heads=None: norm(streams) @ _only(weight, heads) + _only(bias, heads)
 
     def response(self, port: Port, received: Tensor) -> Tensor:
         """From what a port received to the values at its `site`."""
         if port.kind != "mlp":
             return received
         mlp: Any = self._anatomy.blocks[port.layer].mlp
-        output = mlp(received)
-        return output if isinstance(output, Tensor) else output[0]
+        # Some experts return their tokens flattened.
+        output = hidden_output(mlp(received)).reshape(received.shape)
+        return self._to_site * self._part(port.layer, "ln2_post")(output)
 
     def intercepted(
         self,
@@ -169,11 +194,14 @@ class Wiring:
             return self.engine.rerun(baseline, start, at_sites)
 
     def _norm(self, port: Port) -> Callable[[Tensor], Tensor]:
-        """The port's norm as a bare `forward`, so that the hooks of a running batch do not fire."""
         if port.kind == "logits":
             return (self._anatomy.final_norm or nn.Identity()).forward
-        parts = self._anatomy.blocks[port.layer].parts
-        return parts["ln2" if port.kind == "mlp" and "ln2" in parts else "ln1"].forward
+        return self._part(port.layer, *(["ln2"] if port.kind == "mlp" else []), "ln1")
+
+    def _part(self, layer: int, *names: str) -> Callable[[Tensor], Tensor]:
+        """The first of these norms that a block has, as a bare `forward` that fires no hooks."""
+        parts = self._anatomy.blocks[layer].parts
+        return next((parts[name].forward for name in names if name in parts), lambda x: x)
 
     def _check(self, prompt: PromptLike) -> None:
         anatomy = self._anatomy
@@ -197,13 +225,15 @@ class Wiring:
         entering = [port for port in self.graph.ports if port.kind in ("q", "logits")]
         for layer, (before, after) in enumerate(pairwise(entering)):
             heads, mixer = _at(run, "head", layer, where), block_site("head", layer)
-            _, bias = _affine_map(find_site(self._anatomy, mixer).module, heads)
-            attention = self.writes(mixer, heads).sum(0) + bias
-            if not same(attention, _at(run, "attn_out", layer, where)):
-                raise _refusal(
-                    anatomy, f"block {layer} normalises or changes its heads' sum before adding it"
-                )
-            total = self.stream(run, before, where) + attention + _at(run, "mlp_out", layer, where)
+            weight, bias = _affine_map(find_site(self._anatomy, mixer).module, heads)
+            normed = self._part(layer, "ln1_post")(heads @ weight + bias)
+            attention = _at(run, "attn_out", layer, where)
+            if not layer and not same(normed, attention):  # The sites hold the block's factor.
+                self._to_site, self._to_stream = self._to_stream, 1.0
+            if not same(self._to_site * normed, attention):
+                raise _refusal(anatomy, f"block {layer} changes its heads' sum before adding it")
+            added = self._to_stream * (attention + _at(run, "mlp_out", layer, where))
+            total = self.stream(run, before, where) + added
             if not same(total, self.stream(run, after, where)):
                 raise _refusal(
                     anatomy, f"block {layer}'s input, heads and MLP do not add up to its output"
@@ -226,6 +256,13 @@ def _refusal(anatomy: Anatomy, reason: str) -> InputError:
 
 def _at(run: Recording, kind: str, layer: int, where: Where) -> Tensor:
     return pick(run.activations[block_site(kind, layer)], *where)
+
+
+def _only(by_head: Tensor, heads: Numbers | None) -> Tensor:
+    """Some heads' rows, with no copy if they are all."""
+    if heads is None or len(heads) == len(by_head):
+        return by_head
+    return pick(by_head, torch.as_tensor(heads))
 
 
 def _affine_map(module: Any, like: Tensor) -> tuple[Tensor, Tensor]:

@@ -112,7 +112,7 @@ def test_export_gives_each_head_its_own_keys_and_values(tmp_path):
     result.to_json(tmp_path / "small.json", size=30)
     graph = json.loads((tmp_path / "small.json").read_text())
     assert graph["cfg"] == {"n_layers": 3, "n_heads": 4, "d_model": 32, "parallel_attn_mlp": False}
-    assert len(graph["edges"]) == Graph(3, 4, 4, False, 32).edges.sum()
+    assert len(graph["edges"]) == Graph(3, 4, 4, False, 32).n_edges
     expected = set()
     for edge in result.edges[result.edges["size"] == 30].itertuples():
         names = [edge.receiver]

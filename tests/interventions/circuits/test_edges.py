@@ -197,7 +197,7 @@ def test_edges_inside_a_patch_are_refused():
 
 
 def test_gpt2_has_the_published_number_of_edges():
-    assert Graph(12, 12, 12, False, 768).edges.sum() == 32_491
+    assert Graph(12, 12, 12, False, 768).n_edges == 32_491
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gpt_neox"])
