@@ -65,7 +65,7 @@ STUDIES = {
     "cache": lambda model, _, **o: frame(lt.cache(model, TEXTS, ["head"], **o)["head", 0]),
     "compare": compared,
     "edges": lambda model, _, **o: lt.edges(model, *PAIRS, method="eap-ig", **ANSWERS, **o),
-    "circuit": lambda model, _, **o: lt.circuit(model, *PAIRS, sizes=[3], **ANSWERS, **o),
+    "circuit": lambda model, _, **o: lt.circuit(model, *PAIRS, sizes=[3], steps=2, **ANSWERS, **o),
     "causal": lambda model, _, **o: lt.causal(model, USES, folds=2, **o),
     "decide": lambda model, _, **o: lt.decide(model, MESSAGES, max_new_tokens=2, **o).label_scores,
     "check": lambda model, _, **o: lt.check(model).checks.iloc[:, :2],

@@ -81,7 +81,7 @@ class PairRuns:
         runs, engine = task.runs_of(pairs), wiring.engine
         sides = {}
         for side, prompts in (("clean", task.clean), ("corrupt", task.corrupt)):
-            further = receiving_sites(task.anatomy) if side == patched else []
+            further = wiring.receiving if side == patched else []
             sites = wiring.sites if clean_writes or side == "corrupt" else [EMBEDDING]
             sides[side] = engine.record([prompts[run] for run in runs], [*sites, *further])
             if side != (patched or "clean"):

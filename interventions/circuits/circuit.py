@@ -148,6 +148,7 @@ def circuit(
 
     with torch.inference_mode(False), evaluating(task.anatomy):
         wiring = wiring_for(task, how)
+        wiring.require_no_other_readers(task.clean[0])
         graph, scorer = wiring.graph, Scorer(wiring, task, task.journal(wiring.engine), False)
         if edges is not None:
             ranking = _given(edges, graph, sizes)
@@ -190,7 +191,7 @@ def circuit(
 
 
 def _checked_method(method: str | None, has_edges: bool, search: dict[str, Any]) -> str:
-    """ "learned", "exact" or "given". Refuses the arguments that it would ignore."""
+    """The method that the arguments mean. Those that it would ignore are refused."""
     require_choice("method", method, (None, "learned", "exact"))
     passed = [name for name, value in (search | {"method": method}).items() if value is not None]
     if has_edges:

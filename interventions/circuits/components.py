@@ -12,7 +12,7 @@ from lenstap.core.errors import InputError
 from lenstap.instrument.model.sites import state_sites
 from lenstap.interventions.circuits.graph import Graph
 from lenstap.interventions.circuits.scoring import edge_edits
-from lenstap.interventions.circuits.wiring import Wiring, receiving_sites
+from lenstap.interventions.circuits.wiring import Wiring
 from lenstap.interventions.engine.edits import Edits, Outputs
 from lenstap.interventions.engine.engine import PromptLike
 from lenstap.interventions.engine.journal import Journal
@@ -80,7 +80,7 @@ def _measure(wiring: Wiring, interchange: Interchange, pairs: Tensor) -> Tensor:
     engine, rows = wiring.engine, torch.arange(len(pairs))
     recipient, donor = interchange.recipient[pairs], interchange.donor[pairs]
     site = state_sites(engine.anatomy.n_layers)[interchange.state]
-    patched = [site, *receiving_sites(engine.anatomy)]
+    patched = [site, *wiring.receiving]
     own = engine.record([interchange.prompts[at] for at in recipient], [*wiring.sites, *patched])
     other = engine.record([interchange.prompts[at] for at in donor], [*wiring.sites, site])
     where = rows, interchange.position[recipient]

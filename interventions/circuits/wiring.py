@@ -69,15 +69,15 @@ class Wiring:
             raise _refusal(
                 anatomy, f"its blocks are not a norm, attention and one MLP module{remedy}"
             )
-        kv_heads = {find_site(anatomy, block_site("k", layer)).heads for layer in layers}
+        #: Where the engine takes over from an edge.
+        self.receiving = receiving_sites(anatomy)
+        self._found = {name: find_site(anatomy, name) for name in (*self.sites, *self.receiving)}
+        kv_heads = {self._found[block_site("k", layer)].heads for layer in layers}
         if len(kv_heads) > 1:
             raise _refusal(anatomy, "its blocks differ in their number of heads")
         self.graph = Graph(len(layers), anatomy.n_heads, kv_heads.pop(), False, anatomy.d_model)
         #: Whether a norm follows attention, so that the heads' changes do not simply add up.
         self.norms_heads = any("ln1_post" in block.parts for block in anatomy.blocks)
-        # The factors from a sublayer's normed output to its site, and from there to the stream.
-        self._to_site = 1.0
-        self._to_stream: float = getattr(anatomy.blocks[0].module, "residual_multiplier", 1.0)
         self._check(prompt)
 
     def site(self, port: Port) -> str:
@@ -93,7 +93,7 @@ class Wiring:
         device = run.activations[block_site("attn_out", port.layer)].device
         stream = _at(run, "resid_pre", port.layer, where).to(device)
         if port.kind == "mlp" and not self.graph.parallel:
-            return stream + self._to_stream * _at(run, "attn_out", port.layer, where)
+            return stream + _at(run, "attn_out", port.layer, where)
         return stream
 
     def writers(self) -> Iterator[tuple[str, range]]:
@@ -109,21 +109,21 @@ class Wiring:
 
         `chosen` are some of the site's senders, counted from its first.
         """
-        found = find_site(self._anatomy, site)
+        found = self._found[site]
         if found.kind != "head":
-            return (change if site == EMBEDDING else self._to_stream * change)[None]
+            return change[None]
         weight, _ = _affine_map(found.module, change)
         by_head = change.reshape(len(change), *found.shape).transpose(0, 1)
         if not self.norms_heads:
-            by_head = self._to_site * self._to_stream * by_head
+            by_head = self._scale("attn_out", found.layer) * by_head
         return _only(by_head, chosen) @ _only(weight.unflatten(0, found.shape), chosen)
 
     def landing(self, site: str, run: Recording, where: Where) -> Callable[[Tensor], Tensor]:
         """From one of a site's `writes`, or a sum of them, to the change in a run's stream."""
-        found = find_site(self._anatomy, site)
+        found = self._found[site]
         if found.kind != "head" or not self.norms_heads:
             return lambda write: write
-        norm, scale = self._part(found.layer, "ln1_post"), self._to_site * self._to_stream
+        norm, scale = self._part(found.layer, "ln1_post"), self._scale("attn_out", found.layer)
         whole = found.module.forward(pick(run.activations[site], *where)).detach()
         normed = norm(whole).detach()
         return lambda write: scale * (norm(whole + write) - normed)
@@ -154,7 +154,7 @@ class Wiring:
         norm = self._norm(port)
         if port.kind in ("mlp", "logits"):
             return lambda streams, heads=None: norm(streams)
-        site = find_site(self._anatomy, self.site(port))
+        site = self._found[self.site(port)]
         weight, bias = (site.activation(p).transpose(0, 1) for p in _affine_map(site.module, like))
         return lambda streams, heads=None: norm(streams) @ _only(weight, heads) + _only(bias, heads)
 
@@ -165,7 +165,7 @@ class Wiring:
         mlp: Any = self._anatomy.blocks[port.layer].mlp
         # Some experts return their tokens flattened.
         output = hidden_output(mlp(received)).reshape(received.shape)
-        return self._to_site * self._part(port.layer, "ln2_post")(output)
+        return self._scale("mlp_out", port.layer) * self._part(port.layer, "ln2_post")(output)
 
     def intercepted(
         self,
@@ -193,6 +193,26 @@ class Wiring:
                     at_sites.append((self.site(port), partial(at_site, port)))
             return self.engine.rerun(baseline, start, at_sites)
 
+    def require_no_other_readers(self, prompt: PromptLike) -> None:
+        """Refuse heads that read more than a query, key and value: no circuit would be whole."""
+        layers = range(self.graph.n_layers)
+        heads = [block_site("head", layer) for layer in layers]
+        run = self.engine.record([prompt], [*heads, *self.receiving])
+
+        def restore(site: str, tensor: Tensor, hook: object) -> Tensor:
+            if site in heads:
+                error = relative_error(tensor.flatten(2), run.activations[site])
+                if not is_rounding(self._anatomy, error, run.prompts[0].token_ids):
+                    reason = f"{site} reads the stream by more than its queries, keys and values"
+                    raise InputError(
+                        f"{self._anatomy.name} has no circuits: {reason}, as by a gate"
+                    )
+            return run.activations[site].view_as(tensor)
+
+        hooks: list[Any] = [(block_site("resid_pre", n), lambda x, hook: -x) for n in layers]
+        hooks += [(site, partial(restore, site)) for site in (*heads, *self.receiving)]
+        self.engine.forward([prompt], hooks)
+
     def _norm(self, port: Port) -> Callable[[Tensor], Tensor]:
         if port.kind == "logits":
             return (self._anatomy.final_norm or nn.Identity()).forward
@@ -203,9 +223,13 @@ class Wiring:
         parts = self._anatomy.blocks[layer].parts
         return next((parts[name].forward for name in names if name in parts), lambda x: x)
 
+    def _scale(self, kind: str, layer: int) -> float:
+        """What the block multiplies a sublayer's output by."""
+        return self._found[block_site(kind, layer)].scale
+
     def _check(self, prompt: PromptLike) -> None:
         anatomy = self._anatomy
-        run = self.engine.record([prompt], [*self.sites, *receiving_sites(anatomy)])
+        run = self.engine.record([prompt], [*self.sites, *self.receiving])
         token_ids = run.prompts[0].token_ids
         self._final_device = run.activations[FINAL].device
         where = torch.zeros(len(prompt), dtype=torch.long), torch.arange(len(prompt))
@@ -225,15 +249,12 @@ class Wiring:
         entering = [port for port in self.graph.ports if port.kind in ("q", "logits")]
         for layer, (before, after) in enumerate(pairwise(entering)):
             heads, mixer = _at(run, "head", layer, where), block_site("head", layer)
-            weight, bias = _affine_map(find_site(self._anatomy, mixer).module, heads)
+            weight, bias = _affine_map(self._found[mixer].module, heads)
             normed = self._part(layer, "ln1_post")(heads @ weight + bias)
             attention = _at(run, "attn_out", layer, where)
-            if not layer and not same(normed, attention):  # The sites hold the block's factor.
-                self._to_site, self._to_stream = self._to_stream, 1.0
-            if not same(self._to_site * normed, attention):
+            if not same(self._scale("attn_out", layer) * normed, attention):
                 raise _refusal(anatomy, f"block {layer} changes its heads' sum before adding it")
-            added = self._to_stream * (attention + _at(run, "mlp_out", layer, where))
-            total = self.stream(run, before, where) + added
+            total = self.stream(run, before, where) + attention + _at(run, "mlp_out", layer, where)
             if not same(total, self.stream(run, after, where)):
                 raise _refusal(
                     anatomy, f"block {layer}'s input, heads and MLP do not add up to its output"

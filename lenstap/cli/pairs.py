@@ -12,7 +12,8 @@ from lenstap.cli.options import Command, ModelChoice
 from lenstap.cli.output import Output
 from lenstap.core.errors import InputError
 from lenstap.readers.prompt_pairs import PromptPair, read_prompt_pairs
-from lenstap.readers.rows import gather
+from lenstap.readers.rows import column_name, gather
+from lenstap.readers.table import require_columns
 
 if TYPE_CHECKING:
     from lenstap.core.result import Result
@@ -46,11 +47,13 @@ def run_on_pairs(
     out: Output,
     usable: Check | None = None,
     needs_corrupt: bool = True,
+    groups: str | None = None,
     **settings: Any,
 ) -> None:
     """Read the file, load the model, call `study(model, clean, corrupt, answers=, ...)`, and save.
 
-    The settings, `metric` and `bos` among them, go on to the study.
+    The settings, `metric` and `bos` among them, go on to the study. So do the values in
+    the column `groups`.
     """
     metric = settings["metric"]
     has_answers = metric not in ("kl", "loss")
@@ -62,12 +65,17 @@ def run_on_pairs(
         raise InputError(f"{file} has no corrupt prompts; name their column with --columns")
     if metric in ("logit_diff", "prob_diff") and len(pairs[0].answers) < 2:
         raise InputError(f"{file} has no wrong answers, which {metric} needs")
+    if groups is not None:
+        groups = column_name(groups)
+        require_columns(str(file), list(pairs[0].tags), [[groups]])
     out.check(ignore=options.HOW)
     network, tokenizer = model.load(ranks=True)
 
     fits = _fit_check(network, tokenizer, settings["bos"], usable)
     pairs, unfit = gather(pairs, fits, name=str(file), skip_bad_rows=skip_bad_rows)
     answers = [pair.answers[0] if metric == "prob" else pair.answers for pair in pairs]
+    if groups is not None:
+        settings["groups"] = [str(pair.tags.get(groups)) for pair in pairs]
     result = study(
         network,
         [pair.clean for pair in pairs],

@@ -46,3 +46,20 @@ def test_circuit_saves_its_graph_and_names_a_ragged_row(model_folder, tmp_path):
     inside = {name for name, edge in graph["edges"].items() if edge["in_graph"]}
     assert inside == set(edges.sender + "->" + edges.receiver)
     assert f"A circuit of {len(edges)} of the model's 262 edges" in " ".join(done.output.split())
+
+
+def test_circuit_learns_on_groups_and_its_folder_is_tested_again(model_folder, tmp_path):
+    # Mirrored pairs stay together in any case.
+    pairs, again = PAIRS.assign(Frame=["a", *"bb", "a", *"b" * 8]), tmp_path / "again"
+    flags = ["--size", "30", "--steps", "2", "--groups"]
+    refused = run("circuit", pairs, tmp_path, model_folder, *flags, "template")
+    assert refused.exit_code == 2 and "template" in refused.output
+    done = run("circuit", pairs, tmp_path, model_folder, *flags, "Frame")
+    assert done.exit_code == 0, done.output
+    assert any(f"on {n} pairs" in " ".join(done.output.split()) for n in (2, 10))
+    again.mkdir()
+    done = run("circuit", PAIRS, again, model_folder, "--edges", str(tmp_path / "out"))
+    assert done.exit_code == 0, done.output
+    first, second = (pd.read_csv(folder / "out/edges.csv") for folder in (tmp_path, again))
+    assert set(first.sender + first.receiver) == set(second.sender + second.receiver)
+    assert f"The given circuit of {len(first)} of" in " ".join(done.output.split())

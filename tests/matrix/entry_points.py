@@ -403,6 +403,7 @@ def _mlp_to_logits(cell, donor, recipient):
     """The effect of the first MLP's write in the donor's run, on the logits alone."""
     block = cell.block(1)
     mlp = block.think if cell.kind.bare else block.mlp
+    mlp = getattr(block, "post_feedforward_layernorm", mlp)
     change = cell.output(mlp, donor) - cell.output(mlp, recipient)
     change *= getattr(block, "residual_multiplier", 1)
     added = cell.block(-1), lambda old: old + change.to(old.device)

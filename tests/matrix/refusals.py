@@ -42,12 +42,6 @@ REFUSALS = (
     ),
     Refusal(
         _GRAPHS,
-        ("norms after sublayers", "Gemma 3 with pictures", "multipliers"),
-        "no edges to patch: block 0",
-        "A block does not add its heads and its MLP straight to the stream",
-    ),
-    Refusal(
-        _GRAPHS,
         ("hybrid", "shared keys"),
         "has no [qk] site",
         "Some blocks have no queries or keys of their own",

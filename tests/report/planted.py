@@ -63,6 +63,7 @@ PLANTED = {
             "faithfulness": table(
                 size=9, n_edges=8, faithfulness=0.8, low=0.7, high=0.9,
                 random=0.1, random_low=0.0, random_high=0.2, random_edges=8,
+                kl_kept=0.6, n_heads=3,
             ),
             "edges": table(sender="m0", receiver="a1.h2<k>", score=1.0),
             "scores": table(score=[1.0] * 40),

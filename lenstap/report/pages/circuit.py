@@ -14,20 +14,28 @@ from lenstap.report.style import GREY, color, legend_below, new_figure
 
 _MOST_DRAWN = 80
 _INLETS = {"q": "into a query", "k": "into a key", "v": "into a value", "": "into an MLP or logits"}
+_SCORES = {
+    "learned": "Scores only rank the edges. Estimates are of corrupting an edge.",
+    "exact": "Effects are of corrupting the edge.",
+    "given": "The scores are those that were given.",
+}
 
 
 def page(tables: Mapping[str, pd.DataFrame], manifest: Mapping[str, Any]) -> Page:
     sizes, edges = tables["faithfulness"], tables["edges"]
     note = "The size counts edges before those that lead nowhere are dropped. Intervals are 95%."
+    method = manifest.get("method", "exact")
+    tested = "all" if method == "given" else "held-out"
+    total = manifest.get("model_edges", len(tables["scores"]))
     shown = [
-        Table("Faithfulness on held-out pairs", sizes, note, named=(len(sizes) - 1,)),
-        Table("The largest circuit's edges", edges, f"{NAMES} Effects are of corrupting the edge."),
+        Table(f"Faithfulness on {tested} pairs", sizes, note, named=(len(sizes) - 1,)),
+        Table("The largest circuit's edges", edges, f"{NAMES} {_SCORES[method]}"),
     ]
     if sizes.faithfulness.isna().any():
         finding = "The metric does not tell the clean prompts from the corrupt ones."
         return Page("Circuit", [finding], tables=shown)
     figures = [*([_graph(edges)] if len(edges) else []), _curve(sizes)]
-    return Page("Circuit", _findings(sizes, edges, len(tables["scores"]), manifest), figures, shown)
+    return Page("Circuit", _findings(sizes, edges, total, manifest), figures, shown)
 
 
 def _findings(
@@ -37,15 +45,26 @@ def _findings(
     interval = f" (95% interval {largest.low:.0%} to {largest.high:.0%})"
     beats_random = largest.low > largest.random_high
     doubt = "" if beats_random else ", but that is not clearly more than a random circuit keeps"
+    is_given = manifest.get("method") == "given"
+    apart = "" if is_given else " that had no part in choosing it"
     findings = [
-        f"A circuit of {largest.n_edges:,.0f} of the model's {total:,} edges keeps "
+        f"{'The given' if is_given else 'A'} circuit of {largest.n_edges:,.0f} of the model's "
+        f"{total:,} edges keeps "
         f"{largest.faithfulness:.0%} of the gap{interval if pd.notna(largest.low) else ''}, on "
-        f"{manifest['held_out_pairs']:,} pairs of prompts that had no part in choosing it{doubt}.",
+        f"{manifest['held_out_pairs']:,} pairs of prompts{apart}{doubt}.",
         gap_sentence(manifest),
     ]
+    if pd.notna(largest.get("kl_kept")):
+        findings.append(
+            f"It has {largest.n_heads:,.0f} head(s), and undoes {largest.kl_kept:z.0%} of the KL "
+            "divergence that the corrupt prompts cause in the whole output."
+        )
+    if largest.low > 1:
+        findings.append("It passes 100%, so it leaves out edges that work against the answer.")
     if pd.notna(largest.random):
-        findings.append(f"A random circuit of about that size keeps {largest.random:z.0%}.")
-    if len(edges):
+        among = ", drawn among the same heads and MLPs," * ("kl_kept" in sizes)
+        findings.append(f"A random circuit of about that size{among} keeps {largest.random:z.0%}.")
+    if edges.score.notna().any():
         findings.append(f"Its strongest edge runs {path_name(edges.iloc[0])}.")
     return findings
 
@@ -70,7 +89,7 @@ def _curve(sizes: pd.DataFrame) -> Chart:
 def _graph(edges: pd.DataFrame) -> Chart:
     drawn = edges.head(_MOST_DRAWN)
     ends = drawn.receiver.str.extract(r"(?P<node>[^<]+)<?(?P<inlet>[qkv]?)")
-    strength = drawn.score.abs()
+    strength = drawn.score.abs().fillna(0)
     weight = (strength / (strength.max() or 1)) ** 0.5
     place = _places({*drawn.sender, *ends.node})
     n_rows = 1 + max(y for _, y in place.values())
@@ -92,7 +111,7 @@ def _graph(edges: pd.DataFrame) -> Chart:
     figure.legend(handles=keys, loc="outside lower center", ncols=len(keys))
     caption = (
         f"The circuit's {len(drawn)} strongest edges, which run upward. Wider edges have larger "
-        f"effects. {NAMES}"
+        f"scores. {NAMES}"
     )
     return Chart("circuit", figure, caption)
 

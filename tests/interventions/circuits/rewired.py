@@ -1,8 +1,10 @@
 """Edge patches by plain torch hooks, with each family's layout written out by hand."""
 
+from functools import partial
+
 import torch
 
-from tests.models import HEADS, LAYERS, WIDTH
+from tests.models import HEADS, LAYERS, WIDTH, tiny_model
 
 D_HEAD = WIDTH // HEADS
 _LLAMA = (
@@ -27,7 +29,37 @@ PATHS = {
     "gptj": ("transformer.h", "transformer.ln_f", "ln_1", "ln_1", "attn.{}_proj", "attn.out_proj"),
     "llama": _LLAMA,
     "qwen3": _LLAMA,
+    "granite": _LLAMA,
+    "llama4_text": _LLAMA,
+    "gemma3_text": (*_LLAMA[:3], "pre_feedforward_layernorm", *_LLAMA[4:]),
+    "olmo2": (*_LLAMA[:2], None, None, *_LLAMA[4:]),
 }
+_NORMS_AFTER = ("gemma3_text", "olmo2")
+_SETTINGS = {
+    "granite": {"embedding_multiplier": 12.0, "residual_multiplier": 0.4, "logits_scaling": 2.0},
+    "llama4_text": {"num_local_experts": 3, "intermediate_size_mlp": 64, "moe_layers": [0, 2]},
+    "gemma3_text": {"sliding_window": 4, "query_pre_attn_scalar": 12},
+}
+
+
+def model_of(family):
+    return tiny_model(family, **_SETTINGS.get(family, {}))
+
+
+class Writes(dict):
+    """Each sender's write. A head's comes before any norm that follows attention."""
+
+    def __init__(self):
+        #: For each block: its attention's whole output, and how that gets to the stream.
+        self.attention = {}
+
+    def moved(self, other, senders):
+        """How this run's stream changes if these senders write as in the other run."""
+        change = sum(other[name] - self[name] for name in senders if name[0] != "a")
+        for layer, (whole, land) in self.attention.items():
+            if heads := [name for name in senders if name.startswith(f"a{layer}.")]:
+                change = change + land(whole + sum(other[h] - self[h] for h in heads)) - land(whole)
+        return change
 
 
 def _columns(family, kind, head):
@@ -41,32 +73,49 @@ def run(model, tokens, added=lambda receiver, writes: None, embedding=None):
     family = model.config.model_type
     stack, final_norm, ln1, ln2, projection, mixer = PATHS[family]
     kv_heads = getattr(model.config, "num_key_value_heads", HEADS)
-    writes, streams, handles = {}, {}, []
+    writes, streams, handles = Writes(), {}, []
 
     def enter(module, args):
         writes["input"] = args[0] if embedding is None else embedding
         return writes["input"], *args[1:]
 
     def hook_block(layer, block):
-        def normed(norm, receiver):
-            change = added(receiver, writes)
-            return None if change is None else norm.forward(streams[norm] + change)
+        mlp = block.feed_forward if family == "llama4_text" else block.mlp
+        scale = getattr(block, "residual_multiplier", 1)
+
+        def landed(norm, output):
+            return scale * (
+                getattr(block, norm).forward(output) if family in _NORMS_AFTER else output
+            )
+
+        def normed(name, receiver, unnormed):
+            if (change := added(receiver, writes)) is None:
+                return None
+            if name is None:
+                return unnormed + change
+            return (norm := block.get_submodule(name)).forward(streams[norm] + change)
+
+        def note_mlp(module, args, output):
+            output = (output[0] if isinstance(output, tuple) else output).view(*tokens.shape, -1)
+            writes[f"m{layer}"] = landed("post_feedforward_layernorm", output)
 
         def project(kind, module, args, output):
             output = output.clone()
             for head in range(HEADS if kind == "q" else kv_heads):
-                own = normed(block.get_submodule(ln1), f"a{layer}.h{head}<{kind}>")
+                own = normed(ln1, f"a{layer}.h{head}<{kind}>", args[0])
                 if own is not None:
                     columns = _columns(family, kind, head)
                     output[..., columns] = module.forward(own)[..., columns]
             return output
 
         def mix(module, args):
+            land = partial(landed, "post_attention_layernorm")
+            writes.attention[layer] = module.forward(args[0]), land
             for head in range(HEADS):
                 alone = args[0] * (torch.arange(WIDTH) // D_HEAD == head)
                 writes[f"a{layer}.h{head}"] = module.forward(alone) - module.forward(0 * alone)
 
-        for name in {ln1, ln2}:
+        for name in {ln1, ln2} - {None}:
             yield block.get_submodule(name).register_forward_pre_hook(
                 lambda norm, args: streams.update({norm: args[0]})
             )
@@ -75,10 +124,8 @@ def run(model, tokens, added=lambda receiver, writes: None, embedding=None):
                 lambda *call, kind=kind: project(kind, *call)
             )
         yield block.get_submodule(mixer).register_forward_pre_hook(mix)
-        yield block.mlp.register_forward_pre_hook(
-            lambda *_: normed(block.get_submodule(ln2), f"m{layer}")
-        )
-        yield block.mlp.register_forward_hook(lambda _, __, out: writes.update({f"m{layer}": out}))
+        yield mlp.register_forward_pre_hook(lambda _, args: normed(ln2, f"m{layer}", args[0]))
+        yield mlp.register_forward_hook(note_mlp)
 
     def finish(module, args):
         change = added("logits", writes)

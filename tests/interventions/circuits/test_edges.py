@@ -35,7 +35,7 @@ def plain_effects(model, table, source=CLEAN, target=CORRUPT):
     (_, new), (logits, old) = rewired.run(model, source), rewired.run(model, target)
 
     def patched(sender, receiver):
-        change = new[sender] - old[sender]
+        change = old.moved(new, [sender])
         return rewired.run(model, target, lambda name, _: change if name == receiver else None)[0]
 
     edges = zip(table.sender, table.receiver, strict=True)
@@ -44,7 +44,7 @@ def plain_effects(model, table, source=CLEAN, target=CORRUPT):
 
 @pytest.mark.parametrize("family", rewired.PATHS)
 def test_exact_edges_equal_plain_hooks(family):
-    model = tiny_model(family)
+    model = rewired.model_of(family)
     table = lt.edges(model, **TASK)
     assert count_hooks(model) == 0
     kinds = table.receiver.str.replace(r"\.h\d+", "", regex=True) + table.sender.str[0]
@@ -86,9 +86,9 @@ def test_exact_edges_equal_transformer_lens_direct_paths(family, tmp_path):
             np.testing.assert_allclose(ours, expected, atol=1e-5)
 
 
-@pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "gptj", "llama"])
+@pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "gptj", "granite", "olmo2", "llama4_text"])
 def test_eap_ig_equals_plain_gradients(family):
-    model, steps = tiny_model(family).requires_grad_(False), 2
+    model, steps = rewired.model_of(family).requires_grad_(False), 2
     with torch.inference_mode():
         table = lt.edges(model, **TASK, method="eap-ig", steps=steps)
     (_, clean), (_, corrupt) = rewired.run(model, CLEAN), rewired.run(model, CORRUPT)
@@ -98,7 +98,7 @@ def test_eap_ig_equals_plain_gradients(family):
         logits, _ = rewired.run(model, CLEAN, lambda name, _: extra[name], embedding)
         (difference(logits).mean() / steps).backward()
     expected = [
-        ((clean[sender] - corrupt[sender]) * extra[receiver].grad).sum()
+        (corrupt.moved(clean, [sender]) * extra[receiver].grad).sum()
         for sender, receiver in zip(table.sender, table.receiver, strict=True)
     ]
     np.testing.assert_allclose(table.effect, expected, atol=1e-5)
@@ -159,17 +159,23 @@ def test_an_adapter_counts_as_its_merged_weights():
 
 
 @pytest.mark.parametrize(
-    ("family", "settings", "reason"),
+    ("family", "reason"),
     [
-        ("gemma2", {}, "block 0 normalises or changes its heads' sum"),
-        ("granite", {"residual_multiplier": 0.5}, "do not add up"),
-        ("opt", {}, "one MLP module"),
-        ("bloom", {}, "an MLP cannot run alone"),
+        ("opt", "one MLP module"),
+        ("bloom", "an MLP cannot run alone"),
     ],
 )
-def test_blocks_that_do_not_add_up_are_refused(family, settings, reason):
+def test_blocks_that_do_not_add_up_are_refused(family, reason):
     with pytest.raises(lt.InputError, match=reason):
-        lt.edges(tiny_model(family, **settings), **TASK, fast=False)
+        lt.edges(tiny_model(family), **TASK, fast=False)
+
+
+def test_a_block_that_scales_its_stream_is_refused():
+    model = tiny_model("llama")
+    block = model.model.layers[1]
+    block.forward = lambda *args, _forward=block.forward, **kw: 0.9 * _forward(*args, **kw)
+    with pytest.raises(lt.InputError, match="block 1's input, heads and MLP do not add up"):
+        lt.edges(model, **TASK)
 
 
 @pytest.mark.parametrize(
