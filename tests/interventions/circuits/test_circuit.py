@@ -206,7 +206,7 @@ def test_bad_arguments_name_their_cause(change, reason):
 
 
 def test_a_group_is_tested_or_chooses_as_a_whole(many):
-    model, clean, corrupt = many
+    model, clean, _ = many
     result = lt.circuit(*many, answers=(3, 4), sizes=[5], steps=0, groups=[0, 1] * 8)
     with torch.no_grad():
         by_group = difference(model(clean).logits).view(8, 2).mean(0)
