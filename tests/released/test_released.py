@@ -25,6 +25,10 @@ ONLY_THE_COLUMNS = ("memory.", "estimate.", "check.", "causal.", "capture.stored
 BY_SIZE = ["within", "separation", "standard_error", "low", "high", "chance", "p"]
 REWEIGHTED = dict.fromkeys(["separation", "gaps", "significance"], BY_SIZE) | {
     "interval": ["standard_error", "low", "high"],
+    # A leader's score is now its exact effect alone, and random circuits are drawn another way.
+    "circuit.scores": ["score"],
+    "circuit.edges": ["score"],
+    "circuit.faithfulness": ["random", "random_low", "random_high", "random_edges"],
     "drift.separation": [
         f + end for f in ("", "adjusted_", "z_scored_") for end in ("low", "high")
     ],
@@ -33,6 +37,7 @@ REWEIGHTED = dict.fromkeys(["separation", "gaps", "significance"], BY_SIZE) | {
 NOW_NONE = ("memory_mb", "direction")
 #: Defaults that were changed on purpose. A call that gave the old one still means the same.
 NEW_DEFAULTS = {("lenstap:causal", "placebos"), ("lenstap:steer", "strength")}
+NEW_DEFAULTS |= {("lenstap:circuit", "sizes"), ("lenstap:circuit", "exact_pairs")}
 
 
 def only(release):
