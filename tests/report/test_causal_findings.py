@@ -87,7 +87,7 @@ HEADLINES = [
     ("by copying", {"verdict": "no independent readout", "reason": COPYING}, {}),
     ("no independent readout", {"verdict": "not separated", "readout_source": "model"}, {}),
     ("fixed by construction", {"by_construction": True}, {"by_construction": [False, True]}),
-    ("No: for", {"verdict": "gap of the wrong sign"}, UNUSED),
+    ("(a, b), since its own reason", {"verdict": "gap of the wrong sign"}, UNUSED),
     ("No state is shown to drive", UNUSED, mixed("separated but not used")),
     (
         "at states 1–2 the senses are not separated by cosine",
@@ -114,7 +114,7 @@ DETAILS = [
     ("under a tenth", mixed("small effect"), {}),
     ("can steer", mixed("steerable only"), {}),
     ("other outputs as much", mixed("not specific"), {}),
-    ("does not use them", mixed("separated but not used"), {}),
+    ("hardly moves this readout", mixed("separated but not used"), {}),
     ("At state 1 the senses are not separated by cosine", mixed("not separated"), {}),
     ("too little data", mixed("too little data"), mixed("too little data", reason=NOT_FINITE)),
     ("not finite", mixed("too little data", reason=[NOT_FINITE, ""]), mixed("too little data")),

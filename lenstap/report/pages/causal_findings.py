@@ -16,9 +16,9 @@ Tables = Mapping[str, pd.DataFrame]
 
 _CLAUSES = {
     said.SMALL: "the effect is real, but under a tenth of the gap",
-    said.STEERABLE: "the subspace can steer the logits, but the whole state does not move them",
+    said.STEERABLE: "the subspace can steer the logits, but the whole state hardly moves them",
     said.NOT_SPECIFIC: "the patch moves other outputs as much as the contrast's",
-    said.UNUSED: "the {noun}s are separated, but this readout does not use them",
+    said.UNUSED: "the {noun}s are separated, but the patch hardly moves this readout",
     said.NOT_SEPARATED: "the {noun}s are not separated by cosine",
     said.TOO_LITTLE: "there is too little data to say",
     said.NOT_FINITE: said.NOT_FINITE,
@@ -170,13 +170,12 @@ def _where(manifest: Mapping[str, Any]) -> str:
 
 
 def _no(free: pd.DataFrame, name: str, noun: str) -> str:
-    found = set(_outcomes(free))
+    found, opening = set(_outcomes(free)), f"No state is shown to drive the logits for {name}"
     if said.WRONG_SIGN in found:
-        return f"No: for {name}, {_reason(free[free.verdict == said.WRONG_SIGN])}."
+        return f"{opening}, since {_reason(free[free.verdict == said.WRONG_SIGN])}."
     if len(found) > 1 or not found <= set(_CLAUSES):
-        return f"No state is shown to drive the logits for {name}."
-    clause = _CLAUSES[found.pop()].format(noun=noun)
-    return f"No state is shown to drive the logits for {name}: at {_states(free.state)} {clause}."
+        return f"{opening}."
+    return f"{opening}: at {_states(free.state)} {_CLAUSES[found.pop()].format(noun=noun)}."
 
 
 def _outcomes(rows: pd.DataFrame) -> pd.Series:
