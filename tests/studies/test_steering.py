@@ -121,6 +121,13 @@ def test_a_prompt_is_run_once_for_all_its_cells_unless_a_patch_is_open():
     assert list(nested.text[3:6]) == list(twice.text[3:6])
 
 
+def test_losses_and_texts_over_a_vocabulary_of_several_blocks():
+    model = tiny_model("gptj", vocab_size=2500)  # Its head has a bias.
+    result = sweep(model, UNEVEN, strengths=[0.2, 1])
+    assert_as_alone(result, model, UNEVEN, lambda n, slot: slot >= len(UNEVEN[n]))
+    assert not any("forward" in vars(module) for module in model.modules())
+
+
 @pytest.mark.parametrize("positions", [["system"], ["user", "generated"]])
 def test_roles_come_from_the_messages_where_a_template_folds_them(positions):
     model, tokenizer = chat_model("gemma")

@@ -1,4 +1,4 @@
-"""Generating many differently steered texts in shared batches, and reading them back unsteered."""
+"""Generating many differently steered texts in shared batches."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
@@ -7,9 +7,10 @@ from functools import cached_property, partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformer_lens.utilities.statistics import derive_generator
 from transformers import StopStringCriteria
+from transformers.pytorch_utils import Conv1D
 
 from lenstap.core.devices import to_device
 from lenstap.core.errors import InputError
@@ -18,12 +19,12 @@ from lenstap.instrument.model.indices import Positions
 from lenstap.instrument.model.provenance import is_altered
 from lenstap.instrument.model.rounding import is_rounding, relative_error
 from lenstap.instrument.model.running import can_end_early
-from lenstap.instrument.model.unembedding import Unembedding
 from lenstap.instrument.text.loading import tokenizer_for
 from lenstap.instrument.text.prompts import Prompt
-from lenstap.interventions.causal.direction import Direction, in_float32
+from lenstap.interventions.causal.direction import in_float32
+from lenstap.interventions.engine.shortcuts import Forward, fused_activations
 from lenstap.interventions.patch import patch
-from lenstap.studies.steering.directions import rotary_switch, states_at, token_bytes
+from lenstap.studies.steering.directions import rotary_switch, token_bytes
 
 #: A prompt's number and a push's.
 Row = tuple[int, int]
@@ -256,34 +257,23 @@ def _add(states: Tensor, vectors: Tensor, mask: Tensor) -> Tensor:
     return states + vectors[:, None] * mask[..., None]
 
 
-def read_back(
-    anatomy: Anatomy,
-    texts: Sequence[tuple[Prompt, tuple[int, ...]]],
-    directions: Mapping[int, Direction],
-    toward: str | None,
-    budget: int,
-) -> Tensor:
-    """[new tokens, 1 + states]: each one's loss under the unsteered model, then its projections.
+def cheaper_forwards(anatomy: Anatomy) -> dict[nn.Module, Forward]:
+    """Stand-ins for `standing_in`. Only for float32, where they hardly change the rounding."""
+    if anatomy.dtype != torch.float32:
+        return {}
+    forwards, head = fused_activations(anatomy.trunk), anatomy.head_steps[-1]
+    if anatomy.device.type == "cpu" and isinstance(head, nn.Linear) and is_plain_linear(head):
+        forwards[head] = partial(_in_blocks, head)
+    return forwards
 
-    `texts` holds prompts with their new tokens. The result runs through them in turn.
-    """
-    final, head = anatomy.n_states - 1, Unembedding.of(anatomy)
-    numbers = sorted({*directions, final})
-    # One slot more than the new tokens: the prompt's last predicts the first of them.
-    slots = [range(len(prompt) - 1, len(prompt) + len(new)) for prompt, new in texts]
-    read = states_at(anatomy, [prompt.extended(new) for prompt, new in texts], slots, numbers)
-    states = dict(zip(numbers, read, strict=True))
-    is_new = torch.tensor([slot > own[0] for own in slots for slot in own])
-    before = states[final][to_device(is_new.nonzero()[:, 0] - 1, states[final].device)]
-    # Texts that begin alike share their predictions, which cost most of a small model's forward.
-    first = dict[object, int]()
-    contexts = [(prompt, new[:n]) for prompt, new in texts for n in range(len(new))]
-    alike = torch.tensor([first.setdefault(context, n) for n, context in enumerate(contexts)])
-    different, place = alike.unique(return_inverse=True)
-    at_once = min(max(budget // (24 * anatomy.vocab_size), 1), 256)
-    parts = before[to_device(different, before.device)].split(at_once)
-    totals = torch.cat([head.log_normaliser(part) for part in parts]).cpu()[place]
-    targets = torch.tensor([[token] for _, new in texts for token in new])
-    losses = (totals - head.logits_of(before, targets)[:, 0].cpu()).clamp(min=0)
-    along = [one.project(states[state], toward).cpu()[is_new] for state, one in directions.items()]
-    return torch.stack([losses, *along], 1)
+
+def is_plain_linear(layer: Any) -> bool:
+    """Whether it is a matrix product that nothing has wrapped, split or quantised."""
+    is_linear = type(layer) in (nn.Linear, Conv1D) and "forward" not in vars(layer)
+    return is_linear and type(layer.weight) is nn.Parameter
+
+
+def _in_blocks(head: nn.Linear, states: Tensor) -> Tensor:
+    """On a CPU, blocks of the vocabulary that stay in the cache are faster than one product."""
+    logits = torch.cat([states @ rows.T for rows in head.weight.split(1024)], -1)
+    return logits if head.bias is None else logits + head.bias

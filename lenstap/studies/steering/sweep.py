@@ -24,9 +24,11 @@ from lenstap.instrument.text.prompts import Prompts
 from lenstap.instrument.watch.watch import resolve_states
 from lenstap.interventions.causal.direction import Direction, checked_strength
 from lenstap.interventions.engine.execution import Execution, ExecutionOptions, execution_options
+from lenstap.interventions.engine.shortcuts import standing_in
 from lenstap.studies.steering import choice
 from lenstap.studies.steering.directions import batches_to_read
-from lenstap.studies.steering.generation import Push, Row, SteeredGenerator, read_back
+from lenstap.studies.steering.generation import Push, Row, SteeredGenerator, cheaper_forwards
+from lenstap.studies.steering.read_back import read_back
 
 STRENGTHS = (0.25, 0.5, 1.0, 2.0)
 _DEFAULT_STATES = 5
@@ -118,7 +120,7 @@ def steering_sweep(
         [[n, one.step(toward).tolist(), one.centre.tolist()] for n, one in by_state.items()],
         list(settings),
     ]
-    with evaluating(anatomy), any_shape(anatomy):
+    with evaluating(anatomy), any_shape(anatomy), standing_in(cheaper_forwards(anatomy)):
         written = _write(generator, by_state, toward, how, [inputs, about])
 
     unit = pd.factorize(np.array([hash(prompt) for prompt in read]))[0]
