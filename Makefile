@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 OLDEST ?= .venv-oldest
+SCRIPT := lenstap/report/templates/views.js
 
 .PHONY: demo test test-oldest lint
 
@@ -21,6 +22,8 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p lenstap
 	$(BIN)/lint-imports
+	DENO_NO_UPDATE_CHECK=1 $(BIN)/deno lint --rules-include=eqeqeq,no-eval,no-undef $(SCRIPT)
+	DENO_NO_UPDATE_CHECK=1 $(BIN)/deno fmt --check --line-width 100 $(SCRIPT)
 
 # Offline. GPU_PYTHON=python3 takes a Python that is set up already; docs/gpu.md has the rest.
 GPU_PARTS := $(addprefix gpu-check-,main chats tests real capture memory patching circuits corpus large)

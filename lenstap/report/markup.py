@@ -1,10 +1,12 @@
-"""Pages as one HTML file, which holds its pictures and has no script."""
+"""Pages as one HTML file, which holds its pictures and any script."""
 
 import base64
+import hashlib
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from importlib import resources
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -44,8 +46,18 @@ def render(sections: Sequence[Section], template: str = "report.html") -> str:
         "data_url": lambda png: Markup(f"data:image/png;base64,{base64.b64encode(png).decode()}"),
         "columns": lambda frame: columns_of(frame, rows=_MOST_ROWS, width=_WIDEST_CELL),
         "settings": _settings,
+        "framed": lambda section: Markup.escape(render([section], "frame.html")),
     }
-    return environment.get_template(template).render(sections=sections, most_rows=_MOST_ROWS)
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    script = (resources.files("lenstap.report") / "templates/views.js").read_text("utf-8")
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    return environment.get_template(template).render(
+        sections=sections,
+        most_rows=_MOST_ROWS,
+        script=Markup(script),
+        script_hash=f"sha256-{digest}",
+        in_notebook=template == "body.html",
+    )
 
 
 def _settings(manifest: Mapping[str, Any]) -> Iterator[tuple[str, str]]:

@@ -7,8 +7,10 @@ from dataclasses import dataclass, field, replace
 from importlib import import_module
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
+from numpy.typing import ArrayLike
 
 from lenstap.report import pages
 from lenstap.report.style import styled
@@ -32,6 +34,24 @@ class Table:
 
 
 @dataclass(frozen=True, eq=False)
+class View:
+    """A part of a page to explore, which the function `kind` of templates/views.js draws."""
+
+    kind: str
+    #: Plain JSON values, with users' text made `printable`.
+    data: dict[str, Any]
+    note: str = ""
+    #: Of its frame in a notebook, in pixels.
+    height: int = 640
+
+
+def view_numbers(values: ArrayLike) -> Any:
+    """As nested lists, with four decimals, and None for what is missing."""
+    array = np.asarray(values, float).round(4)
+    return np.where(np.isfinite(array), array, np.array(None)).tolist()
+
+
+@dataclass(frozen=True, eq=False)
 class Page:
     """All text is plain, and is escaped where it is shown."""
 
@@ -42,6 +62,7 @@ class Page:
     #: The terminal shows the first, so it should be short.
     tables: list[Table] = field(default_factory=list)
     caveats: list[str] = field(default_factory=list)
+    view: View | None = None
 
 
 # Without a date, the same tables give the same files.

@@ -102,4 +102,6 @@ def component_name(name: str) -> str:
     if head := re.fullmatch(r"a(\d+)\.h(\d+)(?:<(.)>)?", name):
         inlet = {"q": "the query of ", "k": "the key of ", "v": "the value of "}.get(head[3], "")
         return f"{inlet}head {head[2]} of block {head[1]}"
+    if re.fullmatch(r"a\d+", name):
+        return f"block {name[1:]}'s attention"
     return {"input": "the embedding", "logits": "the logits"}.get(name, f"block {name[1:]}'s MLP")

@@ -55,10 +55,17 @@ def test_the_step_that_drowns_the_separation_is_named(planted):
 
 @pytest.mark.parametrize(
     ("family", "pooling"),
-    [("gpt2", "last"), ("gpt_neox", "first"), ("llama", "mean"), ("gemma2", "mean")],
+    [
+        ("gpt2", "last"),
+        ("gpt_neox", "first"),
+        ("llama", "mean"),
+        ("gemma2", "mean"),
+        ("granite", "last"),
+    ],
 )
 def test_shares_sum_to_each_change_with_nothing_unexplained(family, pooling):
-    result = run(tiny_model(family), pooling=pooling)
+    settings = {"residual_multiplier": 0.22} if family == "granite" else {}
+    result = run(tiny_model(family, **settings), pooling=pooling)
     shares = result.attribution
     sums = shares.groupby(["word", "state"])[["identity", "separation"]].sum()
     identity = result.identity.groupby(["word", "state"])["identity"].mean()

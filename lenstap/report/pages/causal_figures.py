@@ -5,7 +5,16 @@ from matplotlib.axes import Axes
 
 from lenstap.interventions.causal import verdicts as said
 from lenstap.report.page import Chart
-from lenstap.report.style import COLORS, GREY, color, heat_map, label, new_figure, state_axis
+from lenstap.report.style import (
+    COLORS,
+    GREY,
+    color,
+    heat_map,
+    label,
+    legend_below,
+    new_figure,
+    state_axis,
+)
 
 #: Colour and line of each intervention.
 _LINES = {
@@ -120,7 +129,7 @@ def dose_curves(name: str, dose: pd.DataFrame) -> Chart:
             rows = dose[(dose.readout == readout) & (dose.state == state)]
             _band(ax, rows.strength, rows, f"state {state}", color(index), "-")
         ax.set(title=title, xlabel="strength of the sense patch")
-    axes[0, 0].legend()
+    legend_below(figure, axes[0, 0])
     caption = f"The dose curve of {dose.word.iloc[0]!r}. Strength 1 is the donor's own coordinate."
     return Chart(name, figure, caption)
 

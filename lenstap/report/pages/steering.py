@@ -6,11 +6,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lenstap.report.page import Chart, Page, Table
+from lenstap.report.page import Chart, Page, Table, View, view_numbers
 from lenstap.report.style import GREY, color, legend_below, new_figure
+from lenstap.report.text import printable
 from lenstap.studies.steering import choice as said
 
 _SAMPLE_PROMPTS, _PANELS_ACROSS = 3, 3
+MOST_TOKENS = 100_000
 _KINDS = {"none": "unsteered", "given": "steered", "random": "random direction"}
 
 
@@ -22,12 +24,15 @@ def page(tables: Mapping[str, pd.DataFrame], manifest: Mapping[str, Any]) -> Pag
         f"text's, or its share of different tokens under {said.LEAST_DISTINCT:.0%} of that one's."
     )
     columns = ["state", "strength", "score", "low", "high", "random_score", "loss", "distinct"]
+    settings = (choice if len(choice) else curve.tail(1))[["state", "strength"]]
     shown = [
         Table("Every setting", curve[[*columns, "damaged"]], note),
-        _samples(generations, (choice if len(choice) else curve.tail(1))[["state", "strength"]]),
+        _samples(generations, settings),
     ]
     figures = [_chart(curve, choice, limit)] if curve.score.notna().any() else []
-    return Page("Steering", list(_findings(choice, curve)), figures, shown)
+    tokens = tables.get("tokens")
+    view = None if tokens is None else _coloured(generations, tokens, *settings.iloc[0])
+    return Page("Steering", list(_findings(choice, curve)), figures, shown, view=view)
 
 
 def _findings(choice: pd.DataFrame, curve: pd.DataFrame) -> Iterator[str]:
@@ -65,11 +70,47 @@ def _samples(generations: pd.DataFrame, settings: pd.DataFrame) -> Table:
     first = texts.sort_values(["held_out", "prompt_id"], ascending=[False, True]).prompt_id.unique()
     texts = texts[texts.prompt_id.isin(first[:_SAMPLE_PROMPTS])]
     texts = texts.sort_values("prompt_id", kind="stable")
-    # A chat's template fills the start of its prompt.
-    ends = texts.prompt.str.replace(r"(?s)^.+(.{60})$", r"…\1", regex=True)
-    texts = texts.assign(prompt=ends, direction=texts.direction.map(_KINDS))
+    texts = texts.assign(prompt=_ends(texts.prompt), direction=texts.direction.map(_KINDS))
     note = "The first held-out prompts, whatever their scores."
     return Table("Sample texts", texts[["prompt", "direction", "state", "strength", "text"]], note)
+
+
+def _ends(prompts: pd.Series) -> pd.Series:
+    """A chat's template fills the start of its prompt."""
+    return prompts.str.replace(r"(?s)^.+(.{60})$", r"…\1", regex=True)
+
+
+def _coloured(
+    generations: pd.DataFrame, tokens: pd.DataFrame, state: float, strength: float
+) -> View:
+    """Every setting's texts, token by token. It opens on the given setting."""
+    sizes = generations.groupby("prompt_id").n_tokens.sum().cumsum()
+    kept = sizes.index[: max((sizes <= MOST_TOKENS).sum(), 1)]
+    texts, rows = (
+        generations[generations.prompt_id.isin(kept)],
+        tokens.groupby("generation").indices,
+    )
+    measures = ["projection", "loss"]
+    values, words = tokens[measures].to_numpy(), tokens.token.to_numpy()
+    texts = texts.assign(prompt=_ends(texts.prompt).map(printable))
+
+    def coloured(text: Any) -> dict[str, Any]:
+        at = rows[text.generation]
+        about = {"prompt": text.prompt, "score": view_numbers(text.score)}
+        about["token"] = list(map(printable, words[at]))
+        return about | dict(zip(measures, view_numbers(values[at].T), strict=True))
+
+    groups = dict(list(texts.groupby(["state", "strength", "direction"])))
+    settings = [
+        {"name": f"state {own}, strength {size:g}, {_KINDS[kind]}", "state": int(own)}
+        | {"texts": list(map(coloured, group.itertuples()))}
+        for (own, size, kind), group in groups.items()
+    ]
+    first = next((at for at, key in enumerate(groups) if key[:2] == (state, strength)), 0)
+    note = "Both measures are read from the unsteered model, on the text as it was written."
+    if len(kept) < len(sizes):
+        note += f" These are the first {len(kept)} of {len(sizes)} prompts; the tables have all."
+    return View("generations", {"settings": settings, "measures": measures, "first": first}, note)
 
 
 def _chart(curve: pd.DataFrame, choice: pd.DataFrame, limit: float) -> Chart:
