@@ -182,11 +182,13 @@ def test_an_encoders_last_states_have_no_path_from_the_word_to_its_class():
     assert list(found.verdict == "no path to the readout") == [False, True, True]
 
 
-def test_a_negative_state_counts_back_from_the_models_last():
+def test_a_negative_state_counts_back_from_the_models_last(tmp_path):
     options = {"contrast": CONTRAST, "detail": False, "placebos": False, "components": -3}
     result = causal(planted_model(read=True), planted_contexts(4), states=[-3, -1], **options)
     assert [result.direction(state).state for state in (-3, -1, 3)] == [1, 3, 3]
     assert set(result.components.state) == {1}
+    lt.save(result, tmp_path)
+    assert lt.load_direction(tmp_path, -1).state == 3
     with pytest.raises(lt.InputError, match=r"one of \[1, 3\]; got state 2"):
         result.direction(-2)
     with pytest.raises(lt.InputError, match=r"got state -5"):
