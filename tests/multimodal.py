@@ -1,9 +1,10 @@
 """Tiny random multimodal models, and what their processors would give for a picture."""
 
 import torch
+import transformers
 from transformers import AutoConfig, AutoModelForImageTextToText, BatchFeature
 
-from tests.models import CONTEXT, HEADS, LAYERS, VOCAB, WIDTH
+from tests.models import CONTEXT, HEADS, LAYERS, VOCAB, WIDTH, tiny_tokenizer
 
 #: The placeholder's id, which the tiny tokenizers never give, and how many a picture takes.
 IMAGE, IMAGE_SLOTS = VOCAB - 1, 4
@@ -79,6 +80,23 @@ def tiny_multimodal(family="idefics3", *, seed=0, **text_settings):
             if parameter.ndim == 1 or not parameter.any():
                 parameter.data += 0.1 * torch.randn_like(parameter)
     return model.eval()
+
+
+def tiny_llava_and_processor():
+    """As in LLaVA's checkpoints, the chat template is the processor's, and not the tokenizer's."""
+    model, tokenizer = tiny_multimodal("llava"), tiny_tokenizer()
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<image>"]})
+    model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    model.config.image_token_id = tokenizer.convert_tokens_to_ids("<image>")
+    return model, transformers.LlavaProcessor(
+        transformers.CLIPImageProcessor(size={"shortest_edge": 16}, crop_size=16),
+        tokenizer,
+        patch_size=8,
+        chat_template="{% for m in messages %}{{ m.role }}>{% for part in m['content'] %}"
+        "{{ part['text'] or '<image>' }}{% endfor %}<e>{% endfor %}",
+        vision_feature_select_strategy="default",
+        num_additional_image_tokens=1,
+    )
 
 
 def with_picture(family="idefics3", before=(5, 6), after=(7, 8, 9), *, seed=0):

@@ -1,7 +1,7 @@
 """Conversations, and the text that a tokenizer's chat template makes of them."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from itertools import accumulate, count
@@ -12,6 +12,8 @@ from lenstap.core.errors import InputError, first_line
 #: The fields under which data sets keep a row's turns.
 CHAT_COLUMNS = ("messages", "conversations", "conversation")
 _CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+#: Fields of a turn that templates write out, and that a `Chat` does not hold.
+_UNCARRIED = ("tool_calls", "function_call", "reasoning_content", "reasoning", "thinking")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant"}
 
 
@@ -19,7 +21,7 @@ _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", 
 class Chat:
     #: Each turn's role and content.
     turns: tuple[tuple[str, str], ...]
-    #: Each picture's turn, the character of that turn that it comes before, and its part as given.
+    #: Each picture's turn, the character of that turn that it comes before, and its part.
     pictures: tuple[tuple[int, int, Mapping[str, Any]], ...] = field(default=(), hash=False)
 
     @property
@@ -64,7 +66,9 @@ def as_chat(value: object, *, pictures: bool = False) -> Chat | None:
         return value
     if isinstance(value, Mapping):
         found = (as_chat(value.get(name), pictures=pictures) for name in CHAT_COLUMNS)
-        return next(filter(None, found), None)
+        if chat := next(filter(None, found), None):
+            require_no_tools(value.get("tools"))
+        return chat
     if getattr(value, "dtype", None) == "object":  # A DataFrame keeps Parquet's lists as arrays.
         value = list(value)  # type: ignore[call-overload]
     if not isinstance(value, list | tuple) or not value or not _is_turn(value[0]):
@@ -76,6 +80,12 @@ def as_chat(value: object, *, pictures: bool = False) -> Chat | None:
             f"turn {shown[0][0] + 1} of the chat has an image; only text is taken here"
         )
     return Chat(tuple((role, content) for role, content, _ in turns), shown)
+
+
+def require_no_tools(tools: Any) -> None:
+    """A row's tools are part of what a template writes for its chat."""
+    if isinstance(tools, Sized) and len(tools) and str(tools) not in ("[]", "null"):
+        raise InputError("the chat comes with tools; render it to text yourself, or drop them")
 
 
 def render(
@@ -188,8 +198,10 @@ def _turn(turn: Any, number: int) -> tuple[str, str, list[tuple[int, Any]]]:
     """Its role, its text, and each picture with the character that it comes before."""
     if not _is_turn(turn):
         raise InputError(f"turn {number} of the chat has neither role nor from and value")
-    if turn.get("tool_calls"):
-        raise InputError(f"turn {number} of the chat calls a tool; render it to text yourself")
+    for name in _UNCARRIED:
+        if isinstance(turn.get(name), Sized) and len(turn[name]):
+            does = "calls a tool" if "call" in name else f"has {name}"
+            raise InputError(f"turn {number} of the chat {does}; render it to text yourself")
     if "role" in turn:
         role, content = turn["role"], turn.get("content")
     else:
@@ -200,7 +212,7 @@ def _turn(turn: Any, number: int) -> tuple[str, str, list[tuple[int, Any]]]:
         for part in parts:
             kind = part.get("type", "text") if isinstance(part, Mapping) else None
             if kind in ("image", "image_url"):
-                pictures.append((len(content), part))
+                pictures.append((len(content), _picture(part)))
             elif kind and isinstance(part.get("text"), str):
                 content += part["text"]
             else:
@@ -208,3 +220,12 @@ def _turn(turn: Any, number: int) -> tuple[str, str, list[tuple[int, Any]]]:
     if not isinstance(role, str) or not isinstance(content, str):
         raise InputError(f"turn {number} of the chat needs a role and a content that are text")
     return role, content, pictures
+
+
+def _picture(part: Mapping[str, Any]) -> dict[str, Any]:
+    """With its source under "image". A data set fills the keys that a part lacks with None."""
+    sources = (part.get(key) for key in ("image", "url", "path", "base64", "image_url"))
+    source = next((found for found in sources if found is not None), None)
+    if isinstance(source, Mapping):
+        source = source.get("url", source)
+    return {"type": "image"} | ({} if source is None else {"image": source})

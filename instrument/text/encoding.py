@@ -2,7 +2,7 @@
 
 `bos=None` follows the tokenizer, True and False overrule it, and BOS is never doubled. A chat
 template brings its own. For a causal model nothing is appended: an EOS after the last word would
-move the readout. A bidirectional model gets both ends, as in [CLS] ... [SEP].
+move the readout. A bidirectional model or a classifier gets both ends, as in [CLS] ... [SEP].
 """
 
 import re
@@ -51,15 +51,24 @@ def special_tokens(
 
 
 def encode_with_offsets(
-    tokenizer: Any, text: str | Chat, *, bos: bool | None = None, bidirectional: bool = False
+    tokenizer: Any,
+    text: str | Chat,
+    *,
+    bos: bool | None = None,
+    bidirectional: bool = False,
+    closed: bool = False,
 ) -> Encoded:
+    """`closed` is for a model that scores a finished text or chat, and does not go on with it."""
     roles: dict[str, list[range]] = {}
+    before, after = special_tokens(tokenizer, bos, bidirectional)
     if isinstance(text, Chat):
         if text.pictures:
             raise InputError("a chat with an image cannot be read here; give text alone")
-        (text, roles), bos = render_with_roles(tokenizer, text), bos or False
+        text, roles = render_with_roles(tokenizer, text, ask=False if closed else None)
+        before = before if bos else []
+    elif closed:
+        after = special_tokens(tokenizer, None, bidirectional=True)[1]
     token_ids, offsets = tokens_and_offsets(tokenizer, text)
-    before, after = special_tokens(tokenizer, bos, bidirectional)
     before = [] if token_ids[: len(before)] == before else before
     after = [] if token_ids[len(token_ids) - len(after) :] == after else after
     if offsets is not None:

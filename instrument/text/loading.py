@@ -71,7 +71,7 @@ def processor_for(model: Any, given: Any = None) -> Any:
             cause = f" ({first_line(error)})"
     if not isinstance(given, ProcessorMixin):
         raise InputError(
-            f"a chat with an image needs the model's processor, and none was found{cause}; "
+            f"this chat needs the model's processor, and none was found{cause}; "
             "pass it as tokenizer="
         )
     return given

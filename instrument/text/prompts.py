@@ -1,6 +1,7 @@
 """The one way in for prompts: whatever the user gives becomes every input of the forward."""
 
 import hashlib
+import re
 from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -17,7 +18,13 @@ from torch import Tensor, nn
 from lenstap.core.errors import InputError, first_line, warn
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.running import parameters_of
-from lenstap.instrument.text.chat import Chat, as_chat, render_with_roles, template_options
+from lenstap.instrument.text.chat import (
+    CHAT_COLUMNS,
+    Chat,
+    as_chat,
+    render_with_roles,
+    template_options,
+)
 from lenstap.instrument.text.encoding import (
     Encoded,
     encode_after,
@@ -28,6 +35,7 @@ from lenstap.instrument.text.encoding import (
     uses_bos,
 )
 from lenstap.instrument.text.loading import processor_for, tokenizer_for
+from lenstap.instrument.text.words import BETWEEN_TEXTS
 
 Spans = Mapping[str, tuple[int, ...]]
 
@@ -35,8 +43,10 @@ Spans = Mapping[str, tuple[int, ...]]
 _IDLE = ("input_ids", "attention_mask", "labels", "use_cache", "return_dict", "logits_to_keep")
 _UNCARRIED = (
     *("inputs_embeds", "past_key_values", "mm_encoder_outputs", "adapter_names", "task_ids"),
-    *("cu_seq_lens_q", "seq_idx"),
+    *("cu_seq_lens_q", "seq_idx", "is_causal", "encoder_hidden_states"),
 )
+#: What a data set calls its texts. A dict with one of these may be a row, and not spans.
+_TEXT_COLUMNS = ("text", "sentence", "sentence1", "premise")
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,8 +78,6 @@ class Prompt:
     spans: Spans = field(default_factory=dict)
     #: As it was tokenised. None if the prompt was given as token ids.
     text: str | None = None
-    #: Where a bidirectional model's mask token stands, if the text has exactly one.
-    mask: int | None = None
     #: Whether it was given as a dict of spans.
     in_parts: bool = False
 
@@ -130,7 +138,6 @@ class Prompt:
             {name: in_step(name, old) for name, old in self.per_token.items()},
             self.media,
             {name: moved(span) for name, span in self.spans.items()},
-            mask=next(iter(moved(() if self.mask is None else [self.mask])), None),
             in_parts=self.in_parts,
         )
 
@@ -151,6 +158,8 @@ class Prompts:
     ) -> None:
         self._model, self._anatomy, self._given, self._bos = model, anatomy, tokenizer, bos
         self._bidirectional = not anatomy.causal
+        # A classifier or reward model was trained on finished texts, and reads their last token.
+        self._closed = anatomy.predicts == "classes"
         #: Whether BOS was put before the prompts. Token ids are used as they are.
         self.added_bos = False
 
@@ -162,7 +171,7 @@ class Prompts:
         """One prompt, or any collection of them. `name` is for errors: "clean", "the"."""
         if _is_encoded(given):
             return self._unpadded(given, "the input" if name == "the" else name)
-        listed = _listed(given)
+        listed = _listed(_rows_of(given, name))
         if not isinstance(listed, list | str | Mapping | Chat | Prompt):
             raise InputError(f"{name} prompts must be texts, chats or token ids; got {given!r}")
         if isinstance(listed, list) and not listed:
@@ -183,22 +192,39 @@ class Prompts:
         """A text, a pair of texts, a chat, ids, a tokenizer's output, or a dict of named spans."""
         if isinstance(given, Prompt):
             return given
+        prompt = self.encode(given, name)[0]
+        if prompt.text is not None:
+            self.checked(prompt.token_ids, name)
+        return prompt
+
+    def encode(self, given: Any, name: str) -> tuple[Prompt, Encoded]:
+        """As `read`, with each token's characters. A text may be longer than the model takes."""
         if _is_encoded(given):
             first, *others = self._unpadded(given, name)
             if others:
                 raise InputError(f"{name} must be one prompt; got {1 + len(others)}")
-            return first
+            return _spelled(first)
         text = given if isinstance(given, str) else as_chat(given, pictures=True)
-        if isinstance(text, Chat) and text.pictures:
-            return self._from_pictures(text, name)
+        if isinstance(text, Chat) and self.template(text) is not self.tokenizer:
+            return self._through_processor(text, name)
         if text is not None:
-            return self._from_text(self._encoded(text, name), name)
+            return self._from_text(text, name)
+        if isinstance(given, Mapping) and given.keys() >= {"text", "text_pair"}:
+            given = given["text"], given["text_pair"]
         if isinstance(given, Mapping):
             return self._from_spans(given, name)
         listed = _listed(given)
         if isinstance(listed, list) and [type(item) for item in listed] == [str, str]:
-            return self._from_pair(listed, name)
-        return self._from_ids(listed, name)
+            return self._from_pair(*listed, name=name)
+        is_batch_of_one = isinstance(listed, list) and list(map(type, listed)) == [list]
+        return _spelled(self._from_ids(listed[0] if is_batch_of_one else listed, name))
+
+    def template(self, chat: Chat) -> Any:
+        """What writes this chat out. A multimodal model may keep its template in its processor."""
+        own = getattr(self.tokenizer, "chat_template", None)
+        is_enough = own and (getattr(self._given, "chat_template", None) or own) == own
+        needs_processor = chat.pictures or (self._image_ids and not is_enough)
+        return self._processor if needs_processor else self.tokenizer
 
     def answer(self, after: Prompt | str | None, given: Any, name: str) -> list[int]:
         """The tokens of an answer as they come after that prompt, or in place of its mask."""
@@ -247,46 +273,48 @@ class Prompts:
     def _image_ids(self) -> set[int]:
         return image_ids(self._anatomy)
 
-    def _encoded(self, text: str | Chat, name: str) -> Encoded:
+    def _from_text(self, text: str | Chat, name: str) -> tuple[Prompt, Encoded]:
         if not text:
             raise InputError(f"{name} is empty")
         bos = self._bos or False if isinstance(text, Chat) else self._bos
         self.added_bos = uses_bos(self.tokenizer, bos, self._bidirectional)
-        return encode_with_offsets(self.tokenizer, text, bos=bos, bidirectional=self._bidirectional)
+        encoded = encode_with_offsets(
+            self.tokenizer, text, bos=bos, bidirectional=self._bidirectional, closed=self._closed
+        )
+        return Prompt(tuple(encoded.token_ids), spans=encoded.roles, text=encoded.text), encoded
 
-    def _from_text(self, encoded: Encoded, name: str) -> Prompt:
-        token_ids = tuple(self.checked(encoded.token_ids, name))
-        return Prompt(token_ids, spans=encoded.roles, text=encoded.text, mask=self._mask(token_ids))
-
-    def _from_pair(self, texts: list[str], name: str) -> Prompt:
+    def _from_pair(self, first: str, second: str, *, name: str) -> tuple[Prompt, Encoded]:
         if self._bos is not None:
             raise InputError("bos= cannot apply to a pair of texts; the tokenizer frames it")
-        [prompt] = self._unpadded(self.tokenizer(*texts, verbose=False), name)
-        return replace(prompt, mask=self._mask(prompt.token_ids))
-
-    def _mask(self, token_ids: tuple[int, ...]) -> int | None:
-        mask_id: Any = self.tokenizer.mask_token_id if self._bidirectional else None
-        return token_ids.index(mask_id) if token_ids.count(mask_id) == 1 else None
+        made = self.tokenizer(first, second, verbose=False)
+        [prompt], offsets = self._unpadded(made, name), None
+        if made.encodings:
+            shifts = {0: 0, 1: len(first + BETWEEN_TEXTS)}
+            offsets = [
+                (0, 0) if text is None else (left + shifts[text], right + shifts[text])
+                for text, (left, right) in zip(made.sequence_ids(), made[0].offsets, strict=True)
+            ]
+        return _spelled(prompt, first + BETWEEN_TEXTS + second, offsets)
 
     @cached_property
     def _processor(self) -> Any:
         return processor_for(self._model, self._given)
 
-    def _from_pictures(self, chat: Chat, name: str) -> Prompt:
+    def _through_processor(self, chat: Chat, name: str) -> tuple[Prompt, Encoded]:
         if self._bos:
-            raise InputError("bos=True cannot apply to a chat with an image; its processor decides")
-        processor = self._processor
-        text, roles = render_with_roles(processor, chat)
+            raise InputError(f"bos=True cannot apply to {name}; the model's processor decides")
+        processor, ask = self._processor, False if self._closed else None
+        if any("image" not in part for *_, part in chat.pictures):
+            raise InputError(f"{name} has an image part without its image, path or url")
+        text, roles = render_with_roles(processor, chat, ask=ask)
         options = {"tokenize": True, "return_dict": True, "return_tensors": "pt"}
         try:
             made = processor.apply_chat_template(
-                chat.in_parts(), **options, **template_options(processor, chat)
+                chat.in_parts(), **options, **template_options(processor, chat, ask)
             )
         except (OSError, TypeError, ValueError) as error:
             raise InputError(f"the processor cannot read {name}: {first_line(error)}") from error
         [prompt] = self._unpadded(made, name)
-        if prompt.media is None:
-            raise InputError(f"{name} has an image part without its image, path or url")
         # The processor has replaced each placeholder by many tokens.
         short, offsets = tokens_and_offsets(processor.tokenizer, text)
         blocks = SequenceMatcher(None, short, prompt.token_ids, False).get_matching_blocks()
@@ -296,27 +324,38 @@ class Prompts:
             for role, slots in role_positions(roles, offsets).items()
             if all(slot in moved for slot in slots)
         }
-        return replace(prompt, spans={**spans, **prompt.spans}, text=text)
+        if offsets is not None:
+            known = {new: offsets[old] for old, new in moved.items()}
+            offsets = [known.get(slot, (0, 0)) for slot in range(len(prompt))]
+        return _spelled(replace(prompt, spans={**spans, **prompt.spans}, text=text), text, offsets)
 
     def _from_ids(self, given: Any, name: str) -> Prompt:
         if self._bos:
             raise InputError("bos=True applies to text; token ids are used as they are")
         return Prompt(tuple(self.checked(given, name)))
 
-    def _from_spans(self, given: Mapping[Any, Any], name: str) -> Prompt:
+    def _from_spans(self, given: Mapping[Any, Any], name: str) -> tuple[Prompt, Encoded]:
         """The parts are joined in order. A token belongs to the span of its last character."""
         parts = _listed(list(given.values()))
         if all(isinstance(part, str) for part in parts):
-            encoded = self._encoded("".join(parts), name)
-            prompt, edges = self._from_text(encoded, name), _token_edges(encoded, parts)
-        elif all(isinstance(part, list) for part in parts):
+            if len(parts) > 1 and given.keys() & _TEXT_COLUMNS:
+                warn(
+                    f"a prompt's {', '.join(map(str, given))} are joined as the spans of one text; "
+                    "if they are a data set's columns, give one column, or pairs of texts"
+                )
+            prompt, encoded = self._from_text("".join(parts), name)
+            edges = _token_edges(encoded, parts)
+        elif all(isinstance(p, list) and str not in map(type, p) for p in parts):
             prompt = self._from_ids([token for part in parts for token in part], name)
             edges = [0, *accumulate(map(len, parts))]
         else:
-            raise InputError(f"the spans of {name} must be all texts or all lists of token ids")
+            raise InputError(
+                f"{name} is a dict, so its values must be the spans of one prompt: all texts or "
+                "all lists of token ids. Of a data set, give one column"
+            )
         spans = zip(map(str, given), pairwise(edges), strict=True)
         named = {span: tuple(range(*ends)) for span, ends in spans}
-        return replace(prompt, spans=named, in_parts=True)
+        return _spelled(replace(prompt, spans=named, in_parts=True))
 
     def _unpadded(self, encoded: Mapping[str, Any], name: str) -> list[Prompt]:
         """The rows of a tokenizer's or processor's output."""
@@ -337,6 +376,11 @@ class Prompts:
         for n, media in enumerate(self._media(whole, rows, name)):
             called = name if len(rows) == 1 else f"row {n + 1} of {name}"
             real = [True] * len(rows[n]) if masks is None else masks[n]
+            if not re.fullmatch("0*1*0*", "".join({0: "0", 1: "1"}.get(m, "?") for m in real)):
+                raise InputError(
+                    f"the attention_mask of {called} must be ones with padding at the ends; a "
+                    "study cannot carry gaps in a text, or a mask that numbers packed texts"
+                )
             ids = self._from_ids(list(compress(rows[n], real)), called).token_ids
             beside = {key: tuple(compress(values[n], real)) for key, values in per_token.items()}
             if any(b != a + 1 for a, b in pairwise(beside.get("position_ids", ()))):
@@ -428,6 +472,23 @@ def image_ids(anatomy: Anatomy) -> set[int]:
     return {token_id for token_id in found if token_id is not None}
 
 
+def _spelled(prompt: Prompt, text: str = "", offsets: Any = None) -> tuple[Prompt, Encoded]:
+    return prompt, Encoded(text, list(prompt.token_ids), offsets, 0, 0)
+
+
+def _rows_of(given: Any, name: str) -> Any:
+    """A DataFrame or a data set is prompts only if it says which column holds them."""
+    columns = getattr(given, "column_names", getattr(given, "columns", None))
+    if columns is None:
+        return given
+    if {"input_ids", *CHAT_COLUMNS}.isdisjoint(columns):
+        raise InputError(
+            f"{name} prompts must be texts, chats or token ids; got a table. Give one of its "
+            f"columns {list(columns)}"
+        )
+    return given.to_dict("records") if hasattr(given, "notna") else given
+
+
 def _token_edges(encoded: Encoded, parts: Sequence[str]) -> list[int]:
     """The position at which each part starts, and the one after the last part."""
     if encoded.offsets is None:
@@ -458,6 +519,4 @@ def _listed(given: Any) -> Any:
     if hasattr(given, "tolist"):
         listed = given.tolist()
         return _listed(listed) if getattr(given, "dtype", None) == "object" else listed
-    if hasattr(given, "columns"):  # A DataFrame would give the names of its columns.
-        return given
     return [_listed(item) for item in given] if isinstance(given, Iterable) else given

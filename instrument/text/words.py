@@ -2,13 +2,12 @@
 
 import re
 import unicodedata
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from lenstap.core.errors import InputError
 from lenstap.instrument.text.chat import Chat, render
-from lenstap.instrument.text.encoding import encode_with_offsets
+from lenstap.instrument.text.encoding import Encoded
 
 # Scripts without spaces between words, where a neighbouring letter is no sign of a longer word.
 _UNSPACED = ("CJK", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR")
@@ -17,6 +16,8 @@ _PARTICLES = re.compile(
     "(?:들|에게|에서|한테|께서|으로|부터|까지|처럼|보다|마다|이나|이랑|이다|이라|입니다"
     "|[이가은는을를의에와과도만로나랑]){1,3}(?!\\w)"
 )
+#: Joins a pair of texts into the one in which a word is looked for.
+BETWEEN_TEXTS = "\n\n"
 _MARK = "\ue000"  # For private use, so in no chat template.
 
 
@@ -103,71 +104,21 @@ class WordInContext:
         return span
 
 
-@dataclass(frozen=True)
-class WordTokens:
-    """A text's tokens, and the positions of the first and last that spell the word."""
+def locate(context: WordInContext, encoded: Encoded, template: Any = None) -> tuple[int, int, int]:
+    """The word's first and last token, and the character of `encoded.text` after them.
 
-    token_ids: tuple[int, ...]
-    first: int
-    last: int
-    #: As it was tokenised (for a chat, through its template), and the character after the word.
-    text: str = field(default="", compare=False)
-    end: int = field(default=0, compare=False)
-    #: How many special tokens were added at either end.
-    opening: int = field(default=0, compare=False)
-    closing: int = field(default=0, compare=False)
-    #: For a chat, the positions of each role's contents.
-    roles: Mapping[str, tuple[int, ...]] = field(default_factory=dict, compare=False)
-
-    @property
-    def through_word(self) -> tuple[int, ...]:
-        """All that a causal model has read when it reaches the word's last token."""
-        return self.token_ids[: self.last + 1]
-
-
-def locate(
-    tokenizer: Any,
-    context: WordInContext,
-    *,
-    bos: bool | None = None,
-    bidirectional: bool = False,
-) -> WordTokens:
-    """Tokenise one text, unpadded, so that the result is the same for either padding side."""
-    start, end = context.span()
-    try:
-        encoded = encode_with_offsets(
-            tokenizer, context.chat or context.text, bos=bos, bidirectional=bidirectional
-        )
-    except InputError as error:
-        raise (context.error(str(error)) if context.chat else error) from None
-    token_ids, text = tuple(encoded.token_ids), encoded.text
-    if context.marked:
-        if context.chat:
-            start, end = _in_rendered(tokenizer, context, context.chat, text)
-        first, last, end = _covering(context, text, encoded.offsets, start, end)
-    else:
-        first = last = len(token_ids) - 1 - encoded.closing
-        end = len(text)
-        if last < encoded.opening:
+    `template` is the tokenizer or processor that wrote a chat out.
+    """
+    (start, end), text, offsets = context.span(), encoded.text, encoded.offsets
+    if not context.marked:
+        if (last := len(encoded.token_ids) - 1 - encoded.closing) < encoded.opening:
             raise context.error("the text has no tokens")
-    return WordTokens(
-        token_ids, first, last, text, end, encoded.opening, encoded.closing, encoded.roles
-    )
-
-
-def _in_rendered(tokenizer: Any, context: WordInContext, chat: Chat, text: str) -> tuple[int, int]:
-    """The word's characters in what the template wrote, which may hold the word elsewhere too."""
-    start, end = context.span()
-    at = render(tokenizer, chat.marked_at(start, _MARK)).find(_MARK)
-    if at < 0 or not text.startswith(context.text[start:end], at):
-        raise context.error(f"the chat template drops or rewrites {context.word!r}")
-    return at, at + end - start
-
-
-def _covering(
-    context: WordInContext, text: str, offsets: list[tuple[int, int]] | None, start: int, end: int
-) -> tuple[int, int, int]:
-    """The first and last token that spell those characters, and the character after them."""
+        return last, last, len(text)
+    if context.chat:  # What the template adds may hold the word too.
+        at = render(template, context.chat.marked_at(start, _MARK)).find(_MARK)
+        if at < 0 or not text.startswith(context.text[start:end], at):
+            raise context.error(f"the chat template drops or rewrites {context.word!r}")
+        start, end = at, at + end - start
     if offsets is None:
         raise InputError("this tokenizer gives no character offsets, so words cannot be located")
     covering = [i for i, (left, right) in enumerate(offsets) if left < end and right > start]

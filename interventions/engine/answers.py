@@ -1,6 +1,6 @@
 """A user's answers as token ids, and the continuations that a prompt needs to score them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from numbers import Real
@@ -116,11 +116,13 @@ def _is_one(answer: Any) -> bool:
 
 
 def _plain(given: Any) -> Any:
+    given = given.to_numpy() if hasattr(given, "to_numpy") else given
     if hasattr(given, "tolist"):
         given = given.tolist()
     if isinstance(given, set | frozenset):
         given = sorted(given, key=repr)
-    return [_plain(item) for item in given] if isinstance(given, list | tuple | range) else given
+    is_list = isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping)
+    return [_plain(item) for item in given] if is_list else given
 
 
 @dataclass(frozen=True)

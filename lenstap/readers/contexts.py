@@ -10,7 +10,7 @@ from typing import Any
 
 from lenstap.core.errors import InputError, require_choice
 from lenstap.instrument.text.chat import CHAT_COLUMNS, Chat
-from lenstap.instrument.text.words import WordInContext
+from lenstap.instrument.text.words import BETWEEN_TEXTS, WordInContext
 from lenstap.readers import datasets
 from lenstap.readers.context_set import Contexts, RatedPair, named
 from lenstap.readers.rows import InputRow, column_name, has_hidden_characters
@@ -19,18 +19,10 @@ from lenstap.readers.table import Columns, InputTable, as_any_table, require_col
 __all__ = ["FORMATS", "Contexts", "RatedPair", "as_contexts"]
 
 FORMATS = ("contexts", "rawc", "wic", "coarsewsd")
-_TEXT_COLUMNS = ("text", *CHAT_COLUMNS)
+_TEXT_COLUMNS = ("text", *CHAT_COLUMNS, "input_ids")
 _OPTIONAL = (
-    "sense",
-    "label",
-    "answer",
-    "id",
-    "occurrence",
-    "start",
-    "group",
-    "lemma",
-    "split",
-    "text_pair",
+    *("sense", "label", "answer", "id", "occurrence", "start"),
+    *("group", "lemma", "split", "text_pair"),
 )
 #: As in the experiments.yaml of "Token Identity Drift in Transformer Language Models".
 _PAPER_COLUMNS = ("prompt", "token")
@@ -194,27 +186,45 @@ def _context(row: InputRow, text_column: str, sense_column: str, *, marked: bool
 def _prompt(row: InputRow, column: str, *, marked: bool) -> tuple[str | Chat, Any]:
     """The text or chat and, where a model is given something else, that."""
     cell = row.nested(column)
-    encoded = cell if isinstance(cell, Mapping) and "input_ids" in cell else None
-    if given := encoded or list(row.token_ids(column) or ()):
+    inputs = cell if isinstance(cell, Mapping) and "input_ids" in cell else None
+    if inputs is None and (ids := row.token_ids(column)):
+        # A tokenised data set keeps the other inputs beside the ids.
+        inputs = {name: row.nested(name) for name in row.values} | {"input_ids": list(ids)}
+    if inputs is not None:
         if marked:
             raise row.error(f"{column} holds token ids, in which no word can be marked; give text")
-        ids = encoded["input_ids"] if encoded else given
-        return str(ids.tolist() if hasattr(ids, "tolist") else ids), given
-    if (
-        not isinstance(row.values.get(column), str)
-        and isinstance(cell, list)
-        and [type(part) for part in cell] == [str, str]
-    ):
-        return "\n\n".join(cell), tuple(cell)
+        given = inputs["input_ids"]
+        return str(given.tolist() if hasattr(given, "tolist") else given), inputs
+    is_list = isinstance(cell, list) and not isinstance(row.values.get(column), str)
+    if is_list and [type(part) for part in cell] == [str, str]:
+        return BETWEEN_TEXTS.join(cell), tuple(cell)
     text = row.text_or_chat(column, pictures=True)
-    if isinstance(text, str):
-        row.text(column)
-    if not row.optional_text("text_pair"):
-        return text, None
     if isinstance(text, Chat):
-        raise row.error("a chat cannot have a text_pair")
+        if row.optional_text("text_pair"):
+            raise row.error("a chat cannot have a text_pair")
+        pictures = ((turn, at, _on_this_machine(row, part)) for turn, at, part in text.pictures)
+        return replace(text, pictures=tuple(pictures)), None
+    if column == "input_ids":
+        raise row.error("input_ids is not a list of token ids")
+    row.text(column)
     pair = text, row.verbatim("text_pair")
-    return "\n\n".join(pair), pair
+    return (BETWEEN_TEXTS.join(pair), pair) if row.optional_text("text_pair") else (text, None)
+
+
+def _on_this_machine(row: InputRow, part: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A processor would fetch an address, and a table must not make it do that."""
+    source = part.get("image")
+    if isinstance(source, list | tuple | Mapping):
+        raise row.error("an image part must hold one picture, or the path of one")
+    if not isinstance(source, str) or source.startswith("data:image/"):
+        return part
+    if "://" in source:
+        raise row.error(f"the picture {source[:80]!r} is an address; download it and give its path")
+    for folder in (Path(row.origin).parent, Path()):
+        path = folder / source
+        if os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises for a name that is too long.)
+            return {**part, "image": str(path.absolute())}
+    raise row.error(f"there is no picture {source[:80]!r}, beside the table or in this folder")
 
 
 def _from_paper(row: InputRow) -> InputRow:

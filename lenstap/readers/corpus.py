@@ -35,6 +35,7 @@ Passage = str | Chat | tuple[int, ...]
 _ID_COLUMNS = ("input_ids", "tokens")
 _MEDIA = ("pixel_values", "pixel_values_videos", "input_features")
 _TABLES = (".csv", ".tsv", ".json", ".yaml", ".yml")
+_TOTALS = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
 # Later passes are compared with the first in stretches of about this many bytes.
 _STRETCH = 2**18
 
@@ -186,7 +187,10 @@ def _stream_of(path: Path, column: str, key: str | None, tags: bool) -> Stream:
         return lambda: _entries_of(records.parquet_rows(path, wanted), column, tags)
     kind = "table" if suffix in _TABLES or key else _kind_of(path, lines(), column)
     if kind == "table":
-        return partial(_entries_of, _table_rows(path, column, key), column, tags)
+        rows = _table_rows(path, column, key)
+        if _TOTALS.fullmatch(last := str(rows[-1].values.get(column))):
+            warn(f"{rows[-1].origin}: {last!r} is read as a text; if it is a totals row, delete it")
+        return partial(_entries_of, rows, column, tags)
     if kind == "text":
         return lambda: map(_Entry, lines())
 
@@ -240,6 +244,8 @@ def _passage(row: InputRow, column: str, *, is_asked_for: bool) -> Passage:
         return row.text_or_chat(column)
     if any(row.token_ids("token_type_ids") or ()):
         raise row.error("has token_type_ids, which a corpus cannot carry")
+    if (row.token_ids("position_ids") or ()).count(0) > 1 and "attention_mask" not in row.values:
+        raise row.error("has the position_ids of packed texts, which a corpus cannot carry")
     for name in _MEDIA:
         if row.values.get(name) is not None:
             raise row.error(f"has {name}, which a corpus cannot carry")

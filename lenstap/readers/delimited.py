@@ -53,6 +53,9 @@ def find_header(lines: Iterable[str], required: Sequence[str], *, tabs: bool = F
 
 def delimited_rows(name: str, lines: Sequence[str], header: Header) -> Iterator[InputRow]:
     body = lines[header.line + 1 :]
+    if header.line and lines[header.line - 1].startswith("```"):  # Pasted with its Markdown fence.
+        ends = (n for n in reversed(range(len(body))) if body[n].strip() == "```")
+        body = body[: next(ends, None)]
     dialect: dict[str, Any] = {"delimiter": header.delimiter, "skipinitialspace": header.spaced}
     # Tab-separated files are mostly written without quoting, so a quote may be just a quote.
     if header.delimiter == "\t" and any(cells is None for cells in _records(body, dialect)):

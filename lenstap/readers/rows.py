@@ -13,7 +13,7 @@ from numbers import Integral
 from typing import Any, TypeVar
 
 from lenstap.core.errors import InputError, warn
-from lenstap.instrument.text.chat import CHAT_COLUMNS, Chat, as_chat
+from lenstap.instrument.text.chat import CHAT_COLUMNS, Chat, as_chat, require_no_tools
 
 Item = TypeVar("Item")
 Value = TypeVar("Value")
@@ -168,7 +168,8 @@ class InputRow:
             self.require_readable_list(column)
         value = self.nested(column)
         try:
-            chat = as_chat(value, pictures=pictures)
+            if chat := as_chat(value, pictures=pictures):
+                require_no_tools(self.nested("tools"))
         except RecursionError:
             raise self.error(f"{column} is nested too deeply") from None
         except InputError as error:

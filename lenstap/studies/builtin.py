@@ -36,7 +36,7 @@ def read_contexts(
     `format` is "contexts", "rawc", "wic" or "coarsewsd", and is detected if left out. `columns`
     gives the file's own names, as in {"text": "statement"}.
     """
-    return load_contexts(Path(path), format=format, columns=columns, skip_bad_rows=skip_bad_rows)
+    return load_contexts(path, format=format, columns=columns, skip_bad_rows=skip_bad_rows)
 
 
 def load_contexts(

@@ -3,7 +3,6 @@
 Every study of contexts starts from a `ContextReader`.
 """
 
-import re
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -71,11 +70,7 @@ class ContextReader:
     """Turns contexts, and the answers and labels that go with them, into one model's tokens."""
 
     def __init__(self, model: Any, anatomy: Anatomy, tokenizer: Any, bos: bool | None) -> None:
-        self.anatomy, self.prompts, self._bos = (
-            anatomy,
-            Prompts(model, anatomy, tokenizer, bos),
-            bos,
-        )
+        self.anatomy, self.prompts = anatomy, Prompts(model, anatomy, tokenizer, bos)
         #: Whether BOS was put before any text.
         self.added_bos = False
 
@@ -96,15 +91,25 @@ class ContextReader:
 
     def locate(self, context: WordInContext) -> Target:
         """A text or a chat may be longer than the model takes, for a caller that cuts it."""
-        if context.inputs is not None or (context.chat and context.chat.pictures):
-            return self._locate_among_inputs(context)
-        found = locate(
-            self.prompts.tokenizer, context, bos=self._bos, bidirectional=not self.anatomy.causal
+        given = context.chat or (context.text if context.inputs is None else context.inputs)
+        try:
+            prompt, encoded = self.prompts.encode(given, "the text")
+        except InputError as error:
+            raise (error if isinstance(given, str) else context.error(str(error))) from None
+        self.added_bos |= bool(encoded.opening)
+        if context.inputs is not None and not self.anatomy.causal:
+            ids = encoded.token_ids
+            before, after = special_tokens(self.prompts.tokenizer, None, bidirectional=True)
+            encoded = replace(
+                encoded,
+                opening=len(before) * (ids[: len(before)] == before),
+                closing=len(after) * (ids[len(ids) - len(after) :] == after),
+            )
+        first, last, end = locate(
+            context, encoded, context.chat and self.prompts.template(context.chat)
         )
-        self.added_bos |= bool(found.opening)
-        prompt = Prompt(found.token_ids, spans=found.roles, text=found.text)
-        ends = found.text[: found.end], found.opening, found.closing
-        return Target(context, prompt, found.first, found.last, *ends)
+        ends = encoded.opening, encoded.closing
+        return Target(context, prompt, first, last, encoded.text[:end], *ends)
 
     def require_fit(self, context: WordInContext, prompt: Prompt, name: str) -> None:
         try:
@@ -179,55 +184,6 @@ class ContextReader:
         """A spreadsheet hides a leading space, so people leave it out."""
         before = prompt.text or decode_each(self.prompts.tokenizer, prompt.token_ids[-1:])[0]
         return not before[-1:].isspace() and answer[0].isalnum() and answer[0] < _FIRST_UNSPACED
-
-    def _locate_among_inputs(self, context: WordInContext) -> Target:
-        """In a sentence pair, a chat with a picture, or what was tokenised already."""
-        try:
-            prompt = self.prompts.read(context.chat or context.inputs, "the text")
-        except InputError as error:
-            raise context.error(str(error)) from None
-        ids, ends = prompt.token_ids, (0, 0)
-        if not self.anatomy.causal:
-            before, after = special_tokens(self.prompts.tokenizer, None, True)
-            ends = (
-                len(before) * (list(ids[: len(before)]) == before),
-                len(after) * (list(ids[len(ids) - len(after) :]) == after),
-            )
-        if not context.marked:
-            last = len(ids) - 1 - ends[1]
-            return Target(context, prompt, last, last, prompt.text or "", *ends)
-        text, start, sides = _passage_with_word(context, prompt)
-        alone = replace(context, text=text, start=start, occurrence=None, chat=None)
-        found = locate(self.prompts.tokenizer, alone, bos=False)
-        own, first, last = found.token_ids, found.first, found.last
-        # The passage's tokens stand in the prompt from its start, or up to its end.
-        ways = {"start": (0, last + 1), "end": (first, len(own))}
-        for side in sides:
-            shifts = range(3) if side == "start" else (len(ids) - len(own) - n for n in range(3))
-            low, high = ways[side]
-            for shift in shifts:  # Past the special tokens at that end.
-                if low + shift >= 0 and ids[low + shift : high + shift] == own[low:high]:
-                    return Target(
-                        context, prompt, first + shift, last + shift, text[: found.end], *ends
-                    )
-        raise context.error(f"{context.word!r} cannot be found among the prompt's tokens")
-
-
-def _passage_with_word(context: WordInContext, prompt: Prompt) -> tuple[str, int, list[str]]:
-    """A text that holds the word, where that starts, and the prompt's ends that it may touch."""
-    start, end = context.span()
-    if context.chat is None:
-        first, second = context.inputs
-        if end <= len(first):
-            return first, start, ["start"]
-        return second, start - (len(context.text) - len(second)), ["end"]
-    said, rendered = (
-        [match.start() for match in re.finditer(f"(?={re.escape(context.text[start:end])})", text)]
-        for text in (context.text, prompt.text or "")
-    )
-    if len(said) != len(rendered):
-        raise context.error(f"the chat template adds, drops or rewrites {context.word!r}")
-    return prompt.text or "", rendered[said.index(start)], ["start", "end"]
 
 
 def independent_groups(

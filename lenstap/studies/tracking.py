@@ -162,6 +162,9 @@ class DriftTracker:
         anatomy = replace(self._anatomy, needs_wrapper=None)
         shape = (1 + anatomy.n_states, len(self._targets), anatomy.d_model)
         vectors = torch.full(shape, torch.nan, dtype=torch.float32)
+        for target in self._targets:
+            if target.prompt.media:  # The vision tower may have been trained since.
+                target.prompt.media.merged.clear()
         for batch in word_batches(anatomy, self._targets, "last"):
             embedding, states = batch.read_states()
             vectors[1:, batch.indices] = torch.stack([batch.last(state) for state in states])

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-import transformers
+from tokenizers.processors import TemplateProcessing
 from transformers import BatchFeature
 
 import lenstap as lt
@@ -16,7 +16,13 @@ from lenstap.instrument.model.running import run_model, run_trunk
 from lenstap.instrument.text.batching import collate
 from lenstap.instrument.text.prompts import Prompt, Prompts
 from tests.models import count_hooks, random_tokens, tiny_model, tiny_tokenizer, tiny_wordpiece
-from tests.multimodal import WRAPPERS, tiny_multimodal, with_picture
+from tests.multimodal import (
+    IMAGE,
+    WRAPPERS,
+    tiny_llava_and_processor,
+    tiny_multimodal,
+    with_picture,
+)
 
 _EACH = "{% for m in messages %}"
 _OPEN = "{% endfor %}{% if add_generation_prompt %}"
@@ -103,7 +109,8 @@ def test_sentence_pairs_keep_their_segments(side):
     pairs = [("the bank", "felt light"), ("the lead felt", "light in the bank")]
     each = [tokenizer(*pair, return_tensors="pt") for pair in pairs]
     padded = tokenizer(pairs, padding=True, padding_side=side, return_tensors="pt")
-    for given in (pairs, each, padded, tokenizer(pairs)):
+    named = [{"text": first, "text_pair": second} for first, second in pairs]
+    for given in (pairs, each, padded, tokenizer(pairs), named):
         found = lt.cache(model, given, [1], tokenizer=tokenizer)
         for row, inputs in enumerate(each):
             assert inputs["token_type_ids"].any()
@@ -151,19 +158,8 @@ def test_a_batch_of_pictures_is_split_by_prompt(family):
 
 def test_a_chat_with_pictures_goes_through_the_processor():
     image = pytest.importorskip("PIL.Image")
-    model, tokenizer = tiny_multimodal("llava"), tiny_tokenizer()
-    tokenizer.add_special_tokens({"additional_special_tokens": ["<image>"]})
-    model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
-    model.config.image_token_id = tokenizer.convert_tokens_to_ids("<image>")
-    pixels = transformers.CLIPImageProcessor(size={"shortest_edge": 16}, crop_size=16)
-    processor = transformers.LlavaProcessor(
-        pixels,
-        tokenizer,
-        patch_size=8,
-        chat_template=TEMPLATES["parts"].replace("part['text']", "part['text'] or '<image>'"),
-        vision_feature_select_strategy="default",
-        num_additional_image_tokens=1,
-    )
+    model, processor = tiny_llava_and_processor()
+    tokenizer = processor.tokenizer
     red, blue = ({"type": "image", "image": image.new("RGB", (9, 9), c)} for c in ("red", "blue"))
     words = [{"type": "text", "text": text} for text in ("The bank", "The lead", "It")]
     turns = chat([("user", [red, words[0], blue, words[1]]), ("assistant", words[2:])])
@@ -175,6 +171,55 @@ def test_a_chat_with_pictures_goes_through_the_processor():
     for span, spelled in (("user", "The bankThe lead"), ("image", "<image>" * 8)):
         kept = lt.cache(model, turns, [1], positions=span, tokenizer=processor).tokens[0]
         assert tokenizer.decode(kept) == spelled
+
+
+def test_a_chat_without_pictures_gets_the_template_that_only_the_processor_has():
+    model, processor = tiny_llava_and_processor()
+    turns = chat([("user", [{"type": "text", "text": "The bank"}])])
+    inputs = processor.apply_chat_template(
+        turns, tokenize=True, return_dict=True, return_tensors="pt"
+    )
+    for own in (None, TEMPLATES["chatml"]):
+        processor.tokenizer.chat_template = own
+        found = lt.cache(model, turns, [1], tokenizer=processor)[1][0]
+        torch.testing.assert_close(found, own_state(model, inputs))
+
+
+def test_several_pictures_of_unlike_sizes_keep_qwens_rotary_positions():
+    model = tiny_multimodal("qwen3_5")
+
+    def shown(*grids):
+        ids = torch.tensor([[5, *(i for h, w in grids for i in [*[IMAGE] * (h * w // 4), 11]), 7]])
+        patches = sum(h * w for h, w in grids)
+        return {
+            "input_ids": ids,
+            "pixel_values": torch.randn(patches, 48, generator=torch.manual_seed(patches)),
+            "image_grid_thw": torch.tensor([[1, *grid] for grid in grids]),
+            "mm_token_type_ids": (ids == IMAGE).long(),
+        }
+
+    given = [shown((4, 4), (2, 4)), shown((4, 2)), {"input_ids": torch.tensor([[5, 6, 7]])}]
+    found = lt.cache(model, given, [2])
+    expected = torch.cat([own_state(model, inputs, 2) for inputs in given])
+    torch.testing.assert_close(found[2][found.mask], expected, atol=1e-4, rtol=1e-4)
+
+
+def test_a_reward_model_scores_the_finished_chat_or_text():
+    model = tiny_model(
+        "llama", head="ForSequenceClassification", pad_token_id=1, max_position_embeddings=128
+    )
+    tokenizer = tiny_tokenizer(chat_template=TEMPLATES["llama3"])
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
+        single="$A <|endoftext|>", special_tokens=[("<|endoftext|>", tokenizer.eos_token_id)]
+    )
+    for given, own in (
+        (chat(SAID[3:]), tokenizer.apply_chat_template(chat(SAID[3:]), return_tensors="pt")),
+        ("The bank", tokenizer("The bank", return_tensors="pt")),
+    ):
+        options = {"site": "mlp_out", "ablate": "zero", "tokenizer": tokenizer}
+        found = lt.sweep(model, [given], answers=(0, 1), **options)["clean"][0]
+        logits = model(**own).logits[0].detach()
+        assert found == pytest.approx(float(logits[0] - logits[1]), abs=1e-4)
 
 
 def test_pixels_that_reach_the_language_model_another_way_are_given_every_time():
@@ -207,8 +252,17 @@ def test_collections_of_prompts():
     expected = prompts.read_all(texts, "the")
     rows = [{"input_ids": list(prompt.token_ids), "label": "x"} for prompt in expected]
     ids = pd.Series([np.array(prompt.token_ids) for prompt in expected])
-    for given in (tuple(texts), pd.Series(texts), np.array(texts), iter(texts), rows, ids):
+    of_ids = (rows, ids, pd.DataFrame(rows), [torch.tensor([p.token_ids]) for p in expected])
+    for given in (tuple(texts), pd.Series(texts), np.array(texts), iter(texts), *of_ids):
         assert prompts.read_all(given, "the") == expected
+
+
+def test_a_data_sets_rows_do_not_pass_for_spans():
+    prompts, row = reader(tiny_model(), tiny_tokenizer()), {"text": "The bank", "label": "money"}
+    with pytest.raises(lt.InputError, match="one of its columns"):
+        prompts.read_all(pytest.importorskip("datasets").Dataset.from_list([row]), "the")
+    with pytest.warns(lt.LenstapWarning, match="text, label are joined"):
+        prompts.read_all([row], "the")
 
 
 @pytest.mark.parametrize(
@@ -223,11 +277,16 @@ def test_collections_of_prompts():
         ([{"input_ids": [5], "token_type_ids": [0]}, [5]], "some prompts have token_type_ids"),
         ({"input_ids": [5, 6, 7], "position_ids": [0, 1, 0]}, "position_ids.*packed"),
         ([{"role": "user", "content": [{"type": "image"}]}], "processor"),
+        ({"input_ids": [5, 6, 7], "attention_mask": [1, 0, 1]}, "attention_mask.*gaps"),
+        ({"input_ids": [5, 6, 7], "attention_mask": [0, 0, -1e9]}, "attention_mask.*ones"),
+        ({"input_ids": [5, 6, 7], "is_causal": False}, "is_causal"),
+        ({"messages": chat(SAID[3:]), "tools": [{"name": "search"}]}, "tools"),
+        ([{"role": "assistant", "content": "a", "reasoning_content": "b"}], "reasoning_content"),
     ],
 )
 def test_what_cannot_be_carried_is_refused_by_name(given, cause):
     with pytest.raises(lt.InputError, match=cause):
-        lt.cache(tiny_model(), given, [1])
+        lt.cache(tiny_model(), given, [1], tokenizer=tiny_tokenizer())
 
 
 def test_padding_without_a_mask_gets_a_warning():

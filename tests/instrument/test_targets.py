@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from lenstap import InputError, WordInContext
-from lenstap.instrument.text.words import locate
 from tests.models import tiny_tokenizer
+from tests.words import locate
 
 WORDS = ["light", "slightly", "lights", "twilight", "café", "cafés", "naïve", "Zürich", "🙂a"]
 REAL = ["openai-community/gpt2", "EleutherAI/pythia-160m"]

@@ -17,9 +17,9 @@ from lenstap.instrument.text.encoding import encode, encode_after, spell
 from lenstap.instrument.text.loading import local_tokenizer, tokenizer_for
 from lenstap.instrument.text.prompts import Prompt, Prompts
 from lenstap.instrument.text.stream import token_batches
-from lenstap.instrument.text.words import locate
 from lenstap.readers.contexts import as_contexts
 from tests.models import CONTEXT, VOCAB, save_tiny, tiny_model, tiny_tokenizer, tiny_wordpiece
+from tests.words import locate
 
 TEMPLATE = (
     "light mode<|endoftext|>{% for m in messages %}{{ m.role }}: {{ m.content | trim }}"
@@ -117,7 +117,7 @@ def test_an_encoder_gets_both_ends_and_a_causal_model_neither():
     prompts = prompts_for(tokenizer, "bert")
     prompt = prompts.read({"start": "the", "rest": " [MASK] bank"}, "clean")
     assert list(prompt.token_ids) == tokenizer("the [MASK] bank")["input_ids"]
-    assert (prompt.mask, prompt.spans) == (2, {"start": (1,), "rest": (2, 3)})
+    assert prompt.spans == {"start": (1,), "rest": (2, 3)}
     assert prompts.answer(prompt, "light", "it") == tokenizer.convert_tokens_to_ids(["light"])
     assert prompts.read("[CLS] the bank [SEP]", "it").digest == tokenizer("the bank")["input_ids"]
     assert len(prompts_for(tokenizer).read("the bank", "it")) == 2

@@ -6,7 +6,7 @@ from transformers import AutoTokenizer
 
 from lenstap import InputError, WordInContext
 from lenstap.instrument.text.encoding import encode, uses_bos
-from lenstap.instrument.text.words import locate
+from tests.words import locate
 
 END = "<|endoftext|>"
 

@@ -4,6 +4,7 @@ import inspect
 import warnings
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from transformers import AttentionInterface
@@ -27,6 +28,13 @@ def test_one_pair_of_answers_serves_every_prompt():
         assert Pairs.read(tiny_model(), CLEAN, CORRUPT, answers=answers).answers == [
             ([(30,)], [(31,)])
         ] * len(CLEAN)
+
+
+def test_answers_come_in_any_collection():
+    model, answers = tiny_model(), [(1, 2), (3, 4)]
+    for given in (answers, iter(answers), pd.DataFrame(answers), pd.Series(answers)):
+        pairs = Pairs.read(model, [[5], [6]], None, answers=given)
+        assert pairs.answers == [([(1,)], [(2,)]), ([(3,)], [(4,)])]
 
 
 @pytest.mark.parametrize(

@@ -454,9 +454,14 @@ def decide(cell):
 
 @row("nothing")
 def check(cell):
-    """It compares lenstap with the model by itself."""
+    """It compares lenstap with the model by itself, so it must also notice a planted fault."""
     result = lt.check(cell.model)
     assert result.can_capture and result.can_patch, result.checks.to_string()
+    status = result.checks.set_index("check")["status"]
+    assert set(status[["states", "padding", "self_patch", "full_patch", "logits"]]) == {"passed"}
+    with hooked((cell.block(EDITED), lambda old: old + old.roll(1, 0))):  # Texts leak into others.
+        leaky = lt.check(cell.model)
+    assert not leaky.can_capture and not leaky.can_patch
 
 
 @row("prompts", "features")

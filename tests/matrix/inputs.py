@@ -91,6 +91,7 @@ def chats(reply, model, texts):
         return [_encoded(model, render(chat)) for chat in each]
 
     asked = encoded(continue_final_message=True) if reply else encoded(add_generation_prompt=True)
+    asked = encoded() if model.predicts == "classes" else asked  # It scores a finished chat.
     return Given(each, each, asked, as_corpus=encoded(), spanned=each, span="user")
 
 

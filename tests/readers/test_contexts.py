@@ -2,10 +2,10 @@ import pandas as pd
 import pytest
 
 import lenstap as lt
-from lenstap.instrument.text.words import locate
 from lenstap.readers.contexts import RatedPair, as_contexts
 from lenstap.studies.builtin import builtin_names, load_contexts
 from tests.models import shared_data
+from tests.words import locate
 
 
 def write(folder, files):

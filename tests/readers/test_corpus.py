@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import lenstap as lt
 from lenstap import InputError, LenstapWarning
 from lenstap.readers import corpus
 from lenstap.readers.corpus import as_corpus, read_corpus
@@ -155,3 +156,21 @@ def test_conversations_are_found_without_naming_their_column(tmp_path):
         assert [chat.messages for chat in as_corpus(source)] == [turns]
     with pytest.raises(InputError, match="row 2: turn 2 of the chat needs"):
         as_corpus([turns, [turns[0], {"role": "assistant"}]])
+
+
+def test_a_markdown_fence_is_no_row_and_a_totals_row_is_named(tmp_path):
+    (path := tmp_path / "pasted.csv").write_text("```csv\ntext,n\nOne,1\nTotal,1\n```\nEnjoy!\n")
+    with pytest.warns(lt.LenstapWarning, match="row 4: 'Total' is read as a text"):
+        assert list(lt.read_corpus(path)) == ["One", "Total"]
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ({"input_ids": [5, 6, 7], "position_ids": [0, 1, 0]}, "packed"),
+        ({"messages": [{"role": "user", "content": "Hi"}], "tools": [{"name": "f"}]}, "tools"),
+    ],
+)
+def test_a_row_is_refused_if_another_column_changes_what_the_model_reads(row, cause):
+    with pytest.raises(lt.InputError, match=cause):
+        as_corpus([row])

@@ -1,5 +1,7 @@
 """Labelled contexts as a model reads them: words among other inputs, classes and groups."""
 
+import json
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -11,8 +13,9 @@ from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.readers.contexts import as_contexts
 from lenstap.studies.contexts import ContextReader, independent_groups
 from tests.models import tiny_model, tiny_tokenizer, tiny_wordpiece
-from tests.multimodal import tiny_multimodal, with_picture
+from tests.multimodal import tiny_llava_and_processor, tiny_multimodal, with_picture
 
+_ADDRESS = "http://localhost/red.png"
 FILLERS = ["the", "suitcase", "felt", "color", "looked", "team", "river", "loan"]
 BRIEF = {"states": [1], "detail": False, "folds": 2, "placebos": False}
 
@@ -57,6 +60,59 @@ def test_a_word_is_found_on_either_side_of_a_picture():
     assert [before.last, after.last] == bats
     assert before.last < min(after.prompt.spans["image"]) < after.last
     assert before.cut() == before and len(after.cut().prompt) == after.last + 1
+
+
+def with_pictures(*sources):
+    """A row whose word stands after the first picture. A data set fills absent keys with None."""
+    first, *others = ({"type": "image", "text": None, "image": None, **own} for own in sources)
+    parts = [first, {"type": "text", "text": "The bank."}, *others]
+    return {"messages": [{"role": "user", "content": parts}], "word": "bank"}
+
+
+def test_a_word_is_found_between_pictures_that_lie_beside_their_table(tmp_path):
+    image = pytest.importorskip("PIL.Image")
+    model, processor = tiny_llava_and_processor()
+    image.new("RGB", (9, 9), "red").save(tmp_path / "red.png")
+    row = with_pictures({"path": "red.png"}, {"url": "red.png"})
+    (tmp_path / "rows.jsonl").write_text(json.dumps(row))
+    [target] = located(model, processor, tmp_path / "rows.jsonl")
+    assert processor.tokenizer.decode(target.token_ids[target.first : target.last + 1]) == " bank"
+    slots = target.prompt.spans["image"]
+    assert len(slots) == 8 and slots[3] < target.last < slots[4]
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        *(({key: _ADDRESS}, "is an address") for key in ("url", "path", "image", "base64")),
+        ({"type": "image_url", "image_url": {"url": _ADDRESS}}, "is an address"),
+        ({"image": [_ADDRESS]}, "one picture"),
+        ({"path": "absent.png"}, "no picture 'absent.png'"),
+    ],
+)
+def test_a_table_cannot_make_a_processor_fetch_a_picture(source, cause):
+    """It is refused by the reader, which opens nothing."""
+    with pytest.raises(lt.InputError, match=f"row 1: .*{cause}"):
+        lt.read_contexts([with_pictures(source)])
+
+
+def test_a_tracker_follows_a_vision_tower_that_is_trained():
+    model, given = tiny_multimodal(), [with_picture(seed=seed) for seed in range(2)]
+    tracker = lt.DriftTracker(model, [{"text": own} for own in given], tokenizer=tiny_tokenizer())
+    for step in range(2):
+        with torch.no_grad():
+            model.model.connector.modality_projection.proj.weight.neg_()
+            states = [model(**own, output_hidden_states=True).hidden_states[2] for own in given]
+        expected = torch.cat(states)[:, -1].norm(dim=1).mean()
+        assert tracker.measure(step)["norm"][2] == pytest.approx(float(expected), rel=1e-4)
+
+
+@pytest.mark.parametrize("column", ["input_ids", "text"])
+def test_a_tokenised_row_keeps_its_segments_and_loses_its_padding(column):
+    row = {column: [5, 6, 7, 0], "attention_mask": [1, 1, 1, 0], "token_type_ids": [0, 0, 1, 0]}
+    [target] = located(tiny_model(), None, [row | {"label": "a"}])
+    assert (target.token_ids, target.last) == ((5, 6, 7), 2)
+    assert target.prompt.per_token == {"token_type_ids": (0, 0, 1)}
 
 
 def test_a_chat_keeps_its_roles():
