@@ -3,6 +3,7 @@
 The sentences are built in, and model-labelled. Half of them train and choose; the rest test.
 """
 
+import pandas as pd
 import torch
 from torch import nn
 
@@ -63,18 +64,24 @@ print(f"Logit difference: {whole.clean:.2f} for weight, {whole.corrupt:.2f} for 
 print(f"The whole state at 'light' recovers {whole.recovery:.0%} of that gap")
 
 
-def only(some: torch.Tensor) -> object:
-    """A site of these features alone, so that one cell of a sweep patches them together."""
-    mask = torch.zeros(FEATURES).index_fill(0, some, 1)
-    return lt.features(STATE, encode=lambda states: sae.encode(states) * mask, decode=sae.decode)
+def only(some: torch.Tensor, along: torch.Tensor) -> object:
+    """A site of some features alone, which write along the directions of the same or of others."""
+    vectors = sae.down.weight.detach().T
+    vectors = nn.functional.normalize(vectors[along]) * vectors[some].norm(dim=1, keepdim=True)
+    return lt.features(STATE, encode=lambda x: sae.encode(x)[:, some], decode=lambda f: f @ vectors)
 
 
-every, found, *random = (
-    lt.sweep(model, clean, corrupt, site=site, **asked).iloc[0]
-    for site in (features, only(chosen), *map(only, draws))
-)
+def patched(site: object) -> pd.Series:
+    return lt.sweep(model, clean, corrupt, site=site, **asked).iloc[0]
+
+
+every, found = patched(features), patched(only(chosen, chosen))
 for name, row in ((f"All {FEATURES}", every), (f"The {CHOSEN} chosen", found)):
     interval = f"{row.recovery_low:.1%} to {row.recovery_high:.1%}"
     print(f"{name} features recover {row.recovery:.1%} ({interval})")
-shares = sorted(row.recovery for row in random)
-print(f"{DRAWS} draws of {CHOSEN} other active features: {shares[0]:.1%} to {shares[-1]:.1%}")
+
+# Random features change less than the chosen ones do, so a second control keeps the changes' size.
+shares = [patched(only(draw, draw)).recovery for draw in draws]
+turned = [patched(only(chosen, draw)).recovery for draw in draws]
+print(f"{DRAWS} draws of {CHOSEN} other active features: {min(shares):.1%} to {max(shares):.1%}")
+print(f"The chosen changes, along their directions: {min(turned):.1%} to {max(turned):.1%}")

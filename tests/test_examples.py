@@ -105,4 +105,6 @@ def test_training_from_the_store():
 
 def test_sense_features():
     names = run("sense_features.py")
-    assert names["whole"].recovery > names["found"].recovery > max(names["shares"])
+    assert (
+        names["whole"].recovery > names["found"].recovery > max(names["shares"] + names["turned"])
+    )
