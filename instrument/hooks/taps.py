@@ -97,11 +97,15 @@ class Taps(HookedRootModule):
         try:
             for name in reversed(names) if self._first else names:
                 point = self.hook_dict[name]
-                self._feeds.add(self.sites[name], point, wanted=point.has_hooks)
+                through = partial(self._through, point)
+                self._feeds.add(self.sites[name], through, wanted=point.has_hooks)
         except BaseException:
             self._feeds.remove()
             raise
         return self
+
+    def _through(self, point: HookPoint, activation: Tensor) -> Any:
+        return point(activation)
 
     def __exit__(self, *_: object) -> None:
         self._feeds.remove()
@@ -130,6 +134,10 @@ class HookPoints(Taps):
     def __exit__(self, *_: object) -> None:
         self._ended = True
         super().__exit__()
+
+    def _through(self, point: HookPoint, activation: Tensor) -> Any:
+        # The model gets a copy too: Falcon adds to its MLP's output in place.
+        return point(activation).clone()
 
     def _points(self, site: SiteName) -> set[str]:
         """The names of the points that a site stands for, however it is spelled."""

@@ -268,6 +268,17 @@ def test_hook_points_take_every_spelling_of_a_site():
     assert last.tokens.equal(expected.tokens) and features in last and "embed" not in last
 
 
+def test_a_model_that_works_in_place_changes_no_hooks_tensor():
+    model = tiny_model("falcon")
+    with lt.hook_points(model, "mlp_out") as points:
+        plain = points.run_with_cache(TOKENS)[1]
+        points.run_with_cache(TOKENS, incl_bwd=True, return_type="loss")
+    mlp, seen = model.transformer.h[1].mlp, []
+    with hooked((mlp, lambda output: seen.append(output.clone()))):
+        model(TOKENS)
+    close(plain["mlp_out", 1], seen[0])
+
+
 def test_hook_points_ignore_nothing_silently():
     with lt.hook_points(tiny_model("llama"), ["head"]) as points:
         with pytest.raises(lt.InputError, match="no stop_at_layer"):

@@ -466,22 +466,31 @@ def check(cell):
 
 @row("prompts", "features")
 def other_sites(cell):
-    """A module's features are read from a cache, and swept one at a time."""
+    """Embeddings, a router and a module's features are cached, and a feature is swept."""
     sae, block, given = Autoencoder(), cell.block(EDITED), cell.given()
     inner = cell.model.module if cell.kind.bare else cell.model
     path = next(name for name, module in inner.named_modules() if module is block)
+    table = inner.table if cell.kind.bare else inner.get_input_embeddings()
     features = lt.features(path, encode=sae.encode, decode=sae.decode)
     expected = torch.stack([sae.encode(one[-2]) for one in cell.states(given.alone, EDITED)])
     options = {"positions": [-2], "tokenizer": cell.tokenizer}
     cache = lt.cache(cell.model, given.together, ["embed", features], **options)
     assert_equal(cache[features][:, 0], expected)
+    embedded = [cell.output(table, inputs)[-2] for inputs in given.alone]
+    assert_equal(cache["embed"][:, 0], torch.stack(embedded))
+    if (router := getattr(getattr(block, "mlp", None), "gate", None)) is not None:
+        logits = []
+        with hooked((router, lambda flat: logits.append(flat[-2]))):
+            cell.states(given.alone)
+        cache = lt.cache(cell.model, given.together, "router", **options)
+        assert_equal(cache["router", EDITED - 1][:, 0], torch.stack(logits))
     strongest = int(expected.sum(0).argmax())
     options |= {"site": features, "neurons": [strongest], "ablate": "zero"}
-    table = lt.sweep(cell.model, given.together, **cell.metric, **options)
+    swept = lt.sweep(cell.model, given.together, **cell.metric, **options)
     states = torch.stack([one[-2] for one in cell.states(given.alone, EDITED)])
     ablated = states - expected[:, strongest, None] * sae.down.weight[:, strongest]
     patched = [
         cell.score(inputs, (block, _writing(state.detach(), -2)))
         for inputs, state in zip(given.alone, ablated, strict=True)
     ]
-    assert_equal(table["patched"], [mean(patched)])
+    assert_equal(swept["patched"], [mean(patched)])
