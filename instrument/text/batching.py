@@ -1,6 +1,7 @@
 """Prompts in padded batches, on the model's device."""
 
 from collections.abc import Iterator, Sequence
+from math import inf
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ def collate(
     reuse the embeddings. So call this before adding the hooks of a forward.
     """
     width, device = width or padded_width(anatomy, max(map(len, prompts))), anatomy.device
+    require_like_rotation(anatomy, [*map(len, prompts), width])
     batch = _by_token(anatomy, prompts, width)
     shown = [(row, prompt, prompt.media) for row, prompt in enumerate(prompts) if prompt.media]
     if not shown:
@@ -42,6 +44,20 @@ def collate(
             embeds[row, at], slots[row, at] = values, True
         batch |= {IMAGE_EMBEDS: to_device(embeds, device), IMAGE_SLOTS: to_device(slots, device)}
     return batch
+
+
+def rotary_switch(anatomy: Anatomy) -> float:
+    """The length past which one row changes its whole batch's rotary frequencies, as in Phi-3."""
+    rope = getattr(anatomy.config, "rope_parameters", None) or {}
+    return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else inf
+
+
+def require_like_rotation(anatomy: Anatomy, lengths: Sequence[int]) -> None:
+    if min(lengths) <= (switch := rotary_switch(anatomy)) < max(lengths):
+        raise InputError(
+            f"{anatomy.name} uses LongRoPE, so a text of over {switch} tokens would change the "
+            "states of shorter ones in its batch; study the long and the short ones apart"
+        )
 
 
 def _by_token(anatomy: Anatomy, prompts: Sequence[Prompt], width: int) -> dict[str, Tensor]:

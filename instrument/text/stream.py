@@ -14,7 +14,12 @@ from lenstap.core.devices import to_device
 from lenstap.core.errors import InputError, require_count
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.running import any_shape, run_trunk
-from lenstap.instrument.text.batching import by_length, pad_right, padded_width
+from lenstap.instrument.text.batching import (
+    by_length,
+    pad_right,
+    padded_width,
+    require_like_rotation,
+)
 from lenstap.instrument.text.chat import Chat, render, render_with_roles
 from lenstap.instrument.text.encoding import (
     encode,
@@ -62,6 +67,7 @@ class TokenBatch:
                 f"has only {anatomy.vocab_size} embeddings; is it this model's tokenizer?"
             )
         token_ids, mask, slots = self.token_ids, self.mask, self.token_ids.shape[1]
+        require_like_rotation(anatomy, [slots] if mask is None else mask.sum(1).tolist())
         if extra := padded_width(anatomy, slots) - slots:
             mask = pad(torch.ones_like(token_ids) if mask is None else mask, (0, extra))
             token_ids = pad(token_ids, (0, extra))

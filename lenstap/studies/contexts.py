@@ -16,6 +16,8 @@ from sklearn.feature_extraction.text import HashingVectorizer
 
 from lenstap.core.errors import InputError
 from lenstap.instrument.model.anatomy import Anatomy
+from lenstap.instrument.model.running import reads_whole_prompt
+from lenstap.instrument.text.batching import rotary_switch
 from lenstap.instrument.text.encoding import decode_each, special_tokens
 from lenstap.instrument.text.prompts import Prompt, Prompts
 from lenstap.instrument.text.words import WordInContext, locate
@@ -64,6 +66,14 @@ class Target:
         if max(self.prompt.spans.get("image", ()), default=0) > self.last and self.prompt.media:
             return self
         return replace(self, prompt=self.prompt.cut(self.last + 1))
+
+
+def as_read(anatomy: Anatomy, targets: Sequence[Target]) -> list[Target]:
+    """Drop the tokens after each word, unless they can change its states."""
+    if not anatomy.causal or reads_whole_prompt(anatomy):
+        return list(targets)
+    switch = rotary_switch(anatomy)
+    return [target if len(target.prompt) > switch else target.cut() for target in targets]
 
 
 class ContextReader:

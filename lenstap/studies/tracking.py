@@ -23,10 +23,10 @@ from lenstap.probes.splitting import WindowsResult
 from lenstap.studies.builtin import load_contexts
 from lenstap.studies.causal.inputs import check_senses
 from lenstap.studies.causal.study import causal as causal_test
-from lenstap.studies.contexts import ContextReader
+from lenstap.studies.contexts import ContextReader, as_read
 from lenstap.studies.drift.curves import context_with_other_senses
 from lenstap.studies.drift.trajectories import groups_of, labelled_words
-from lenstap.studies.drift.word_batch import as_read, word_batches
+from lenstap.studies.drift.word_batch import word_batches
 
 METRICS = ("identity", "context", "separation", "norm", "context_across_senses")
 CAUSAL_METRICS = ("effect", "recovery")

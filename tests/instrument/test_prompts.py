@@ -1,6 +1,7 @@
 """A study is given what the user's own call would be given."""
 
 from datetime import datetime
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -287,6 +288,22 @@ def test_a_data_sets_rows_do_not_pass_for_spans():
 def test_what_cannot_be_carried_is_refused_by_name(given, cause):
     with pytest.raises(lt.InputError, match=cause):
         lt.cache(tiny_model(), given, [1], tokenizer=tiny_tokenizer())
+
+
+def test_a_long_text_may_not_change_the_rotary_frequencies_of_a_short_one():
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 8}
+    rope |= {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
+    model, long = tiny_model("llama", rope_parameters=rope), random_tokens(1, 12)
+    for study in (partial(lt.cache, sites=[1]), lt.corpus):
+        with pytest.raises(lt.InputError, match="LongRoPE"):
+            study(model, [[5, 6, 7, 8, 9, 10, 11, 12], *long.tolist()])
+    expected = own_state(model, {"input_ids": long})
+    torch.testing.assert_close(lt.cache(model, long, [1])[1][0], expected)
+    # Nor may a long text be cut after its word.
+    tokenizer, text = tiny_tokenizer(), "The bank" + " light" * 9
+    tracker = lt.DriftTracker(model, [{"text": text, "word": "bank"}], tokenizer=tokenizer)
+    norm = own_state(model, tokenizer(text, return_tensors="pt"), 2)[1].norm()
+    assert tracker.measure(0)["norm"][2] == pytest.approx(float(norm), rel=1e-4)
 
 
 def test_padding_without_a_mask_gets_a_warning():

@@ -458,7 +458,9 @@ def check(cell):
     result = lt.check(cell.model)
     assert result.can_capture and result.can_patch, result.checks.to_string()
     status = result.checks.set_index("check")["status"]
-    assert set(status[["states", "padding", "self_patch", "full_patch", "logits"]]) == {"passed"}
+    assert set(status[["states", "padding", "self_patch", "logits"]]) == {"passed"}
+    reads_ids = hasattr(cell.block(EDITED), "per_layer_input_gate")  # So no state says it all.
+    assert status["full_patch"] == ("limited" if reads_ids else "passed")
     with hooked((cell.block(EDITED), lambda old: old + old.roll(1, 0))):  # Texts leak into others.
         leaky = lt.check(cell.model)
     assert not leaky.can_capture and not leaky.can_patch

@@ -19,7 +19,7 @@ from lenstap.readers.contexts import Contexts, RatedPair
 from lenstap.readers.corpus import as_corpus
 from lenstap.readers.table import Columns
 from lenstap.studies.builtin import load_contexts
-from lenstap.studies.contexts import ContextReader
+from lenstap.studies.contexts import ContextReader, as_read
 from lenstap.studies.drift import caveats, curves, scores, settings
 from lenstap.studies.drift.baseline import measure_baseline, ordinary_tokens
 from lenstap.studies.drift.components import component_tables
@@ -27,7 +27,6 @@ from lenstap.studies.drift.predictions import prediction_tables
 from lenstap.studies.drift.separation import last_step_table, separation_table
 from lenstap.studies.drift.settings import Settings
 from lenstap.studies.drift.trajectories import Trajectories, read_trajectories
-from lenstap.studies.drift.word_batch import as_read
 
 _DETAIL_FOR_ANY_WORD = 16
 

@@ -11,7 +11,7 @@ from lenstap.core.devices import to_device
 from lenstap.instrument.hooks.hooks import Hooks
 from lenstap.instrument.hooks.reading import read_sites
 from lenstap.instrument.model.anatomy import Anatomy
-from lenstap.instrument.model.running import reads_whole_prompt, run_trunk
+from lenstap.instrument.model.running import run_trunk
 from lenstap.instrument.model.sites import state_sites
 from lenstap.instrument.text.batching import by_length, collate
 from lenstap.studies.contexts import Target
@@ -74,13 +74,6 @@ class WordBatch:
     def last(self, tokens: Tensor) -> Tensor:
         """[tokens, d] to [rows, d]: each word's last token, in float32 on the CPU."""
         return tokens.cpu()[self.row.bincount().cumsum(0) - 1].float()
-
-
-def as_read(anatomy: Anatomy, targets: Sequence[Target]) -> list[Target]:
-    """Drop the tokens after each word, unless they can change its states."""
-    if not anatomy.causal or reads_whole_prompt(anatomy):
-        return list(targets)
-    return [target.cut() for target in targets]
 
 
 def word_batches(anatomy: Anatomy, targets: Sequence[Target], pooling: str) -> Iterator[WordBatch]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from math import ceil, floor, inf
+from math import ceil, floor
 from typing import Any, Unpack
 
 import numpy as np
@@ -21,7 +21,7 @@ from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.indices import IndicesLike, Positions
 from lenstap.instrument.model.provenance import make_manifest
 from lenstap.instrument.model.running import any_shape, entry_point, evaluating, run_trunk
-from lenstap.instrument.text.batching import by_length, collate
+from lenstap.instrument.text.batching import by_length, collate, rotary_switch
 from lenstap.instrument.text.prompts import Prompt
 from lenstap.instrument.watch.watch import resolve_states
 from lenstap.interventions.causal.design import make_design, members
@@ -32,7 +32,7 @@ from lenstap.readers.contexts import Contexts
 from lenstap.studies.builtin import load_contexts
 from lenstap.studies.causal.inputs import check_senses
 from lenstap.studies.causal.result import DIRECTIONS, counted_from_start, directions_file
-from lenstap.studies.contexts import ContextReader, Indices, Target, independent_groups
+from lenstap.studies.contexts import ContextReader, Indices, Target, as_read, independent_groups
 
 _FOLDS = 5
 # Only the tested contexts' states are kept, so this bounds the memory.
@@ -105,7 +105,7 @@ def directions(
     contexts, targets = reader.locate_all(contexts, skip_bad_rows=skip_bad_rows)
     word, labels, label = _labels(contexts)
     slots = [_slots(target, wanted) for target in targets]
-    prompts = [t.cut().prompt if anatomy.causal and not wanted else t.prompt for t in targets]
+    prompts = [target.prompt for target in (targets if wanted else as_read(anatomy, targets))]
     group = independent_groups(contexts, list(zip(prompts, map(tuple, slots), strict=True)))
     caveats = [*contexts.notes, "Whatever else differs between the labels' texts is in it too."]
     try:
@@ -195,12 +195,6 @@ def _sample(label: Indices, seed: int) -> list[int]:
 def token_bytes(anatomy: Anatomy, kept_states: int = 0) -> int:
     """About what one token costs in a forward of which so many states are kept."""
     return 4 * anatomy.d_model * (_WORKING_VECTORS + kept_states)
-
-
-def rotary_switch(anatomy: Anatomy) -> float:
-    """The length past which one row changes its whole batch's rotary frequencies, as in Phi-3."""
-    rope = getattr(anatomy.config, "rope_parameters", None) or {}
-    return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else inf
 
 
 def batches_to_read(

@@ -19,12 +19,13 @@ from lenstap.instrument.model.indices import Positions
 from lenstap.instrument.model.provenance import is_altered
 from lenstap.instrument.model.rounding import is_rounding, relative_error
 from lenstap.instrument.model.running import can_end_early
+from lenstap.instrument.text.batching import rotary_switch
 from lenstap.instrument.text.loading import tokenizer_for
 from lenstap.instrument.text.prompts import Prompt
 from lenstap.interventions.causal.direction import in_float32
 from lenstap.interventions.engine.shortcuts import Forward, fused_activations
 from lenstap.interventions.patch import patch
-from lenstap.studies.steering.directions import rotary_switch, token_bytes
+from lenstap.studies.steering.directions import token_bytes
 
 #: A prompt's number and a push's.
 Row = tuple[int, int]
