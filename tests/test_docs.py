@@ -1,13 +1,16 @@
-"""Every Python block of the manual runs, in order within its page, in an empty folder."""
+"""The manual's Python runs in an empty folder, its commands exist, and its links lead somewhere."""
 
 import re
+import shlex
 from pathlib import Path
 
+import click
 import pytest
 import torch
 from transformers import AutoTokenizer
 
 import lenstap as lt
+from lenstap.cli.main import main
 from tests.models import tiny_model, tiny_tokenizer
 
 ROOT = Path(__file__).parents[1]
@@ -67,14 +70,59 @@ def test_python_blocks_run(blocks, small_gpt2, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
+    assert broken_links(page) == []
+
+
+def test_a_broken_link_is_found(tmp_path):
+    (page := tmp_path / "a.md").write_text(
+        "# The `top`\n```sh\n# comment\n```\n"
+        '[a](#the-top) [b](a.md#comment) [c](b.md) <img src="c.png"> [d](https://example.org)'
+    )
+    assert broken_links(page) == ["a.md#comment", "b.md", "c.png"]
+
+
+def test_the_readme_lists_every_page():
+    linked = {link.partition("#")[0] for link in _links(ROOT / "README.md")}
+    assert {f"docs/{page.name}" for page in PAGES[1:]} - linked == set()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_commands_have_their_flags(page):
+    text = page.read_text("utf-8").replace("\\\n", " ")
+    lines = re.findall(r"^(?:torchrun .*-m )?lenstap ([a-z]+ .*)", _shell(text), re.MULTILINE)
+    for line in lines + re.findall(r"`lenstap ([a-z][^`]*)`", text):
+        command, words = main, shlex.split(line, comments=True)
+        while isinstance(command, click.Group) and words:
+            command = command.get_command(None, words.pop(0))
+        assert command is not None, line
+        known = {flag for option in command.params for flag in option.opts + option.secondary_opts}
+        used = {word.partition("=")[0] for word in words if word.startswith("--")}
+        assert used - known - {"--help"} == set(), line
+
+
+def broken_links(page):
     broken = []
-    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+    for link in _links(page):
+        file, _, anchor = link.partition("#")
         target = page.parent / file if file else page
         if not target.exists() or (anchor and anchor not in _anchors(target)):
-            broken.append(f"{file}#{anchor}")
-    assert broken == []
+            broken.append(link)
+    return broken
+
+
+def _links(page):
+    found = re.findall(r'(?:\]\(|(?:src|href)=")([^)"]+)', _prose(page))
+    return [link for link in found if not link.startswith(("http:", "https:"))]
 
 
 def _anchors(page):
-    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
+    headings = re.findall(r"^#+ (.*)", _prose(page), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def _prose(page):
+    return re.sub(r"^```.*?^```", "", page.read_text("utf-8"), flags=re.DOTALL | re.MULTILINE)
+
+
+def _shell(text):
+    return "".join(re.findall(r"^```sh\n(.*?)^```", text, re.DOTALL | re.MULTILINE))
