@@ -33,7 +33,7 @@ Row = tuple[int, int]
 Push = tuple[int, Tensor]
 
 # Larger batches are hardly faster, and leave too few to save as they finish or to share out.
-_MOST_ROWS = {"cpu": 256, "cuda": 512}
+_MOST_ROWS = {"cpu": 128, "cuda": 512}
 # `generate` holds about this many copies of a row's logits.
 _LOGIT_COPIES = 5
 # These replace a generation config's own: one text a row, greedy, however long it takes.
