@@ -2,17 +2,22 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
 from lenstap.core.devices import to_device
 from lenstap.core.errors import InputError
+from lenstap.instrument.hooks.reading import read_sites
+from lenstap.instrument.model.running import run_trunk
+from lenstap.instrument.text.batching import collate
+from lenstap.instrument.text.prompts import Prompt
 from lenstap.interventions.circuits.wiring import EMBEDDING, Where, Wiring, receiving_sites
 from lenstap.interventions.engine.answers import has_classes, has_sigmoid
 from lenstap.interventions.engine.edits import Outputs, Recording
+from lenstap.interventions.engine.engine import Engine
 from lenstap.interventions.engine.execution import Execution
 from lenstap.interventions.engine.metrics import Divergence, Readout
 from lenstap.interventions.engine.task import Task
@@ -77,24 +82,35 @@ class PairRuns:
         patched: str | None = None,
         clean_writes: bool = True,
     ) -> "PairRuns":
-        """`patched` is "clean" or "corrupt", where the engine is to replay that side."""
+        """`patched` is "clean" or "corrupt", where the engine is to replay that side.
+
+        Without `clean_writes`, the clean side holds only what a rerun of it needs.
+        """
         runs, engine = task.runs_of(pairs), wiring.engine
-        sides = {}
-        for side, prompts in (("clean", task.clean), ("corrupt", task.corrupt)):
-            further = wiring.receiving if side == patched else []
-            sites = wiring.sites if clean_writes or side == "corrupt" else [EMBEDDING]
-            sides[side] = engine.record([prompts[run] for run in runs], [*sites, *further])
-            if side != (patched or "clean"):
-                sides[side].cache.clear()
         differing = [_differing(wiring, task, run) for run in runs]
-        start = engine.starts(sides["clean"], torch.tensor([span.start for span in differing]))
+        prompts = [task.clean[run] for run in runs]
+
+        def recorded(side: str, prompts: list[Prompt]) -> Recording:
+            further = wiring.receiving if side == patched else []
+            return engine.record(prompts, [*wiring.sites, *further])
+
+        corrupt = recorded("corrupt", [task.corrupt[run] for run in runs])
+        start = engine.starts(corrupt, torch.tensor([span.start for span in differing]))
+        if patched != "corrupt" and (clean_writes or not start.any()):
+            corrupt.cache.clear()
+        if clean_writes:
+            clean = recorded("clean", prompts)
+        elif start.any():
+            clean = _on_shared_prefix(engine, prompts, corrupt, start)
+        else:
+            clean = engine.record(prompts, [EMBEDDING])
+        if patched == "corrupt":
+            clean.cache.clear()
         live = [(place, position) for place, span in enumerate(differing) for position in span]
         prompt, position = torch.tensor(live, dtype=torch.long).reshape(-1, 2).T
         pair = torch.tensor([pairs.index(task.pair[run]) for run in runs])
-        readout = task.readout(runs, sides["clean"].outputs)
-        return cls(
-            pairs, pair, sides["clean"], sides["corrupt"], (prompt, position), start, readout, task
-        )
+        readout = task.readout(runs, clean.outputs)
+        return cls(pairs, pair, clean, corrupt, (prompt, position), start, readout, task)
 
     def live_on(self, device: torch.device) -> Where:
         return to_device(self.live[0], device), to_device(self.live[1], device)
@@ -132,6 +148,17 @@ class PairRuns:
         """[pairs, 2]: the metric on the clean and the corrupt prompt."""
         both = [self.metric(side.outputs) for side in (self.clean, self.corrupt)]
         return self.by_pair(torch.stack(both, dim=1))
+
+
+def _on_shared_prefix(
+    engine: Engine, prompts: list[Prompt], other: Recording, start: Tensor
+) -> Recording:
+    """A recording of the embeddings, which takes keys and values before `start` from `other`."""
+    anatomy = engine.anatomy
+    forward = partial(run_trunk, anatomy, **collate(anatomy, prompts))
+    embedded = read_sites(anatomy, EMBEDDING, forward, stop_early=True)
+    baseline = Recording(prompts, embedded, other.outputs, other.cache)
+    return replace(baseline, outputs=engine.rerun(baseline, start, []))
 
 
 def _differing(wiring: Wiring, task: Task, run: int) -> range:

@@ -306,3 +306,14 @@ def test_blocks_on_two_devices_give_the_same_circuit(first_there, stand_in):
     dispatch_model(model, homes | {"lm_head": 1})
     for name, table in found().tables.items():
         pd.testing.assert_frame_equal(table, expected.tables[name], atol=1e-4)
+
+
+def test_budget_and_engine_change_no_test_of_ragged_pairs_with_long_answers(many, found):
+    rows = random_tokens(4, 7).tolist()
+    clean = [row[at:] for at, row in enumerate(rows)]
+    corrupt = [[*row[:at], 9, *row[at + 1 :]] for row, at in zip(clean, (5, 0, 2, 3), strict=True)]
+    task = {"answers": [([5, 6], [7]), ([8], [9, 10, 11]), (3, 4), (5, 6)], "edges": found}
+    replayed = lt.circuit(many[0], clean, corrupt, **task)
+    plain = lt.circuit(many[0], clean, corrupt, **task, fast=False, memory_mb=0.01)
+    assert (replayed.manifest["engine"], plain.manifest["engine"]) == ("replay", "hooked")
+    pd.testing.assert_frame_equal(replayed.faithfulness, plain.faithfulness, atol=1e-3, rtol=1e-3)
