@@ -9,7 +9,6 @@ about an hour on one core.
 """
 
 import argparse
-import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
@@ -174,11 +173,8 @@ def power(cases: Cases) -> object:
 
 
 def guide(cases: Cases) -> object:
-    """The guide's first task, on its model and on five untrained ones."""
-    task, names = (
-        re.findall(r"```python\n(.*?)```", GUIDE.read_text(), re.DOTALL)[1],
-        dict[str, Any](),
-    )
+    """The guide's task on one word, on its model and on five untrained ones."""
+    task, names = GUIDE.read_text().split("## My word")[1].split("```python")[1], dict[str, Any]()
     exec(task[: task.index("pd.DataFrame(rows)")], names)
     test = partial(verdicts, contexts=names["rows"], contrast=names["contrast"], placebos=None)
     runs = (cases.run(f"guide-{s}", partial(test, "distilgpt2", s)) for s in (None, *range(5)))
