@@ -173,11 +173,9 @@ def _read_position(
         return slots[0]
     if anatomy.predicts == "classes":
         return running.read_position(anatomy, prompt.token_ids)
-    mask = prompt.mask
-    if anatomy.predicts == "mask" and prompt.text is None:
-        mask_id = reader.tokenizer.mask_token_id
-        mask = prompt.token_ids.index(mask_id) if mask_id in prompt.token_ids else None
-    return len(prompt) - 1 if mask is None else mask
+    mask_id = reader.tokenizer.mask_token_id if anatomy.predicts == "mask" else None
+    has_one_mask = prompt.token_ids.count(mask_id) == 1
+    return prompt.token_ids.index(mask_id) if has_one_mask else len(prompt) - 1
 
 
 def _by_column(given: Any, anatomy: Anatomy) -> dict[str, dict[int, Direction]]:
