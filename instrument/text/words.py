@@ -140,11 +140,8 @@ def _pattern(word: str, flags: int) -> re.Pattern[str]:
 
 def _whole_words(text: str, word: str, flags: int = re.IGNORECASE) -> list[tuple[int, int]]:
     spans = (match.span(1) for match in _pattern(word, flags).finditer(text))
-    return [(a, b) for a, b in spans if not _inside_word(text, a) and _ends_word(text, b)]
-
-
-def _ends_word(text: str, boundary: int) -> bool:
-    return not _inside_word(text, boundary) or bool(_PARTICLES.match(text, boundary))
+    begun = ((a, b) for a, b in spans if not _inside_word(text, a))
+    return [(a, b) for a, b in begun if not _inside_word(text, b) or _PARTICLES.match(text, b)]
 
 
 def _inside_word(text: str, boundary: int) -> bool:

@@ -61,7 +61,7 @@ def as_any_table(
         found, header = _from_file(path, layouts, optional, key)
     else:
         name, found, header = *_from_memory(source, layouts, optional, key), ()
-    if paths := dotted([*known, *theirs.values()]):
+    if paths := [name for name in dict.fromkeys([*known, *theirs.values()]) if "." in name]:
         found = (row.with_paths(paths) for row in found)
     kept = tuple(islice(found if header else with_columns(name, found, layouts), rows.MAX_ROWS + 1))
     require_few_rows(name, len(kept))
@@ -73,10 +73,6 @@ def as_any_table(
         table.parse(lambda row: row.text(layouts[0][0]))
     require_columns(name, table.columns, layouts)
     return _renamed(table, theirs) if theirs else table
-
-
-def dotted(names: Iterable[str]) -> list[str]:
-    return [name for name in dict.fromkeys(names) if "." in name]
 
 
 def outermost(layouts: Layouts, present: Container[str] = ()) -> list[list[str]]:

@@ -44,9 +44,7 @@ class TagTypes:
                 self._filled[name] += 1
             if kind in (str, _NamedNumber, _DecimalOrThousands):
                 self._texts[name] += 1
-                if (
-                    kind is not _NamedNumber and not str(value).isdigit()
-                ):  # 007 is surely meant as text.
+                if kind is not _NamedNumber and not str(value).isdigit():  # 007 is meant as text.
                     self._first_text.setdefault(name, str(value)[:40])
 
     def warn_of_mixed_columns(self, source: str) -> None:
