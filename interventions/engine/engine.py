@@ -12,7 +12,6 @@ from lenstap.core.errors import InputError, warn
 from lenstap.instrument.hooks.hooks import hooked_by_others
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.running import reads_whole_prompt, require_head
-from lenstap.instrument.model.sites import find_site
 from lenstap.instrument.model.unembedding import Unembedding
 from lenstap.instrument.text.batching import by_length
 from lenstap.instrument.text.prompts import Prompt
@@ -265,7 +264,7 @@ class Engine:
 
     def _in_reach(self, baseline: Recording, site: str, edits: Edits) -> Edits:
         """Drop the edits that no later attention can carry to a token that is read."""
-        found = find_site(self.anatomy, site)
+        found = self._hooked.site(site)
         attends_later = found.layer < self.anatomy.n_layers - 1 or found.traits.reaches_later
         if attends_later or not self._skips_unread:
             return edits

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from lenstap.instrument.hooks.hooks import Hooks
 from lenstap.instrument.hooks.taps import Taps
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.running import read_position, run_model, run_trunk
-from lenstap.instrument.model.sites import FINAL, block_site
+from lenstap.instrument.model.sites import FINAL, Site, block_site, find_site
 from lenstap.instrument.model.unembedding import Unembedding
 from lenstap.instrument.text.batching import by_length, collate
 from lenstap.instrument.text.prompts import Prompt
@@ -32,24 +32,6 @@ from lenstap.interventions.engine.edits import (
 SiteHook = tuple[str, Callable[..., Tensor | None]]
 #: Rows and slots of a batch.
 ReadSlots = tuple[Tensor, Tensor]
-
-
-def run_hooked(anatomy: Anatomy, hooks: Sequence[SiteHook], forward: Callable[[], Any]) -> Any:
-    """Call `forward` with TransformerLens hooks in place, each of which must fire once."""
-    fired: list[str] = []
-    with Taps(anatomy, dict.fromkeys(site for site, _ in hooks), first=True) as taps:
-        for site, point in taps.hook_dict.items():
-            point.add_hook(lambda tensor, hook, site=site: fired.append(site))
-        for site, function in hooks:
-            taps.hook_dict[site].add_hook(function)
-        result = forward()
-    for site in taps.hook_dict:
-        if fired.count(site) != 1:
-            raise LenstapError(
-                f"{site} was reached {fired.count(site)} times in one forward of {anatomy.name}, "
-                "so it cannot be patched"
-            )
-    return result
 
 
 def keeper(store: dict[str, Tensor], site: str) -> SiteHook:
@@ -71,6 +53,29 @@ class HookedRunner:
     exact_width: bool = False
     #: As in `Outputs`.
     most_tokens: int | None = None
+
+    @cached_property
+    def site(self) -> Callable[[str], Site]:
+        """Finds a site once, since every batch asks again."""
+        return lru_cache(None)(partial(find_site, self.anatomy))
+
+    def with_hooks(self, hooks: Sequence[SiteHook], forward: Callable[[], Any]) -> Any:
+        """Call `forward` with TransformerLens hooks in place, each of which must fire once."""
+        fired: list[str] = []
+        sites = {name: self.site(name) for name, _ in hooks}
+        with Taps(self.anatomy, sites.values(), first=True) as taps:
+            for site, point in taps.hook_dict.items():
+                point.add_hook(lambda tensor, hook, site=site: fired.append(site))
+            for site, function in hooks:
+                taps.hook_dict[sites[site].name].add_hook(function)
+            result = forward()
+        for site in taps.hook_dict:
+            if fired.count(site) != 1:
+                raise LenstapError(
+                    f"{site} was reached {fired.count(site)} times in one forward of "
+                    f"{self.anatomy.name}, so it cannot be patched"
+                )
+        return result
 
     def record(
         self,
@@ -142,7 +147,7 @@ class HookedRunner:
             kept: dict[str, Tensor] = {}
             inputs = {} if cache is None else with_cache(cache)
             forward = partial(run_trunk, anatomy, **batch, **inputs)
-            run_hooked(anatomy, [*hooks, keeper(kept, FINAL)], forward)
+            self.with_hooks([*hooks, keeper(kept, FINAL)], forward)
         return self.outputs(pick(kept[FINAL], *read))
 
     def _own_logits(
@@ -159,7 +164,7 @@ class HookedRunner:
         with Hooks() as narrowing:
             if anatomy.unembedding is not None and anatomy.predicts != "classes":
                 narrowing.before(anatomy.unembedding, narrow)
-            logits: Tensor = run_hooked(anatomy, hooks, partial(run_model, anatomy, **batch))
+            logits: Tensor = self.with_hooks(hooks, partial(run_model, anatomy, **batch))
         if anatomy.predicts == "classes":
             return logits
         if narrowed:

@@ -22,7 +22,7 @@ from lenstap.core.devices import to_device
 from lenstap.core.errors import LenstapError
 from lenstap.instrument.hooks.hooks import Hooks
 from lenstap.instrument.model.running import run_trunk
-from lenstap.instrument.model.sites import FINAL, block_site, find_site
+from lenstap.instrument.model.sites import FINAL, block_site
 from lenstap.instrument.model.tensor_parallel import hides
 from lenstap.instrument.text.batching import pad_right, padded_width
 from lenstap.instrument.text.prompts import Prompt
@@ -43,7 +43,6 @@ from lenstap.interventions.engine.hooked import (
     ReadSlots,
     SiteHook,
     keeper,
-    run_hooked,
     with_cache,
 )
 from lenstap.interventions.engine.packing import Slots, pack
@@ -118,11 +117,12 @@ class ReplayRunner:
         self, prompts: Sequence[Prompt], sites: Sequence[str], noise: Tensor | None = None
     ) -> Recording:
         needed = list(dict.fromkeys([*sites, *(self._entry(site)[0] for site in sites)]))
-        cache, keeping = _RecordingCache(), nullcontext(dict[int, Tensor]())
+        cache = _RecordingCache()
+        keeping: AbstractContextManager[dict[int, Tensor]] = nullcontext({})
         longest = torch.tensor(max(map(len, prompts)))
         if self.ordinary is not None and not self._costs.saved(longest, 0 * longest):
-            keeping = self.ordinary.keeping(self.ordinary.starts_for(sites))  # type: ignore[assignment]
-        with Hooks() as hooks, keeping as streams, standing_in(self._fused):
+            keeping = self.ordinary.keeping(self.ordinary.starts_for(sites))
+        with Hooks() as hooks, keeping as streams, self._unpatched(prompts, needed):
             for layer, block in enumerate(self.anatomy.blocks):
                 hooks.after(block.module, partial(self._note_output, layer))
             recording = self.hooked.record(prompts, needed, noise, cache)
@@ -132,7 +132,7 @@ class ReplayRunner:
 
     def read(self, prompts: Sequence[Prompt], sites: Sequence[str]) -> Recording:
         """As `record`, without what only a patch of these runs would need."""
-        with standing_in(self._fused):
+        with self._unpatched(prompts, sites):
             return self.hooked.record(prompts, sites)
 
     def run(
@@ -172,7 +172,7 @@ class ReplayRunner:
         self, baseline: Recording, site: str, edits: Edits, max_tokens: int
     ) -> tuple[str, Edits]:
         """A head's output is its pattern times its values, and those are the baseline's."""
-        layer = find_site(self.anatomy, site).layer
+        layer = self.hooked.site(site).layer
         values = baseline.cache[layer][1]
         source = edits.prompt[edits.cell], edits.part // (self.anatomy.n_heads // values.shape[1])
         pattern = fitted(edits.values.to(values), values.shape[2])[:, None]
@@ -245,8 +245,21 @@ class ReplayRunner:
         kept: dict[str, Tensor] = {}
         hooks = [(entry, lambda tensor, hook: stream), *writes, keeper(kept, FINAL)]
         with self._shortcuts([block for _, block in joining], sites, read):
-            run_hooked(anatomy, hooks, forward)
+            self.hooked.with_hooks(hooks, forward)
         return pick(kept[FINAL], *read)
+
+    def _unpatched(
+        self, prompts: Sequence[Prompt], sites: Sequence[str]
+    ) -> AbstractContextManager[None]:
+        """The shortcuts for a run that is recorded at these sites."""
+        forwards, top = dict(self._fused), self.anatomy.n_layers - 1
+        late = (site for site in map(self.hooked.site, sites) if site.layer >= top)
+        needs_mlp = any(s.traits.in_mlp or s.kind in ("resid_post", "final") for s in late)
+        if (mlp := self.anatomy.blocks[top].mlp) is not None and not needs_mlp:
+            last = torch.tensor([len(prompt) - 1 for prompt in prompts])
+            read = self.hooked.read_at(torch.arange(len(last)), 0 * last, last)
+            forwards[mlp] = partial(only_at, read, mlp.forward)
+        return standing_in(forwards)
 
     def _shortcuts(
         self, first_blocks: Sequence[int], sites: Sequence[str], read: ReadSlots
@@ -258,7 +271,7 @@ class ReplayRunner:
             elif joined < len(first_blocks):
                 forwards[block.module] = partial(first_rows, joined, block.module.forward)
         # A patch inside the last MLP needs to find every token in its place.
-        found = [find_site(self.anatomy, site) for site in sites]
+        found = [self.hooked.site(site) for site in sites]
         inside = any(s.layer == len(blocks) - 1 and s.traits.in_mlp for s in found)
         running = read[0] < joined
         if (mlp := blocks[-1].mlp) is not None and not inside:
@@ -271,7 +284,7 @@ class ReplayRunner:
 
     def _entry(self, site: str) -> tuple[str, int]:
         """Where the baseline's stream is put back, and the first block that must run."""
-        return find_site(self.anatomy, site).restart(self.anatomy)
+        return self.hooked.site(site).restart(self.anatomy)
 
     def _note_output(self, layer: int, _: object, output: Any) -> None:
         self._extra_outputs[layer] = extra_outputs(output)

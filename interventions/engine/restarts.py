@@ -18,7 +18,6 @@ from torch import Tensor, nn
 from lenstap.instrument.hooks.hooks import Hooks, hidden_input, hidden_output
 from lenstap.instrument.model.rounding import relative_error
 from lenstap.instrument.model.running import ordinary_tokens, run_trunk
-from lenstap.instrument.model.sites import find_site
 from lenstap.instrument.text.prompts import Prompt
 from lenstap.interventions.engine.edits import Outputs, Patches, Recording, pick
 from lenstap.interventions.engine.hooked import HookedRunner
@@ -141,4 +140,4 @@ class RestartRunner:
         return standing_in({module: partial(stand_in, module.forward) for module in skipped})
 
     def _first_block(self, site: str) -> int:
-        return find_site(self.anatomy, site).restart(self.anatomy)[1]
+        return self.hooked.site(site).restart(self.anatomy)[1]

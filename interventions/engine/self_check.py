@@ -8,7 +8,7 @@ from torch import Tensor
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.rounding import is_rounding, relative_error
 from lenstap.instrument.model.running import IMAGE_EMBEDS
-from lenstap.instrument.model.sites import block_site, find_site
+from lenstap.instrument.model.sites import block_site
 from lenstap.instrument.text.batching import by_length, collate
 from lenstap.instrument.text.prompts import Prompt
 from lenstap.interventions.engine.edits import (
@@ -44,9 +44,9 @@ def replay_objection(
     # Rounding would hide a misplaced patch, and trying every position takes the largest mask.
     if other_hooks and (anatomy.dtype.itemsize < 4 or len(longest) ** 2 > replay.mask_entries):
         return _OTHER_HOOKS
-    tried = _trial_sites(anatomy, sites)
+    tried = _trial_sites(replay.hooked, sites)
     # Rows join a staggered batch block by block, which suits neither hooks nor every model.
-    replay.staggers &= not other_hooks and len({find_site(anatomy, s).kind for s in sites}) == 1
+    replay.staggers &= not other_hooks and len({replay.hooked.site(s).kind for s in sites}) == 1
     replay.staggers &= 7 * len(longest) <= max_tokens  # The trial's cells must share one batch.
     if replay.staggers:
         top = block_site("resid_post", anatomy.n_layers - 1)
@@ -117,13 +117,13 @@ def _window_objection(replay: ReplayRunner, longest: int) -> str | None:
     return None
 
 
-def _trial_sites(anatomy: Anatomy, sites: Sequence[str]) -> list[str]:
+def _trial_sites(hooked: HookedRunner, sites: Sequence[str]) -> list[str]:
     """One patch that passes through every block, and one half way up for each kind of site."""
-    middle = anatomy.n_layers // 2
-    found = {site: find_site(anatomy, site) for site in sites}
+    depth = hooked.anatomy.n_layers
+    middle, found = depth // 2, {site: hooked.site(site) for site in sites}
     by_distance = sorted(sites, key=lambda site: -abs(found[site].layer - middle))
     nearest = {found[site].kind: site for site in by_distance}
-    halfway = list(nearest.values()) or [block_site("resid_post", (anatomy.n_layers - 1) // 2)]
+    halfway = list(nearest.values()) or [block_site("resid_post", (depth - 1) // 2)]
     return list(dict.fromkeys([block_site("resid_pre", 0), *halfway]))
 
 
