@@ -13,7 +13,7 @@ from lenstap.instrument.hooks.hooks import hooked_by_others
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.running import reads_whole_prompt, require_head
 from lenstap.instrument.model.unembedding import Unembedding
-from lenstap.instrument.text.batching import by_length
+from lenstap.instrument.text.batching import by_length, require_like_rotation
 from lenstap.instrument.text.prompts import Prompt
 from lenstap.interventions.engine.costs import Costs, Workload
 from lenstap.interventions.engine.edits import Edits, Outputs, Patches, Recording, one_after_another
@@ -66,6 +66,7 @@ class Engine:
     ) -> None:
         how, every = how or Execution(), _as_prompts(prompts)
         require_head(anatomy)
+        require_like_rotation(anatomy, [len(prompt) for prompt in every])
         self.anatomy, self._tail, self._how = anatomy, tail, how
         self._witnesses = max(every, key=len), every[0], every[-1]
         self._other_hooks = hooked_by_others(anatomy.trunk)

@@ -10,13 +10,18 @@ from torch.nn.functional import logsigmoid
 from torch.utils.checkpoint import checkpoint
 
 from lenstap.core.devices import to_device
-from lenstap.core.errors import InputError
+from lenstap.core.errors import InputError, warn
 from lenstap.interventions.engine.edits import Outputs
 
 #: float32 logits [n, vocabulary] and the pair that each row belongs to [n], to values [n].
 UserMetric = Callable[[Tensor, Tensor], Tensor]
 #: Outputs and their prompts' places in a chunk, to values.
 Readout = Callable[[Outputs, Tensor], Tensor]
+
+_NO_GRADIENT = (
+    "this method needs the metric's gradient, and it has none, as after argmax, a comparison, "
+    "detach or numpy; use a smooth metric, or exact patches"
+)
 
 
 def answer_score(
@@ -73,16 +78,34 @@ class Divergence:
 
 
 def call_metric(metric: UserMetric, logits: Tensor, pair: Tensor) -> Tensor:
-    values = metric(logits, to_device(pair, logits.device))
+    pair = to_device(pair, logits.device)
+    try:
+        values = metric(logits, pair)
+    except RuntimeError as error:
+        if not logits.requires_grad:
+            raise
+        metric(logits.detach(), pair)  # If it fails here too, the gradient is not the cause.
+        raise InputError(_NO_GRADIENT) from error
     if not isinstance(values, Tensor) or values.shape != (len(logits),):
         got = tuple(values.shape) if isinstance(values, Tensor) else type(values).__name__
         raise InputError(
             f"metric(logits, pair) must return one value for each of its {len(logits)} rows; "
             f"got {got}"
         )
-    if logits.requires_grad and not values.requires_grad:
-        raise InputError(
-            "this method needs the metric's gradient, and it has none, as after argmax, a "
-            'comparison or detach; use a smooth metric, or method="exact"'
-        )
+    if logits.requires_grad:
+        _require_gradient(values, logits)
     return values.to(torch.float32)
+
+
+def _require_gradient(values: Tensor, logits: Tensor) -> None:
+    try:
+        (slope,) = torch.autograd.grad(values.sum(), logits, retain_graph=True)
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        raise InputError(_NO_GRADIENT) from error
+    if not slope.any():  # No error, since a smooth metric may be flat on some prompts.
+        warn(
+            "The metric's gradient is zero on a whole batch of prompts, as after sign or round, "
+            "so their estimates are zero. Use a smooth metric, or exact patches."
+        )

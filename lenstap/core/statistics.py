@@ -32,14 +32,20 @@ def ratio_interval(top: Array, bottom: Array, seed: int) -> tuple[Array, Array]:
     top, bottom = np.broadcast_arrays(top, bottom)
     shape, n = top.shape[:-1], top.shape[-1]
     top, bottom = top.reshape(-1, n), bottom.reshape(-1, n)
-    weights = np.random.default_rng(seed).multinomial(n, np.full(n, 1 / n), _RESAMPLES).T * 1.0
+    rng, step = np.random.default_rng(seed), max(1, _BLOCK // n)
+    # How often each resample draws each unit: a byte each, since there may be thousands.
+    counts = [
+        rng.multinomial(n, np.full(n, 1 / n), min(step, _RESAMPLES - at)).astype(np.uint8).T
+        for at in range(0, _RESAMPLES, step)
+    ]
     bounds = np.full((2, len(top)), np.nan)
     known = np.isfinite(top).all(1) & np.isfinite(bottom).all(1)
     usable = np.flatnonzero(known & (np.count_nonzero(bottom, axis=1) > 1))
     for at in range(0, len(usable), _BLOCK // _RESAMPLES):
         rows = usable[at : at + _BLOCK // _RESAMPLES]
         with np.errstate(divide="ignore", invalid="ignore"):
-            draws = (top[rows] @ weights) / (bottom[rows] @ weights)
+            weights = (part * 1.0 for part in counts)
+            draws = np.hstack([(top[rows] @ w) / (bottom[rows] @ w) for w in weights])
         finite = np.isfinite(draws)
         quantile = np.quantile if finite.all() else np.nanquantile
         bounds[:, rows] = quantile(np.where(finite, draws, np.nan), [ALPHA / 2, 1 - ALPHA / 2], 1)

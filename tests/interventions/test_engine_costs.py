@@ -7,6 +7,7 @@ from torch import nn
 
 import lenstap as lt
 from benchmarks import tiny_architectures
+from lenstap.core import statistics
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.unembedding import Unembedding
 from lenstap.interventions.engine.engine import Engine
@@ -214,3 +215,10 @@ def test_a_summary_in_parts_equals_the_whole(monkeypatch):
     parts = lt.sweep(tiny_model(), CLEAN, CORRUPT, answers=ANSWERS)
     assert parts.index.equals(whole.index)
     np.testing.assert_allclose(parts.select_dtypes("number"), whole.select_dtypes("number"))
+
+
+def test_an_interval_drawn_in_parts_equals_the_whole(monkeypatch):
+    values = np.random.default_rng(0).normal(size=(3, 50))
+    whole = statistics.ratio_interval(values, np.ones(50), 0)
+    monkeypatch.setattr(statistics, "_BLOCK", 15_000)
+    np.testing.assert_allclose(statistics.ratio_interval(values, np.ones(50), 0), whole)
