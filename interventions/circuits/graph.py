@@ -9,7 +9,7 @@ from bisect import bisect_left
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -18,7 +18,8 @@ from numpy.typing import NDArray
 from lenstap.core.errors import InputError
 from lenstap.core.statistics import Array
 
-Edges = Numbers = NDArray[np.intp]
+Numbers: TypeAlias = NDArray[np.intp]
+Edges: TypeAlias = Numbers
 
 
 @dataclass(frozen=True)
@@ -162,7 +163,7 @@ class Graph:
     @cached_property
     def exported_receivers(self) -> dict[str, int]:
         """Each receiver by its names in EAP-IG, where every head has its own keys and values."""
-        names = {}
+        names: dict[str, int] = {}
         for sender, inputs in zip(self.senders[1:], self._inputs[1:].tolist(), strict=True):
             inlets = ("<q>", "<k>", "<v>") if sender[0] == "a" else ("",)
             names |= {sender + inlet: at for inlet, at in zip(inlets, inputs, strict=False)}

@@ -35,10 +35,10 @@ class Rewiring:
         weights = torch.zeros(shape, dtype=anatomy.dtype, device=anatomy.device)
         carried = weights.new_ones(()) if mask is None else mask.to(weights)
         run = _RewiredRun(self, chunk, weights.index_put(self._places, carried))
-        hooks = [(site, partial(run.note, site, senders)) for site, senders in wiring.writers()]
+        notes = [(site, partial(run.note, site, senders)) for site, senders in wiring.writers()]
         entries = (block_site("resid_pre", layer) for layer in range(anatomy.n_layers))
-        hooks += [(site, partial(run.corrupt, site)) for site in entries]
-        return wiring.intercepted(chunk.clean, chunk.start, run.read, hooks)
+        resets = [(site, partial(run.corrupt, site)) for site in entries]
+        return wiring.intercepted(chunk.clean, chunk.start, run.read, [*notes, *resets])
 
 
 class _RewiredRun:

@@ -420,21 +420,17 @@ def edges(cell):
 
 @row("prompts")
 def circuit(cell):
-    """One pair tests, and the other chooses. There the leader has the effect of `lt.edges`."""
+    """One pair chooses, and the other tests. With every edge, a circuit is the clean run."""
     clean, corrupt, pairs = _pairs(cell)
     options = cell.metric | {"tokenizer": cell.tokenizer}
-    found = lt.circuit(
-        cell.model, clean.together, corrupt.together, sizes=[4], leaders=1, **options
-    )
+    found = lt.circuit(cell.model, clean.together, corrupt.together, sizes=[4], steps=1, **options)
     tested = torch.tensor([found.manifest["clean"], found.manifest["corrupt"]])
     plain = torch.tensor([list(map(cell.score, pair)) for pair in pairs])
-    held_out, choosing = (plain - tested).norm(dim=1).argsort().tolist()
-    assert_equal(tested, plain[held_out])
-    leader = found.scores.dropna(subset="effect")
-    options |= {"senders": list(leader["sender"]), "receivers": list(leader["receiver"])}
-    pair = [clean.each[choosing]], [corrupt.each[choosing]]
-    exact = lt.edges(cell.model, *pair, direction="noise", **options)
-    assert_equal(leader["effect"], exact["effect"])
+    assert_equal(tested, plain[(plain - tested).norm(dim=1).argmin()])
+    whole = lt.circuit(cell.model, clean.together, corrupt.together, edges=found.scores, **options)
+    gap = whole.manifest["clean"] - whole.manifest["corrupt"]
+    rewired = whole.manifest["corrupt"] + gap * whole.faithfulness["faithfulness"]
+    assert_equal(rewired, plain[:, :1].mean(0))
 
 
 @row("prompts")
