@@ -1,8 +1,11 @@
 """Checked uses of words, with the pairs and splits that a data set defines on them."""
 
+import hashlib
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
 from typing import Any, overload
 
 from lenstap.instrument.text.words import WordInContext
@@ -38,6 +41,8 @@ class Contexts(Sequence[WordInContext]):
     skipped: tuple[str, ...] = ()
     #: What a reader of any result should know about these texts.
     notes: tuple[str, ...] = ()
+    #: By id, a hash of what a model is given beside a context's text: pictures, segments, masks.
+    beside_text: Mapping[str | None, str] = field(default_factory=dict, compare=False)
 
     @overload
     def __getitem__(self, index: int) -> WordInContext: ...
@@ -92,6 +97,8 @@ class Contexts(Sequence[WordInContext]):
             # Only where they are given, so that the hashes in earlier results still match.
             if c.answer or c.chat or not c.marked:
                 record += [c.marked, c.answer, c.chat and c.chat.turns]
+            if c.id in self.beside_text:
+                record.append(self.beside_text[c.id])
         return [contexts, [asdict(pair) for pair in self.pairs], self.splits]
 
 
@@ -109,3 +116,37 @@ def named(contexts: Sequence[WordInContext]) -> tuple[WordInContext, ...]:
         taken.add(identifier)
         result.append(replace(context, id=identifier, lemma=lemma))
     return tuple(result)
+
+
+def hash_beside_text(context: WordInContext) -> str | None:
+    """Of its pictures and other inputs, if any. It is the same for every model and file name."""
+    inputs = context.inputs
+    parts: list[object] = []
+    for turn, at, part in context.chat.pictures if context.chat else ():
+        parts.append((turn, at, _hash_of_picture(part.get("image"))))
+    if isinstance(inputs, Mapping):
+        numbers = ((name, _hash_of_numbers(value)) for name, value in inputs.items())
+        parts += sorted(pair for pair in numbers if pair[1] and pair[0] != "input_ids")
+    elif inputs is not None:
+        parts.append(inputs)
+    return hashlib.sha256(ascii(parts).encode()).hexdigest() if parts else None
+
+
+def _hash_of_picture(source: Any) -> str:
+    with suppress(OSError, ValueError):  # A data URL is no file, and counts by its text.
+        if isinstance(source, str | Path):
+            return hashlib.sha256(Path(source).read_bytes()).hexdigest()
+    with suppress(OSError):  # The processor names the fault of a damaged picture.
+        source = source.convert("RGBA") if hasattr(source, "getpalette") else source
+    return _hash_of_numbers(source) or str(source)
+
+
+def _hash_of_numbers(value: Any) -> str | None:
+    """Equal for a list, an array and a tensor of the same values. None for any other cell."""
+    import numpy as np
+
+    with suppress(OSError, TypeError, ValueError):
+        array = np.asarray(value.detach().cpu().double() if hasattr(value, "detach") else value)
+        if array.ndim and array.dtype.kind in "biuf":
+            return f"{array.shape}{hashlib.sha256(array.astype(float).tobytes()).hexdigest()}"
+    return None

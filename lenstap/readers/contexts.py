@@ -12,7 +12,7 @@ from lenstap.core.errors import InputError, require_choice
 from lenstap.instrument.text.chat import CHAT_COLUMNS, Chat
 from lenstap.instrument.text.words import BETWEEN_TEXTS, WordInContext
 from lenstap.readers import datasets
-from lenstap.readers.context_set import Contexts, RatedPair, named
+from lenstap.readers.context_set import Contexts, RatedPair, hash_beside_text, named
 from lenstap.readers.rows import InputRow, column_name, has_hidden_characters
 from lenstap.readers.table import Columns, InputTable, as_any_table, require_columns
 
@@ -100,12 +100,15 @@ def _from_table(table: InputTable, skip_bad_rows: bool, *, label_first: bool) ->
     found, skipped = table.parse(parse, skip_bad_rows=skip_bad_rows)
     contexts, splits = zip(*found, strict=True)
     unmarked = "There is no word column, so each text's last token is the one meant."
+    items = named(contexts)
     return Contexts(
-        named(contexts),
+        items,
         table.name,
         splits=splits if any(splits) else (),
         skipped=skipped,
         notes=() if marked else (unmarked,),
+        # Now, since a picture's file may be gone by the time that a result is made.
+        beside_text={c.id: own for c in items if (own := hash_beside_text(c))},
     )
 
 

@@ -81,6 +81,33 @@ def test_a_word_is_found_between_pictures_that_lie_beside_their_table(tmp_path):
     assert len(slots) == 8 and slots[3] < target.last < slots[4]
 
 
+def test_the_input_hash_follows_what_a_picture_shows_and_not_its_name(tmp_path):
+    image = pytest.importorskip("PIL.Image")
+    model, processor = tiny_llava_and_processor()
+
+    def input_hash(name, colour):
+        image.new("RGB", (9, 9), colour).save(path := tmp_path / name)
+        tracker = lt.DriftTracker(model, [with_pictures({"path": str(path)})], tokenizer=processor)
+        path.unlink()
+        tracker.measure(0)
+        return tracker.result().manifest["input_hash"]
+
+    assert input_hash("a.png", "red") == input_hash("b.png", "red") != input_hash("a.png", "blue")
+
+
+def test_contexts_differ_by_all_that_is_given_beside_their_text():
+    image = pytest.importorskip("PIL.Image")
+
+    def records():
+        rows = [with_pictures({"image": image.new("RGB", (9, 9), c)}) for c in ("red", "blue")]
+        rows += [{"text": with_picture(seed=seed)} for seed in range(2)]
+        rows += [{"input_ids": [5, 6], "token_type_ids": [0, last]} for last in range(2)]
+        rows += [{"text": ("a", "b")}, {"text": as_contexts([{"text": ("a", "b")}])[0].text}]
+        return [json.dumps(as_contexts([row]).records()) for row in rows]
+
+    assert len(set(records())) == 8 and records() == records()
+
+
 @pytest.mark.parametrize(
     ("source", "cause"),
     [
