@@ -66,12 +66,10 @@ def _list(flag: str, help: str) -> options.Decorator:
 )
 @_list("--token-ids", "Tokens to keep.")
 @_list("--positions", "Positions to keep: 0-3, -1 for a row's last, or a span such as assistant.")
-@click.option(
+@options.choice(
     "--keep",
-    type=click.Choice(("tokens", "last", "mean")),
-    default="tokens",
-    show_default=True,
-    help="Every token, or one row for each text: its last token or its mean.",
+    ("tokens", "last", "mean"),
+    "Every token, or one row for each text: its last token or its mean.",
 )
 @click.option(
     "--tags/--no-tags", default=True, show_default=True, help="Keep the other columns of FILE."

@@ -19,19 +19,15 @@ from lenstap.studies.causal.inputs import check_senses
 @click.option(
     "--suffix", default="", help="Text to put at the end; logits are read at its last token."
 )
-@click.option(
+@options.choice(
     "--read",
-    type=click.Choice(("word", "end")),
-    default="word",
-    show_default=True,
-    help="Drop the text after the word, or keep it and read the logits at its end.",
+    ("word", "end"),
+    "Drop the text after the word, or keep it and read the logits at its end.",
 )
-@click.option(
+@options.choice(
     "--subspace",
-    type=click.Choice(("means", "probe", "das")),
-    default="means",
-    show_default=True,
-    help="Differences of the means, a logistic probe, or a search by gradient descent.",
+    ("means", "probe", "das"),
+    "Differences of the means, a logistic probe, or a search by gradient descent.",
 )
 @click.option(
     "--placebos/--no-placebos",

@@ -5,7 +5,6 @@ from typing import Any
 import click
 
 from lenstap.cli import options, pairs
-from lenstap.cli.edges import equally_long
 
 
 @click.command("circuit")
@@ -45,4 +44,4 @@ def command(sizes: tuple[int, ...], **given: Any) -> None:
 
         return circuit(*arguments, sizes=sizes or None, **settings)
 
-    pairs.run_on_pairs(study, usable=equally_long, **given)
+    pairs.run_on_pairs(study, usable=pairs.equally_long, **given)

@@ -60,13 +60,12 @@ def command(
     texts = read_corpus(inputs[0], columns=columns, skip_bad_rows=skip_bad_rows) if inputs else None
     out.check(ignore=options.HOW)
 
-    from lenstap.instrument.model.loading import load_config
     from lenstap.studies.compare.study import compare
 
     names = [model.name for model in models[1:]]
     base, *others = map(_at_revision, models)
-    for other in others:  # A misspelt name should not wait for the models before it.
-        load_config(other.name, revision=other.revision, trust_remote_code=other.trust_remote_code)
+    for other in others:
+        other.require_found()
     network, tokenizer = base.load()
     loaders = {name: other.load_weights for name, other in zip(names, others, strict=True)}
     out.finish(compare(network, loaders, texts, tokenizer=tokenizer, **settings))

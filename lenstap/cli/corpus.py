@@ -53,12 +53,11 @@ def command(
     texts = read_corpus(file, column, columns=columns, skip_bad_rows=skip_bad_rows)
     out.check(ignore=options.HOW)
 
-    from lenstap.instrument.model.loading import load_config
     from lenstap.studies.corpus.result import CorpusResult
     from lenstap.studies.corpus.study import corpus
 
-    for model in models[1:]:  # A misspelt name should not wait for the models before it.
-        load_config(model.name, revision=model.revision, trust_remote_code=model.trust_remote_code)
+    for model in models[1:]:
+        model.require_found()
     results: list[CorpusResult] = []
     for model in models:
         if results:
@@ -88,7 +87,7 @@ def _over_run(path: Path, out: Output, settings: dict[str, Any]) -> None:
 
 @contextmanager
 def _resumable(out: Output) -> Iterator[dict[str, Any]]:
-    """The study's options for that. A refusal that cost no work leaves nothing in the way."""
+    """The options with which the study resumes. If it refuses its input, remove the empty work."""
     existed, work = out.path.exists(), out.work_folder()
     try:
         yield {"checkpoint": work, "split_ranks": True, "progress": out.progress}

@@ -73,12 +73,10 @@ def score(file: Path, price: tuple[str, ...], out: Output, **reading: Any) -> No
     metavar="TEXT",
     help="Begin every answer for the model, as with 'Label:'.  [default: only without a chat]",
 )
-@click.option(
+@options.choice(
     "--label-length",
-    type=click.Choice(("sum", "mean")),
-    default="sum",
-    show_default=True,
-    help="Rank labels by their log-probability, or by its mean over their tokens.",
+    ("sum", "mean"),
+    "Rank labels by their log-probability, or by its mean over their tokens.",
 )
 @options.count("--max-new-tokens", "Longest generated answer.", 64)
 @click.option("--generate/--no-generate", default=True, help="Answer by generation too.")

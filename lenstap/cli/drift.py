@@ -17,13 +17,7 @@ from lenstap.studies.drift import settings
 @click.argument("file", type=options.INPUT)
 @options.model(multiple=True)
 @options.contexts_format
-@click.option(
-    "--pooling",
-    type=click.Choice(settings.POOLINGS),
-    default="last",
-    show_default=True,
-    help="Where to read a word of several tokens.",
-)
+@options.choice("--pooling", settings.POOLINGS, "Where to read a word of several tokens.")
 @options.threshold
 @click.option(
     "--baseline",
@@ -32,26 +26,16 @@ from lenstap.studies.drift import settings
     help="Ordinary text for the adjusted and z-scored forms.  [default: FILE's other tokens]",
 )
 @options.count(
-    "--baseline-tokens",
-    "Tokens sampled for the baseline.",
-    default=settings.BASELINE_TOKENS,
-    least=2,
+    "--baseline-tokens", "Tokens sampled for the baseline.", settings.BASELINE_TOKENS, least=2
 )
 @options.count(
     "--detail",
     "Contexts for the lens, attribution and trajectory picture.",
-    default=settings.DETAIL,
+    settings.DETAIL,
     least=0,
 )
-@options.count(
-    "--max-pairs", "Pairs in context.csv; more are sampled.", default=settings.MAX_PAIRS, least=1
-)
-@options.count(
-    "--permutations",
-    "Shuffles of the senses behind each p.",
-    default=settings.PERMUTATIONS,
-    least=1,
-)
+@options.count("--max-pairs", "Pairs in context.csv; more are sampled.", settings.MAX_PAIRS)
+@options.count("--permutations", "Shuffles of the senses behind each p.", settings.PERMUTATIONS)
 @options.columns
 @options.bos
 @options.seed
@@ -78,12 +62,11 @@ def command(
     corpus = baseline and read_corpus(baseline, skip_bad_rows=skip_bad_rows)
     out.check()
 
-    from lenstap.instrument.model.loading import load_config
     from lenstap.studies.drift.comparison import compare_models
     from lenstap.studies.drift.study import DriftResult, drift
 
-    for model in models[1:]:  # A misspelt last model should not cost the runs before it.
-        load_config(model.name, revision=model.revision, trust_remote_code=model.trust_remote_code)
+    for model in models[1:]:
+        model.require_found()
 
     def study(model: ModelChoice) -> DriftResult:
         network, tokenizer = model.load()

@@ -60,13 +60,6 @@ seed = click.option(
     show_default=True,
     help="Seed of every random choice.",
 )
-threshold = click.option(
-    "--threshold",
-    type=click.FloatRange(-1, 1),
-    default=0.1,
-    show_default=True,
-    help="Identity below this marks a token's half-life.",
-)
 skip_bad_rows = click.option(
     "--skip-bad-rows", is_flag=True, help="Warn about rows that cannot be used, and go on."
 )
@@ -83,12 +76,6 @@ column = click.option(
 )
 concatenate = click.option(
     "--concatenate", is_flag=True, help="Run the texts together, and cut them at --length."
-)
-memory_mb = click.option(
-    "--memory-mb",
-    type=click.IntRange(1),
-    metavar="N",
-    help="Memory to stay within, beside the model.  [default: the study's own]",
 )
 states = click.option(
     "--state", "states", type=int, metavar="N", multiple=True, help="Only this state. Repeatable."
@@ -108,6 +95,23 @@ def count(flag: str, help: str, default: int | None = None, *, least: int = 1) -
     return click.option(flag, type=click.IntRange(least), metavar="N", help=help, **how)
 
 
+def choice(flag: str, choices: tuple[str, ...], help: str) -> Decorator:
+    """An option whose first choice is its default."""
+    kind = click.Choice(choices)
+    return click.option(flag, type=kind, default=choices[0], show_default=True, help=help)
+
+
+def number(flag: str, kind: click.ParamType, default: float, help: str) -> Decorator:
+    """An option that takes a number in a range, and shows its default."""
+    return click.option(flag, type=kind, default=default, show_default=True, help=help)
+
+
+threshold = number(
+    "--threshold", click.FloatRange(-1, 1), 0.1, "Identity below this marks a token's half-life."
+)
+memory_mb = count(
+    "--memory-mb", "Memory to stay within, beside the model.  [default: the study's own]"
+)
 max_tokens = count("--max-tokens", "Read only the first N tokens.")
 
 
@@ -201,6 +205,12 @@ class ModelChoice:
             tokenizer = tokenizer_for(network, trust_remote_code=trust)
         return network, tokenizer
 
+    def require_found(self) -> None:
+        """Read only its config, so that a misspelt name does not wait for the models before it."""
+        from lenstap.instrument.model.loading import load_config
+
+        load_config(self.name, revision=self.revision, trust_remote_code=self.trust_remote_code)
+
     def load_weights(self, *, ranks: bool = False) -> Any:
         from lenstap.instrument.model.loading import load_model
 
@@ -235,13 +245,7 @@ def model(
             "--device",
             help="cpu, cuda, cuda:1, or auto to spread it out.  [default: a GPU if there is one]",
         ),
-        click.option(
-            "--dtype",
-            type=click.Choice(DTYPES),
-            default="float32",
-            show_default=True,
-            help="Precision of the weights.",
-        ),
+        choice("--dtype", DTYPES, "Precision of the weights."),
         click.option("--revision", help="Branch, tag or commit of a hub model."),
         click.option("--trust-remote-code", is_flag=True, help="Run code stored with the model."),
         count("--tensor-parallel", "Split the model over so many of torchrun's ranks.", 1),
@@ -255,7 +259,7 @@ def model(
                 return command(models=tuple(ModelChoice(name, **how) for name in model), **given)
             return command(model=ModelChoice(model, **how), **given)
 
-        return _with(flags, run)
+        return with_all(flags, run)
 
     return decorate
 
@@ -279,7 +283,7 @@ def output(command: Command) -> Command:
         _require_sane_numbers(context)
         return command(out=Output(context, out, overwrite, figure_format), **given)
 
-    return _with(flags, run)
+    return with_all(flags, run)
 
 
 def _require_sane_numbers(context: click.Context) -> None:
@@ -292,7 +296,8 @@ def _require_sane_numbers(context: click.Context) -> None:
                 raise click.BadParameter(f"{value!s:.30} is {cause}.", context, parameter)
 
 
-def _with(flags: tuple[Decorator, ...], command: Command) -> Command:
+def with_all(flags: tuple[Decorator, ...], command: Command) -> Command:
+    """Give the command these options, in this order."""
     for flag in reversed(flags):
         command = flag(command)
     return command

@@ -24,15 +24,11 @@ Check = Callable[[Sequence[int], Sequence[int]], None]
 
 def shared_options(command: Command) -> Command:
     """All that `run_on_pairs` takes from the command line, but for --metric."""
-    limit = click.option(
-        "--limit", type=click.IntRange(1), help="Only the first N rows.", metavar="N"
-    )
+    limit = options.count("--limit", "Only the first N rows.")
     reading = (options.columns, options.where, limit, options.skip_bad_rows)
     running = (options.model(), options.bos, options.memory_mb, options.fast)
     file = click.argument("file", type=options.INPUT)
-    for flag in reversed((file, *reading, *running, options.output)):
-        command = flag(command)
-    return command
+    return options.with_all((file, *reading, *running, options.output), command)
 
 
 def run_on_pairs(
@@ -118,10 +114,11 @@ def _fit_check(
     return fits_model
 
 
-def choice(name: str, choices: tuple[str, ...], help: str) -> Callable[[Command], Command]:
-    """An option whose first choice is its default."""
-    kind = click.Choice(choices)
-    return click.option(name, type=kind, default=choices[0], show_default=True, help=help)
+def equally_long(clean: Sequence[int], corrupt: Sequence[int]) -> None:
+    if len(clean) != len(corrupt):
+        raise InputError(
+            f"the prompts have {len(clean)} and {len(corrupt)} tokens, and must be equally long"
+        )
 
 
 def as_positions(given: tuple[str, ...]) -> list[int | slice | str] | None:
@@ -136,7 +133,10 @@ def as_positions(given: tuple[str, ...]) -> list[int | slice | str] | None:
 
 
 METRICS = ("logit_diff", "prob_diff", "prob", "kl")
-metric = choice("--metric", METRICS, "What to read of the logits.")
+metric = options.choice("--metric", METRICS, "What to read of the logits.")
+direction = options.choice(
+    "--direction", ("denoise", "noise"), "Clean into corrupt, or corrupt into clean."
+)
 layers = click.option(
     "--layer", "layers", type=click.IntRange(0), multiple=True, help="Only these layers."
 )
@@ -147,7 +147,9 @@ positions = click.option(
     multiple=True,
     help="Only these: a number such as -1, a slice such as 4: (or : for all), or a span's name.",
 )
-span_tokens = choice("--span-tokens", ("last", "all"), "Which of a span's tokens are patched.")
+span_tokens = options.choice(
+    "--span-tokens", ("last", "all"), "Which of a span's tokens are patched."
+)
 align = click.option(
     "--align", type=click.Choice(("start", "end")), help="Where positions count from."
 )

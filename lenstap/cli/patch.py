@@ -12,23 +12,25 @@ from lenstap.instrument.model.sites import BLOCK_SITES
 
 
 @click.command("patch")
-@pairs.choice("--site", (*BLOCK_SITES, "router", "embed"), "What to patch.")
+@options.choice("--site", (*BLOCK_SITES, "router", "embed"), "What to patch.")
 @click.option("--module", metavar="PATH", help="Patch this module's output, in place of a --site.")
 @click.option("--donor", metavar="NAME", help="Another model, which makes the clean run.")
-@pairs.choice("--direction", ("denoise", "noise"), "Clean into corrupt, or corrupt into clean.")
+@pairs.direction
 @click.option(
     "--ablate",
     type=click.Choice(("zero", "mean")),
     help="Put zeros into the clean run, or the mean over the corrupt prompts (else the clean).",
 )
-@pairs.choice("--metric", (*pairs.METRICS, "loss"), "What to read of the logits.")
+@options.choice("--metric", (*pairs.METRICS, "loss"), "What to read of the logits.")
 @click.option(
     "--read",
     metavar="WHICH",
     multiple=True,
     help="Where the loss is taken, written as for --position.  [default: everywhere]",
 )
-@pairs.choice("--method", ("exact", "attribution"), "Attribution is a quick first-order estimate.")
+@options.choice(
+    "--method", ("exact", "attribution"), "Attribution is a quick first-order estimate."
+)
 @pairs.layers
 @pairs.positions
 @click.option("--head", "heads", type=click.IntRange(0), multiple=True, help="Only these heads.")

@@ -13,27 +13,18 @@ from lenstap.core.errors import InputError, LenstapError
 from lenstap.core.units import parse_size
 
 _TRACE = "memory_trace.json"
-_COUNT: dict[str, Any] = {"type": click.IntRange(1), "metavar": "N", "show_default": True}
 
 
 @click.command("profile")
 @options.model()
-@click.option("--batch", default=1, help="Rows in a step.", **_COUNT)
-@click.option("--length", default=128, help="Tokens in a row.", **_COUNT)
-@click.option(
+@options.count("--batch", "Rows in a step.", 1)
+@options.count("--length", "Tokens in a row.", 128)
+@options.choice(
     "--mode",
-    type=click.Choice(("train", "inference", "generate")),
-    default="train",
-    show_default=True,
-    help="inference keeps the KV cache and all logits; generate only the last position's.",
+    ("train", "inference", "generate"),
+    "inference keeps the KV cache and all logits; generate only the last position's.",
 )
-@click.option(
-    "--optimizer",
-    type=click.Choice(("adamw", "fused-adamw", "sgd", "none")),
-    default="adamw",
-    show_default=True,
-    help="For --mode train.",
-)
+@options.choice("--optimizer", ("adamw", "fused-adamw", "sgd", "none"), "For --mode train.")
 @click.option("--checkpointing", is_flag=True, help="Recompute each block in backward.")
 @click.option("--autocast", type=click.Choice(("bfloat16", "float16")), help="Mixed precision.")
 @click.option("--lora", type=click.IntRange(1), metavar="RANK", help="Train LoRA adapters only.")
@@ -50,7 +41,7 @@ _COUNT: dict[str, Any] = {"type": click.IntRange(1), "metavar": "N", "show_defau
     help="Layers or parameters that do not train, such as embedding or 'blocks.[0-7]'. Repeatable.",
 )
 @click.option("--sublayers", is_flag=True, help="Give attention and MLP rows of their own.")
-@click.option("--steps", default=2, help="Steps to measure.", **_COUNT)
+@options.count("--steps", "Steps to measure.", 2)
 @click.option(
     "--estimate", is_flag=True, help="From the config alone, for a GPU unless --device is cpu."
 )

@@ -63,12 +63,11 @@ def _positions(_: click.Context, __: click.Parameter, given: str | None) -> list
 )
 @options.count("--max-new-tokens", "Most tokens in a generated text.", default=32)
 @click.option("--temperature", type=click.FloatRange(0), default=0.0, help="[default: 0, greedy]")
-@click.option(
+@options.number(
     "--max-loss-rise",
-    type=click.FloatRange(0),
-    default=1.0,
-    show_default=True,
-    help="A larger rise in the unsteered model's loss is damage.",
+    click.FloatRange(0),
+    1.0,
+    "A larger rise in the unsteered model's loss is damage.",
 )
 @options.columns
 @options.column

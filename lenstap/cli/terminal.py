@@ -72,14 +72,14 @@ def say_page(page: "Page") -> None:
     say()
     say(printable(page.title), bold=True)
     for finding in page.findings:
-        _say_wrapped(finding, "- ")
+        _say_bullet(finding)
     for table in page.tables[:1]:
         say(f"\n{printable(table.title)}")
         say_table(table.frame, named=table.named)
     if page.caveats:
         say("\nCaveats")
     for caveat in page.caveats:
-        _say_wrapped(caveat, "- ")
+        _say_bullet(caveat)
 
 
 @contextmanager
@@ -102,11 +102,11 @@ def clean_warnings() -> Iterator[None]:
         yield
 
 
-def _say_wrapped(text: str, bullet: str) -> None:
+def _say_bullet(text: str) -> None:
     width = min(max(shutil.get_terminal_size().columns, 40), 100)
     # A file or a pipe gets whole lines, for grep.
     lines = textwrap.wrap(printable(text), width - 2) if sys.stdout.isatty() else [printable(text)]
-    say(bullet + "\n  ".join(lines))
+    say("- " + "\n  ".join(lines))
 
 
 def _width(text: str) -> int:

@@ -11,28 +11,15 @@ _SITES = ("resid_post", "resid_pre", "resid_mid", "mlp_out", "attn_out")
 
 @click.command("trace")
 @click.option("--span", default="subject", show_default=True, help="The span to hide under noise.")
-@pairs.choice("--site", _SITES, "What to restore.")
-@click.option(
-    "--window",
-    type=click.IntRange(1),
-    default=1,
-    show_default=True,
-    help="How many blocks to restore together.",
-)
-@click.option(
+@options.choice("--site", _SITES, "What to restore.")
+@options.number("--window", click.IntRange(1), 1, "How many blocks to restore together.")
+@options.number(
     "--noise",
-    type=click.FloatRange(0, min_open=True),
-    default=3.0,
-    show_default=True,
-    help="In standard deviations of the span's embeddings.",
+    click.FloatRange(0, min_open=True),
+    3.0,
+    "In standard deviations of the span's embeddings.",
 )
-@click.option(
-    "--samples",
-    type=click.IntRange(1, 1000),
-    default=10,
-    show_default=True,
-    help="Draws of the noise for each fact.",
-)
+@options.number("--samples", click.IntRange(1, 1000), 10, "Draws of the noise for each fact.")
 @click.option("--known-only", is_flag=True, help="Leave out facts that the model gets wrong.")
 @pairs.layers
 @pairs.positions
