@@ -2,6 +2,7 @@
 
 import copy
 import os
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass
@@ -14,7 +15,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedConfig, masking_utils
-from transformers.initialization import no_init_weights
 
 from lenstap.core import private
 from lenstap.core.errors import InputError, LenstapError, first_line, require_choice, require_count
@@ -40,6 +40,7 @@ _MATH_ATTENTION = (
     "queries in float32, or for float64. Half precision or autocast avoids that."
 )
 _ONE_RANK = "It is for one of {} tensor-parallel ranks. Their communication buffers come on top."
+_one_at_a_time = threading.Lock()
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -113,15 +114,22 @@ def estimate_memory(
     )
     config = _config(model, revision, trust_remote_code)
     adapter = _adapter(model, revision)
-    with _without_data(config):
-        empty = _empty_model(config, dtype, trust_remote_code)
-        if tensor_parallel > 1:
-            keep_one_rank(empty, tensor_parallel)
-        rehearsal = _Rehearsal(_with_adapters(empty, adapter, work), work, target, sublayers)
-        traced = rehearsal.profile(batch)
-        largest = None
-        if card_bytes is not None:
-            largest = largest_batch(rehearsal.highs, int(card_bytes * (1 - headroom)), batch)
+    with _one_at_a_time, _without_data(config):
+        # There transformers draws no weights, and peft does not move its adapters.
+        with torch.device("meta"):
+            options = {"dtype": getattr(torch, dtype), "trust_remote_code": trust_remote_code}
+            empty = auto_class(config).from_config(config, **options)
+            empty.tie_weights()
+            if tensor_parallel > 1:
+                keep_one_rank(empty, tensor_parallel)
+            if adapter is not None:
+                empty = import_peft().get_peft_model(empty, adapter)
+            empty = work.with_adapters(empty)
+        with private.FakeTensorMode():
+            rehearsal = _Rehearsal(_on_cpu(empty), work, target, sublayers)
+            traced, largest = rehearsal.profile(batch), None
+            if card_bytes is not None:
+                largest = largest_batch(rehearsal.highs, int(card_bytes * (1 - headroom)), batch)
     labels = {"device": target, "source": "estimate"}
     settings = asdict(work) | labels | {"sublayers": sublayers, "headroom": headroom}
     settings |= {"card_bytes": card_bytes, "largest_batch": largest}
@@ -246,9 +254,13 @@ class _GroupedProduct(torch.autograd.Function):
 def _without_data(config: Any) -> Iterator[None]:
     # Unable to read positions, transformers would assume packed rows and build a full mask.
     masks: Any = masking_utils
-    find, masks.find_packed_sequence_indices = masks.find_packed_sequence_indices, lambda _: None
+    find, own = masks.find_packed_sequence_indices, threading.get_ident()
     try:
-        with torch.random.fork_rng([]), torch.inference_mode(False), private.FakeTensorMode():
+        # Another thread may be training on rows that are packed.
+        masks.find_packed_sequence_indices = lambda positions: (
+            None if threading.get_ident() == own else find(positions)
+        )
+        with torch.inference_mode(False):
             yield
     except LenstapError:
         raise
@@ -291,26 +303,17 @@ def _adapter(model: object, revision: str | None) -> Any:
     return import_peft().PeftConfig.from_peft_type(**saved | fresh)
 
 
-def _empty_model(config: Any, dtype: str, trust_remote_code: bool) -> Any:
-    with no_init_weights():
-        model = auto_class(config).from_config(
-            config, dtype=getattr(torch, dtype), trust_remote_code=trust_remote_code
-        )
-    model.tie_weights()
-    return model
-
-
-def _with_adapters(model: Any, saved: Any, work: Workload) -> Any:
-    # peft moves a new adapter to its layer, which fails without data, unless it is on `meta`.
-    with torch.device("meta"):
-        if saved is not None:
-            model = import_peft().get_peft_model(model, saved)
-        model = work.with_adapters(model)
+def _on_cpu(model: Any) -> Any:
+    """Move what is on `meta`. Tied weights stay tied."""
+    moved: dict[Tensor, Tensor] = {}
     for module in model.modules():
-        for name, weight in list(module.named_parameters(recurse=False)):
-            if weight.device.type == "meta":
-                empty = torch.empty(weight.shape, dtype=weight.dtype, device="cpu")
-                setattr(module, name, torch.nn.Parameter(empty, weight.requires_grad))
+        own = {"recurse": False, "remove_duplicate": False}
+        for name, old in (*module.named_parameters(**own), *module.named_buffers(**own)):
+            if old not in moved:
+                moved[old] = new = torch.empty(old.shape, dtype=old.dtype, device="cpu")
+                if isinstance(old, torch.nn.Parameter):
+                    moved[old] = torch.nn.Parameter(new, old.requires_grad)
+            setattr(module, name, moved[old])
     return model
 
 

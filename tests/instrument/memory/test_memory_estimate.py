@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import peft
 import pytest
@@ -21,6 +23,7 @@ DEFAULTS |= {"checkpointing": False, "autocast": None}
     ("family", "dtype", "settings"),
     [
         ("gpt2", "float32", {}),
+        ("gemma3_text", "float32", {"mode": "inference"}),
         ("gpt2", "float32", {"checkpointing": True, "optimizer": "sgd"}),
         ("gpt_neox", "float32", {"autocast": "bfloat16", "optimizer": "fused-adamw"}),
         ("llama", "bfloat16", {"lora": 4, "lora_targets": "all-linear"}),
@@ -150,6 +153,32 @@ def test_a_7b_config_needs_no_weights():
     assert estimate.memory.parameter_bytes.sum() == 6_738_415_616 * 2
     assert estimate.memory.kv_cache_bytes.sum() == 32 * 2 * 2048 * 4096 * 2
     assert torch.equal(torch.get_rng_state(), rng)
+
+
+def test_an_estimate_leaves_another_threads_work_alone():
+    model, positions, seen = tiny_model("llama"), torch.tensor([[0, 1, 2, 0, 1, 2]]), []
+
+    def work():
+        packed = model(positions + 5, position_ids=positions, use_cache=False).logits
+        return packed, torch.nn.init.ones_(torch.zeros(2)), torch.rand(2)
+
+    def meanwhile(module, *_):
+        if not seen:
+            seen.append(None)
+            with ThreadPoolExecutor(1) as thread:
+                seen.append(thread.submit(work).result())
+
+    torch.manual_seed(0)
+    expected = work(), torch.rand(2)
+    for register in (
+        torch.nn.modules.module.register_module_module_registration_hook,
+        torch.nn.modules.module.register_module_forward_pre_hook,
+    ):
+        seen.clear()
+        torch.manual_seed(0)
+        with register(meanwhile):
+            lt.estimate_memory(model.config, length=8, mode="inference")
+        torch.testing.assert_close((seen[1], torch.rand(2)), expected)
 
 
 def test_lora_on_a_7b_model_trains_the_published_number_of_weights():
