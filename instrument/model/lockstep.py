@@ -7,6 +7,7 @@ until all have.
 """
 
 import math
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import wraps
@@ -23,6 +24,8 @@ from lenstap.instrument.model.tensor_parallel import Group, mesh_of
 # What a rank asks for in place of a module's number, when it needs no more weights.
 _MEETING, _LEAVING = 2**40, 2**40 + 1
 _TRAINERS = ("torch.distributed.fsdp", "deepspeed")
+# Two threads' collectives would meet the wrong partners on the other ranks.
+_turn = threading.RLock()
 
 
 class _Shard(NamedTuple):
@@ -52,6 +55,7 @@ class Lockstep(ranks.Company):
         self._open: set[tuple[nn.Module, str]] = set()
         self._for_backward: dict[int, list[Tensor]] = {}
         self._broken = False
+        self._announced: Exception | None = None
 
     @property
     def is_needed(self) -> bool:
@@ -74,11 +78,22 @@ class Lockstep(ranks.Company):
         if asked[1] == _LEAVING:
             raise InputError("another rank has left this study early; its own error says why")
 
+    @contextmanager
+    def jointly(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.least(0)
+            self._announced = error
+            raise
+        if not self.least(1):
+            raise InputError(f"{what} failed on another rank; its own error says why")
+
     def leave(self, error: BaseException | None) -> None:
         if not isinstance(error, Exception | None):  # Ctrl-C waits for nobody.
             return
         # After any other error, the rest of the group may be in the middle of a forward.
-        if self.group is not None and isinstance(error, InputError | None):
+        if self.group and (isinstance(error, InputError | None) or error is self._announced):
             while self.group.extremes(0)[1]:
                 pass
         while not self._broken and self._round(_LEAVING)[0] < _LEAVING:
@@ -184,7 +199,7 @@ def together(*models: nn.Module) -> Iterator[None]:
         yield
         return
     step = outer if outer is not None and outer.is_needed else Lockstep()
-    with ExitStack() as stack:
+    with _turn if any(map(is_sharded, models)) else nullcontext(), ExitStack() as stack:
         stack.callback(ranks.company.reset, ranks.company.set(step))
         for model in models:
             step.add(model, stack)
@@ -201,6 +216,13 @@ def whole_weights(module: nn.Module) -> AbstractContextManager[None]:
 
 def silent(*_: Any) -> None:
     """Stands in for a trainer's hook."""
+
+
+def is_sharded(model: nn.Module) -> bool:
+    """Whether a forward needs other ranks, as under FSDP, ZeRO-3 and tensor parallelism."""
+    return any(map(private.is_fsdp_managed, model.modules())) or any(
+        hasattr(weight, "ds_id") or hasattr(weight, "device_mesh") for weight in model.parameters()
+    )
 
 
 def is_shard(owner: nn.Module, weight: Any) -> bool:

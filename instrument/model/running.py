@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
+from dataclasses import fields, is_dataclass
 from functools import cache, partial, wraps
 from typing import Any, ParamSpec, TypeVar
 from weakref import WeakKeyDictionary
@@ -31,8 +32,8 @@ IMAGE_EMBEDS, IMAGE_SLOTS = "image_embeds_by_token", "image_slots"
 _users_default: ContextVar[torch.device | None] = ContextVar("users_default", default=None)
 _pauses = ContextVar("pauses", default=0)
 _locks: WeakKeyDictionary[nn.Module, Any] = WeakKeyDictionary()
-#: Arguments in which the ranks of a tensor-parallel group may differ.
-_EACH_RANKS_OWN = ("progress", "checkpoint")
+#: Fields that say where and when a value was read. Each rank may have its own copy of a file.
+_OF_ONE_RANK = ("name", "origin", "manifest")
 _COMPARED_VALUES = 2**16
 
 
@@ -70,8 +71,12 @@ def entry_point(study: Callable[P, R]) -> Callable[P, R]:
         given = (a.outermost if isinstance(a, Anatomy) else a for a in (*args, *kwargs.values()))
         with cpu_by_default(), lockstep.together(*(a for a in given if isinstance(a, nn.Module))):
             if (step := lockstep.current()) and step.group:
-                shared = {k: kwargs[k] for k in sorted(kwargs) if k not in _EACH_RANKS_OWN}
-                step.require_same("arguments", repr(_plain_data([study.__name__, args, shared])))
+                named = dict(zip(inspect.signature(study).parameters, args, strict=False)) | kwargs
+                # Ranks may save in different folders, but naming the model for one takes them all.
+                named |= {"progress": None, "checkpoint": named.get("checkpoint") is not None}
+                step.require_same("arguments", repr([study.__name__, sorted(named)]))
+                for name in sorted(named):
+                    step.require_same(f"arguments ({name})", repr(_plain_data(named[name])))
             return study(*args, **kwargs)
 
     return run
@@ -79,10 +84,17 @@ def entry_point(study: Callable[P, R]) -> Callable[P, R]:
 
 def _plain_data(value: Any) -> Any:
     """What an argument holds, as far as that is numbers and text."""
+    value = value.outermost if isinstance(value, Anatomy) else getattr(value, "__self__", value)
+    if isinstance(value, nn.Module):  # Such as a donor, or an autoencoder.
+        weights = [] if lockstep.is_sharded(value) else value.parameters()
+        value = [weight.detach().flatten()[:16] for weight in weights if not weight.is_meta]
     if isinstance(value, pd.DataFrame):
         value = value.to_numpy()
     if isinstance(value, Mapping):
         value = sorted(value.items(), key=lambda item: str(item[0]))
+    elif is_dataclass(value) and not isinstance(value, type):
+        own = [f.name for f in fields(value) if f.repr and f.name not in _OF_ONE_RANK]
+        value = list(value) if isinstance(value, Sequence) else [getattr(value, n) for n in own]
     if isinstance(value, Tensor | np.ndarray):  # It may be a whole corpus.
         flat = value.reshape(-1)
         value = flat[:: len(flat) // _COMPARED_VALUES | 1]
@@ -121,7 +133,7 @@ def undisturbed(module: nn.Module) -> Iterator[None]:
     first_part = next(
         inner for inner in module.modules() if not any(True for _ in inner.children())
     )
-    with _locks.setdefault(first_part, threading.RLock()), lockstep.together(module):
+    with lockstep.together(module), _locks.setdefault(first_part, threading.RLock()):
         found = [_AsFound(inner) for inner in module.modules()]
         try:
             for inner in module.modules():

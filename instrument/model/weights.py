@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from lenstap.core import private, ranks
 from lenstap.core.errors import InputError
+from lenstap.instrument.model.lockstep import is_sharded as is_sharded
 from lenstap.instrument.model.lockstep import whole_weights
 from lenstap.instrument.model.tensor_parallel import Group
 
@@ -47,10 +48,15 @@ def project(layer: Any, inputs: Tensor) -> Tensor:
     if (group := Group.of(layer)) is None:
         return layer.forward(inputs)  # type: ignore[no-any-return]
     with fetched(layer):
+        adapters = getattr(layer, "lora_A", {}).values()
+        if adapters and all(map(Group.of, adapters)):  # Each of its parts takes its own columns.
+            from torch.distributed.tensor import DTensor
+
+            return layer.forward(DTensor.from_local(inputs, group.mesh))  # type: ignore[no-any-return]
         if type(layer) is not nn.Linear or not layer.weight.placements[-1].is_shard(1):  # type: ignore[attr-defined]
             raise InputError(
-                f"tensor parallelism splits a {type(layer).__name__} in a way that hides what each "
-                "head writes; pass detail=0"
+                "tensor parallelism splits the heads' output projection in a way that hides what "
+                "each head writes; merge any adapter first, or give lt.drift detail=0"
             )
         outputs = group.summed(group.own(inputs) @ layer.weight.to_local().detach().T)  # type: ignore[attr-defined]
         return outputs if layer.bias is None else outputs + plain(layer.bias)
@@ -70,13 +76,6 @@ def stored_tensors(module: nn.Module) -> Iterator[Tensor]:
             yield from _plain_parts(tensor)
         for child in module.children():
             yield from stored_tensors(child)
-
-
-def is_sharded(model: nn.Module) -> bool:
-    """Whether a forward needs other ranks, as under FSDP, ZeRO-3 and tensor parallelism."""
-    return any(map(private.is_fsdp_managed, model.modules())) or any(
-        hasattr(weight, "ds_id") or hasattr(weight, "device_mesh") for weight in model.parameters()
-    )
 
 
 def require_whole_stream(model: nn.Module, blocks: Iterable[Mapping[str, nn.Module]]) -> None:

@@ -114,7 +114,8 @@ class Journal:
             if not ranks.company.get().least(bool(arrays)) or not arrays:
                 arrays = _as_arrays(compute(units[index]))
                 if folder:
-                    write_arrays(folder / f"{index}.npz", arrays)
+                    with ranks.company.get().jointly("saving the checkpoint"):
+                        write_arrays(folder / f"{index}.npz", arrays)
             done[index] = arrays
         if self._split:
             done = {index: arrays for part in ranks.gather(done) for index, arrays in part.items()}

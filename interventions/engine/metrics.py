@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 from torch.utils.checkpoint import checkpoint
 
+from lenstap.core import ranks
 from lenstap.core.devices import to_device
 from lenstap.core.errors import InputError, warn
 from lenstap.interventions.engine.edits import Outputs
@@ -79,13 +80,14 @@ class Divergence:
 
 def call_metric(metric: UserMetric, logits: Tensor, pair: Tensor) -> Tensor:
     pair = to_device(pair, logits.device)
-    try:
-        values = metric(logits, pair)
-    except RuntimeError as error:
-        if not logits.requires_grad:
-            raise
-        metric(logits.detach(), pair)  # If it fails here too, the gradient is not the cause.
-        raise InputError(_NO_GRADIENT) from error
+    with ranks.company.get().jointly("the metric"):
+        try:
+            values = metric(logits, pair)
+        except RuntimeError as error:
+            if not logits.requires_grad:
+                raise
+            metric(logits.detach(), pair)  # If it fails here too, the gradient is not the cause.
+            raise InputError(_NO_GRADIENT) from error
     if not isinstance(values, Tensor) or values.shape != (len(logits),):
         got = tuple(values.shape) if isinstance(values, Tensor) else type(values).__name__
         raise InputError(

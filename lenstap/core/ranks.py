@@ -1,6 +1,7 @@
 """The little that lenstap needs of torch.distributed. One process counts as rank 0 of 1."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from itertools import chain
 from typing import Any, NamedTuple, TypeVar
@@ -51,6 +52,10 @@ class Company:
 
     def meet(self) -> None:
         """Return once no rank needs this one for a forward."""
+
+    def jointly(self, what: str) -> AbstractContextManager[None]:
+        """Around work that may fail on one rank alone. Those that share its forwards fail too."""
+        return nullcontext()
 
 
 company = ContextVar("company", default=Company())  # noqa: B039  (It has no state.)

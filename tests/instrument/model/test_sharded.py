@@ -3,6 +3,7 @@
 import copy
 import importlib.util
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import torch.distributed as dist
 from click.testing import CliRunner
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.multiprocessing.reductions import StorageWeakRef
 from transformers import AutoModelForCausalLM
@@ -23,7 +25,7 @@ from lenstap.core import private
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.provenance import fingerprint
 from lenstap.instrument.model.running import evaluating
-from tests.models import random_tokens, tiny_model, tiny_tokenizer
+from tests.models import Autoencoder, random_tokens, tiny_model, tiny_tokenizer
 from tests.sharding import fsdp2, imitated_zero3, launch, llama, tensor_parallel
 from tests.watching import assert_equal, plain_loss, train
 
@@ -120,6 +122,16 @@ def a_group_refuses_calls_that_differ(folder):
     model, rank = tensor_parallel(llama()), dist.get_rank()
     with pytest.raises(lt.InputError, match="differ in their arguments"):
         sweep(model, layers=[rank])
+    sae, unit = Autoencoder(seed=rank), torch.eye(32)[rank : rank + 1]
+    direction = lt.Direction("light", 1, unit, {"a": -unit[0], "b": unit[0]}, unit[0], unit[None])
+    for name, value in {
+        "site": lt.features(1, encode=sae.encode, decode=sae.decode),
+        "donor": llama(seed=rank),
+        "subspace": direction,
+        "checkpoint": folder / "only one" if rank else None,
+    }.items():
+        with pytest.raises(lt.InputError, match=rf"differ in their arguments \({name}\)"):
+            sweep(model, **{name: value})
     folder.mkdir(exist_ok=True)
     (file := folder / f"{rank}.txt").write_text(TEXTS[rank])
     with pytest.raises(lt.InputError, match="differ in their prompts"):
@@ -128,6 +140,50 @@ def a_group_refuses_calls_that_differ(folder):
     expected = sweep(llama())
     assert_same_tables(sweep(model, checkpoint=folder / "work"), expected)
     assert_same_tables(sweep(model, checkpoint=folder / ("other" if rank else "work")), expected)
+
+
+@on(ON_TWO)
+def a_group_goes_on_after_one_ranks_metric_fails(_):
+    model, rank = tensor_parallel(llama()), dist.get_rank()
+
+    def metric(logits, _):
+        return logits[:, 3] * (1 / (1 - rank))
+
+    with pytest.raises(ZeroDivisionError if rank else lt.InputError):
+        sweep(model, metric=metric, answers=None, method="attribution")
+    assert_same_tables(sweep(model, layers=[1]), sweep(llama(), layers=[1]))
+
+
+@on(ON_TWO)
+def an_adapter_is_split_with_its_layers(_):
+    from peft import LoraConfig, get_peft_model
+
+    targets = ["q_proj", "o_proj", "down_proj"]
+    model, whole = (
+        get_peft_model(one, LoraConfig(target_modules=targets, r=4)).eval()
+        for one in (tensor_parallel(llama()), llama())
+    )
+    for (name, own), weight in zip(model.named_parameters(), whole.parameters(), strict=True):
+        if "lora" in name:
+            weight.data = torch.arange(weight.numel()).view(weight.shape).sin() / 4
+            if hasattr(own, "placements"):
+                weight = distribute_tensor(weight.data, own.device_mesh, own.placements)
+            own.detach().copy_(weight)
+    options = {"answers": (3, 250), "tokenizer": tiny_tokenizer()}
+    found, expected, base = (lt.look(m, TEXTS[0], **options) for m in (model, whole, llama()))
+    assert_same_tables(found.tables, expected.tables)
+    assert difference(found.attribution, base.attribution) > 1e-2
+    assert_same_tables(*(sweep(one, site="q", method="attribution") for one in (model, whole)))
+
+
+@on(ON_TWO)
+def threads_take_turns_in_any_order(_):
+    model, layers = fsdp2(llama()), [[0], [2]][:: 1 - 2 * dist.get_rank()]
+    with ThreadPoolExecutor(2) as threads:
+        found = list(threads.map(lambda own: sweep(model, site="mlp_out", layers=own), layers))
+    for tables, own in zip(found, layers, strict=True):
+        assert_same_tables(tables, sweep(llama(), site="mlp_out", layers=own))
+    assert not any("forward" in vars(module) for module in model.modules())
 
 
 @on(ON_TWO)
