@@ -31,11 +31,17 @@ def main() -> None:
     @torch.no_grad()
     def transformer_lens() -> torch.Tensor:
         _, cache = bridge.run_with_cache(ids)
+        return cache.logit_lens(positions=None, top_k=5, return_type="probs").values[:, 0]
+
+    @torch.no_grad()
+    def by_hand() -> torch.Tensor:
+        _, cache = bridge.run_with_cache(ids)
         states = cache.accumulated_resid()[:, 0]
         return bridge.unembed(bridge.ln_final(states)).softmax(-1).topk(5).values
 
     rivals = {
         "TransformerLens": transformer_lens,
+        "its cache, and a lens by hand": by_hand,
         "lt.look": lambda: lt.look(model, ids, tokenizer=bridge.tokenizer),
     }
     timings = interleave(rivals, repeats=args.repeats)

@@ -65,7 +65,7 @@ PLANTED = {
                 random=0.1, random_low=0.0, random_high=0.2, random_edges=8,
                 kl_kept=0.6, n_heads=3,
             ),
-            "edges": table(sender="m0", receiver="a1.h2<k>", score=1.0),
+            "edges": table(sender="m0", receiver="a1.h2<k>", score=1.0, size=9),
             "scores": table(score=[1.0] * 40),
         },
         {"held_out_pairs": 30, "metric": "logit_diff", "clean": 2.0, "corrupt": 0.0},

@@ -12,7 +12,7 @@ import lenstap as lt
 from lenstap.report.pages import look as look_page
 from lenstap.report.pages import steering as steering_page
 from lenstap.report.text import printable
-from tests.models import WIDTH, tiny_model, tiny_tokenizer
+from tests.models import WIDTH, random_tokens, tiny_model, tiny_tokenizer
 from tests.report.samples import HOSTILE, hostile_decisions, numbers
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser"))), None)
@@ -200,3 +200,27 @@ def test_a_steering_reports_texts_are_coloured_by_its_tokens(
         page.locator(".text span").first.click()
         page.keyboard.press("ArrowRight")
         assert_shows(texts(page, "output")[0].split()[-1:], own.loss[1:2])
+
+
+def test_a_circuits_slider_draws_the_edges_of_each_size(opened, tmp_path):
+    clean, corrupt = random_tokens(4, 5), random_tokens(4, 5, seed=1)
+    found = lt.circuit(tiny_model("llama"), clean, corrupt, answers=(1, 2), sizes=[20, 60], steps=2)
+    drawn = {}
+    with opened(lt.save(found, tmp_path)) as page:
+        slider = page.get_by_role("slider")
+        slider.press("End")
+        for _ in range(int(slider.input_value()) + 1):
+            size = int(slider.get_attribute("aria-valuetext"))
+            drawn[size] = set(texts(page, "svg path")), page.inner_text("output")
+            slider.press("ArrowLeft")
+    names = found.edges.sender + " → " + found.edges.receiver
+    for size, share in zip(
+        found.faithfulness["size"], found.faithfulness.faithfulness, strict=True
+    ):
+        edges, said = drawn.pop(size)
+        assert edges == set(names[found.edges["size"] <= size]) != set()
+        assert f"keeps {share:z.0%} of the gap" in said
+    assert len({len(edges) for edges, _ in drawn.values()}) > 2
+    for size, (edges, said) in drawn.items():
+        assert edges <= set(names[found.edges["rank"] <= size])
+        assert "Not tested" in said

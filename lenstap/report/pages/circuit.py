@@ -4,16 +4,21 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from matplotlib.lines import Line2D
 from matplotlib.patches import FancyArrowPatch
 
-from lenstap.report.page import Chart, Page, Table
+from lenstap.interventions.circuits.graph import Graph
+from lenstap.report.page import Chart, Page, Table, View, view_numbers
 from lenstap.report.pages.edges import NAMES, gap_sentence, path_name
 from lenstap.report.style import GREY, color, legend_below, new_figure
 
 _MOST_DRAWN = 80
+#: The slider's largest size, and how many sizes it has beside the tested ones.
+MOST_EDGES, _STOPS = 2000, 24
 _INLETS = {"q": "into a query", "k": "into a key", "v": "into a value", "": "into an MLP or logits"}
+_SHADES = dict(zip(_INLETS, (color(1), color(2), color(0), GREY), strict=True))
 _SCORES = {
     "learned": "Scores only rank the edges. Estimates are of corrupting an edge.",
     "exact": "Effects are of corrupting the edge.",
@@ -35,7 +40,8 @@ def page(tables: Mapping[str, pd.DataFrame], manifest: Mapping[str, Any]) -> Pag
         finding = "The metric does not tell the clean prompts from the corrupt ones."
         return Page("Circuit", [finding], tables=shown)
     figures = [*([_graph(edges)] if len(edges) else []), _curve(sizes)]
-    return Page("Circuit", _findings(sizes, edges, total, manifest), figures, shown)
+    view = _view(sizes, edges, manifest) if len(edges) else None
+    return Page("Circuit", _findings(sizes, edges, total, manifest), figures, shown, view=view)
 
 
 def _findings(
@@ -88,18 +94,18 @@ def _curve(sizes: pd.DataFrame) -> Chart:
 
 def _graph(edges: pd.DataFrame) -> Chart:
     drawn = edges.head(_MOST_DRAWN)
-    ends = drawn.receiver.str.extract(r"(?P<node>[^<]+)<?(?P<inlet>[qkv]?)")
+    ends = _ends(drawn)
     strength = drawn.score.abs().fillna(0)
     weight = (strength / (strength.max() or 1)) ** 0.5
     place = _places({*drawn.sender, *ends.node})
     n_rows = 1 + max(y for _, y in place.values())
     figure, axes = new_figure(width=9, height=1.2 + 0.5 * n_rows)
-    ax, shades = axes[0, 0], dict(zip(_INLETS, (color(1), color(2), color(0), GREY), strict=True))
+    ax = axes[0, 0]
     for at in reversed(drawn.index):
         start, end = place[drawn.sender[at]], place[ends.node[at]]
         # A bend keeps long edges clear of the nodes between their ends.
         bend = 0.12 * (end[1] - start[1] > 1) * (1 if start[0] + end[0] > 1 else -1)
-        line = {"color": shades[ends.inlet[at]], "lw": 0.3 + 4 * weight[at], "alpha": 0.7}
+        line = {"color": _SHADES[ends.inlet[at]], "lw": 0.3 + 4 * weight[at], "alpha": 0.7}
         curve = f"arc3,rad={bend}"
         ax.add_patch(FancyArrowPatch(start, end, arrowstyle="-", connectionstyle=curve, **line))
     box = {"boxstyle": "round,pad=0.25", "facecolor": "white", "edgecolor": GREY}
@@ -107,7 +113,7 @@ def _graph(edges: pd.DataFrame) -> Chart:
         ax.text(x, y, name, ha="center", va="center", size=8, bbox=box, zorder=3)
     ax.set(xlim=(0, 1), ylim=(-0.6, n_rows - 0.4))
     ax.set_axis_off()
-    keys = [Line2D([], [], color=shades[inlet], label=name) for inlet, name in _INLETS.items()]
+    keys = [Line2D([], [], color=_SHADES[inlet], label=name) for inlet, name in _INLETS.items()]
     figure.legend(handles=keys, loc="outside lower center", ncols=len(keys))
     caption = (
         f"The circuit's {len(drawn)} strongest edges, which run upward. Wider edges have larger "
@@ -116,15 +122,59 @@ def _graph(edges: pd.DataFrame) -> Chart:
     return Chart("circuit", figure, caption)
 
 
-def _places(nodes: set[str]) -> dict[str, tuple[float, int]]:
+def _ends(edges: pd.DataFrame) -> pd.DataFrame:
+    return edges.receiver.str.extract(r"(?P<node>[^<]+)<?(?P<inlet>[qkv]?)")
+
+
+def _view(sizes: pd.DataFrame, edges: pd.DataFrame, manifest: Mapping[str, Any]) -> View | None:
+    """Each edge `enters` at the first of the slider's sizes at which it lies on a path."""
+    tested, enters = sizes["size"].tolist(), edges["size"].to_numpy().copy()
+    stops = set(tested)
+    if "rank" in edges:  # Early results have only their tested sizes.
+        graph = Graph(**manifest["graph"])
+        numbered = graph.index(edges)
+        stops |= set(
+            np.geomspace(1, min(max(tested), MOST_EDGES), _STOPS).round().astype(int).tolist()
+        )
+        for size in stops:
+            top = np.flatnonzero(edges["rank"] <= size)
+            alive = top[graph.on_a_path(numbered[top])]
+            enters[alive] = np.minimum(enters[alive], size)
+    if not (offered := sorted(size for size in stops if enters.min() <= size <= MOST_EDGES)):
+        return None
+    drawn = pd.concat([edges[["sender", "receiver"]], _ends(edges)], axis="columns")
+    drawn = drawn.assign(enters=enters, weight=view_numbers(np.arange(1, len(edges) + 1) ** -0.4))
+    drawn = drawn[drawn.enters <= MOST_EDGES]
+    data = {
+        "sizes": offered,
+        "first": next((at for at, size in enumerate(offered) if size in tested), 0),
+        "edges": drawn.to_dict("records"),
+        "rows": _rows({*drawn.sender, *drawn.node}),
+        "inlets": {inlet: [name, _SHADES[inlet]] for inlet, name in _INLETS.items()},
+        "kept": {
+            size: f"It keeps {share:z.0%} of the gap."
+            for size, share in zip(tested, sizes.faithfulness, strict=True)
+        },
+    }
+    note = f"Edges run upward, and wider ones have larger scores. {NAMES}"
+    if max(tested) > MOST_EDGES:
+        note += f" The slider stops at {MOST_EDGES:,} edges; the tables have all."
+    return View("circuit", data, note, height=170 + 44 * len(data["rows"]))
+
+
+def _rows(nodes: set[str]) -> list[list[str]]:
     """One row for each block's heads and one for its MLP, from the input up to the logits."""
     rows: dict[tuple[float, str], list[str]] = {}
     for name in sorted(nodes, key=lambda name: (len(name), name)):
         block = re.match(r"[am](\d+)", name)
         depth = int(block[1]) if block else -1 if name == "input" else float("inf")
         rows.setdefault((depth, name[0]), []).append(name)
-    place: dict[str, tuple[float, int]] = {}
-    for y, (_, row) in enumerate(sorted(rows.items())):
+    return [row for _, row in sorted(rows.items())]
+
+
+def _places(nodes: set[str]) -> dict[str, tuple[float, int]]:
+    rows, place = _rows(nodes), dict[str, tuple[float, int]]()
+    for y, row in enumerate(rows):
         # Lone nodes take turns at each side, or their edges would all lie on one line.
         shift = (0.12 if y % 2 else -0.12) * (len(row) == 1 and 0 < y < len(rows) - 1)
         place |= {name: ((at + 1) / (len(row) + 1) + shift, y) for at, name in enumerate(row)}

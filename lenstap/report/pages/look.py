@@ -61,7 +61,7 @@ def _findings(
     if pd.notna(end.top_prob):
         settled = path.state[(path.top == end.top)[::-1].cummin()[::-1]].min()
         yield (
-            f"{where} the model predicts {_quoted(end.top)} with {end.top_prob:.0%}, and the lens "
+            f"{where} the model predicts {_quoted(end.top)} with {end.top_prob:.1%}, and the lens "
             f"ranks it first from state {settled} on."
         )
     elif pd.notna(end.identity):
@@ -105,6 +105,7 @@ def _view(
         predictions[position][state].append(pair)
     data = {
         "text": text.token.map(printable).mask(text.span == "image", "▪").tolist(),
+        "generated": text.position[text.span == "generated"].tolist(),
         "positions": positions,
         "read": manifest["read"],
         "states": ["embed 0", *map(str, range(1, last)), f"final {last}"],
@@ -118,6 +119,8 @@ def _view(
         where = f"{_question(manifest)} at position {manifest['read']}"
         data["question"] = f"{where}: {shares.logit.sum():.2f} in all."
     note = "Click a cell or a token, or move with Tab and the arrow keys."
+    if data["generated"]:
+        note += " Generated tokens are in italics."
     if len(positions) < len(every):
         note += (
             f" The grid has the last {len(positions)} of {len(every)} tokens; the tables have all, "

@@ -119,7 +119,7 @@ function textView(tokens, onPick, choices = tokens.map((_, at) => at)) {
       paint(token, scale(values[at]));
       token.title = values[at] === null ? "" : format(values[at]);
     });
-  return { node, colour, mark: pickable(node, choices.map((at) => nodes[at]), onPick) };
+  return { node, nodes, colour, mark: pickable(node, choices.map((at) => nodes[at]), onPick) };
 }
 
 function barRow(name, level, value, signed) {
@@ -164,6 +164,7 @@ function gridPanel(data, pick) {
   const tops = positions.map((at) =>
     make("th", { scope: "col", title: `position ${at}` }, text[at])
   );
+  for (const at of data.generated) tops[positions.indexOf(at)]?.classList.add("generated");
   const rows = cells.map((row, at) =>
     make("tr", {}, make("th", { scope: "row" }, states[at]), row)
   );
@@ -230,6 +231,7 @@ function attentionPanel(data, pick) {
   const keys = make("ol", { class: "bars", "aria-label": "Strongest keys" });
   const note = make("p", { class: "aside" });
   let position = data.positions[0];
+  for (const at of data.generated) text.nodes[at].classList.add("generated");
 
   function draw() {
     const pairs = data.attention[layers[block.at]][head.at][position];
