@@ -3,6 +3,7 @@ import pandas as pd
 import pytest
 import torch
 from click.testing import CliRunner
+from PIL import Image
 from transformer_lens.tools.analysis.jacobian_lens import JacobianLens
 
 import lenstap as lt
@@ -10,6 +11,7 @@ from lenstap.cli.main import main
 from lenstap.studies.look import lens as lenses
 from lenstap.studies.look import study
 from tests.models import HEADS, WIDTH, tiny_bridge, tiny_model, tiny_tokenizer
+from tests.multimodal import tiny_llava_and_processor
 
 TEXT = "The bank looked light in the day"
 IDS = tiny_tokenizer().encode(TEXT)
