@@ -120,6 +120,13 @@ def test_a_heads_and_an_mlps_share_are_their_writes_through_the_frozen_norm():
     )
 
 
+def test_a_side_of_several_answers_counts_by_their_mean():
+    view, logits = look(tiny_model(), answers=([5, 6], 9)), plain(tiny_model())[1][-1]
+    close(view.attribution.logit.sum(), logits[5:7].mean() - logits[9])
+    for alone in (torch.tensor(5), [5]):
+        close(look(tiny_model(), answers=alone).attribution.logit.sum(), logits[5] - logits.max())
+
+
 def test_soft_capping_is_stated_and_the_sum_is_of_the_logits_before_it():
     model = tiny_model("gemma2", final_logit_softcapping=0.2)
     view, (states, capped) = look(model, answers=(5, 9)), plain(model)
@@ -219,3 +226,23 @@ def test_the_command_writes_the_python_twins_tables(model_folder, tmp_path):
     (tmp_path / "lens.pt").write_text("no lens")
     said = CliRunner().invoke(main, [*command, *flags, "--overwrite"])
     assert (said.exit_code, "is no saved JacobianLens" in said.output) == (2, True)
+
+
+def test_the_command_takes_a_chat_with_a_picture_and_continues_it(tmp_path):
+    model, processor = tiny_llava_and_processor()
+    model.save_pretrained(tmp_path / "model"), processor.save_pretrained(tmp_path / "model")
+    Image.new("RGB", (16, 16), "red").save(picture := tmp_path / "red.png")
+    flags = ["--model", str(tmp_path / "model"), "--out", str(tmp_path / "out"), "--device", "cpu"]
+    flags += ["--image", str(picture), "--system", "The river", "--max-new-tokens", "2"]
+    said = CliRunner().invoke(main, ["look", TEXT, *flags])
+    assert said.exit_code == 0, said.output
+    inputs = processor(
+        Image.open(picture), f"system>The river<e>user><image>{TEXT}<e>", return_tensors="pt"
+    )
+    options = {"max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}
+    own = model.generate(**inputs, **options)
+    text, tokens = (pd.read_csv(tmp_path / "out" / f"{name}.csv") for name in ("text", "tokens"))
+    assert text.token_id.tolist() == own.sequences[0].tolist()
+    last = tokens[tokens.state == tokens.state.max()]
+    close(last.top_prob[-3:-1], torch.cat(own.logits).softmax(-1).amax(-1))
+    assert last.identity.isna().tolist() == (text.span == "image").tolist() != [False] * len(text)

@@ -41,8 +41,11 @@ class Contrast:
     ) -> "Contrast":
         right, wrong = [int(logits.argmax())], []
         if answers is not None:
-            paired = not isinstance(answers, str) and hasattr(answers, "__len__")
-            [sides] = read_answers(anatomy, reader, answers, [prompt], paired=paired)
+            answers = answers.tolist() if hasattr(answers, "tolist") else answers
+            while isinstance(answers, list | tuple) and len(answers) == 1:
+                answers = answers[0]
+            paired = isinstance(answers, list | tuple)
+            [sides] = read_answers(anatomy, reader, [answers], [prompt], paired=paired)
             for answer in (*sides[0], *sides[1]):
                 if len(answer) > 1:
                     raise InputError(

@@ -122,8 +122,8 @@ def look(
         for state, direction in by_state.items():
             along[state] = direction.project(states[state, :-1])
         tokens[column] = along.T.flatten().double().numpy()
-    about = {"bos": reader.added_bos, "lens": "logit" if lens is None else "given", "read": slot}
-    about |= {"positions": where.as_json(), "max_new_tokens": int(max_new_tokens)}
+    about: dict[str, Any] = {"bos": reader.added_bos, "lens": "logit" if lens is None else "given"}
+    about |= {"positions": where.as_json(), "read": slot, "max_new_tokens": int(max_new_tokens)}
     about |= contrast.described(anatomy, names) if contrast else {}
     steps = [[d.basis, d.centre] for own in by_column.values() for d in own.values()]
     inputs = [whole.digest, identity_of([list((matrices or {}).items()), steps])]
