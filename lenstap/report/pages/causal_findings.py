@@ -164,7 +164,7 @@ def _readout(source: str, manifest: Mapping[str, Any]) -> str:
 
 def _where(manifest: Mapping[str, Any]) -> str:
     if (predicts := manifest.get("predicts", "next")) != "next":  # Earlier results do not say.
-        return ", taken at the mask" * (predicts == "mask")
+        return ", taken at the mask" if predicts == "mask" else ""
     suffix = manifest["suffix"]
     return f", taken after {suffix!r}" if suffix else ", taken at the last token read"
 
