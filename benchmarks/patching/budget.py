@@ -56,7 +56,7 @@ CASES: dict[str, Callable[[], Callable[..., Any]]] = {
         lt.sweep, _llama(2, 2, 32, 50_000), (1, 8), 1, answers=[([[1] * 2000], [[2] * 2000])],
         site="head", layers=[1], heads=[0],
     ),
-    "many-pairs": lambda: _study(lt.sweep, _llama(4, 64), (4000, 4), -1, site="head"),
+    "many-pairs": lambda: _study(lt.sweep, _llama(2, 64), (4000, 4), -1, site="head"),
 }  # fmt: skip
 #: These are timed beside `fast=False`.
 _COMPARED = ("long-late", "long-early")
@@ -101,7 +101,7 @@ def _measure(case: str) -> tuple[int, list[float], list[float]]:
         run(fast=False)
         fast, plain = (torch.tensor(table.patched.tolist()) for table in tables)
         torch.testing.assert_close(fast, plain, atol=1e-5, rtol=0)
-    before += tables[0].memory_usage(deep=True).sum()
+    before += int(tables[0].memory_usage(deep=True).sum())
     return len(tables[0]), [(peak - before) / 2**20 for peak in peaks], seconds
 
 
