@@ -24,10 +24,16 @@ from benchmarks.timing import hardware
 BUDGET_MB, ALLOWED = 512, 1.5
 
 
-def _llama(blocks: int, heads: int, width: int = 128, vocabulary: int = 100) -> Any:
+def _llama(
+    blocks: int, heads: int, width: int = 128, vocabulary: int = 100, neurons: int = 32
+) -> Any:
     torch.manual_seed(0)
     shape = {"num_hidden_layers": blocks, "num_attention_heads": heads, "hidden_size": width}
-    sizes = {"intermediate_size": 32, "vocab_size": vocabulary, "max_position_embeddings": 8192}
+    sizes = {
+        "intermediate_size": neurons,
+        "vocab_size": vocabulary,
+        "max_position_embeddings": 8192,
+    }
     return LlamaForCausalLM(LlamaConfig(**shape, **sizes)).eval()
 
 
@@ -40,18 +46,17 @@ def _study(study: Any, model: Any, shape: tuple[int, int], changed: int, **optio
     return partial(study, model, clean, corrupt, **options)
 
 
-def _long(changed: int, **options: Any) -> Any:
-    # Its keys and values take 250 MiB, and its other baselines more than that again.
-    return _study(lt.sweep, _llama(32, 1), (1, 8000), changed, **options)
-
-
 CASES: dict[str, Callable[[], Callable[..., Any]]] = {
     "heads": lambda: _study(lt.sweep, _llama(80, 64), (2, 8), -1, site="head"),
     "eap-ig": lambda: _study(
         lt.edges, _llama(80, 64), (32, 8), 1, method="eap-ig", receivers=["logits"], steps=2
     ),
-    "long-late": lambda: _long(-1, site="resid_post", layers=range(16, 32)),
-    "long-early": lambda: _long(1, site="head", layers=[16, 30]),
+    "long-early": lambda: _study(lt.sweep, _llama(4, 4, 32), (1, 8000), 1, site="head"),
+    "long-late": lambda: _study(lt.sweep, _llama(4, 1, 32), (1, 8000), -8),
+    # Both runs' neurons would take 1 GB at once.
+    "long-neurons": lambda: _study(
+        lt.sweep, _llama(8, 1, 8, neurons=2048), (1, 8000), 1, site="neurons", positions=-1
+    ),
     "long-answer": lambda: _study(
         lt.sweep, _llama(2, 2, 32, 50_000), (1, 8), 1, answers=[([[1] * 2000], [[2] * 2000])],
         site="head", layers=[1], heads=[0],
