@@ -243,6 +243,8 @@ def test_no_option_of_any_command_takes_an_absurd_number(value, tmp_path):
     numeric, tried = click.types.IntParamType | click.types.FloatParamType, 0
     for words, command in commands(main, []):
         files = ["absent" for p in command.params if isinstance(p, click.Argument)]
+        required = (p for p in command.params if p.required and isinstance(p, click.Option))
+        files += [f"{p.opts[0]}=any" for p in required]
         for flag in (p.opts[0] for p in command.params if isinstance(p.type, numeric)):
             args = [*words, *files, flag, value, "--out", str(tmp_path)]
             refused = CliRunner().invoke(main, args)
