@@ -36,7 +36,7 @@ from lenstap.interventions.engine.engine import Engine
 from lenstap.interventions.engine.journal import Journal
 from lenstap.readers.contexts import Contexts
 from lenstap.report.style import COLORS, GREY, new_figure, styled
-from lenstap.studies.builtin import load_contexts
+from lenstap.studies.builtin import read_contexts
 from lenstap.studies.causal.tables import judged
 from lenstap.studies.causal.uses import Excerpt
 from lenstap.studies.causal.words import Sampling, prepare_words
@@ -278,7 +278,7 @@ class _Remembered(WordRuns):
 
 def _random_contrasts() -> pd.DataFrame:
     model, tokenizer = load("pythia-160m", None)
-    contexts, anatomy = load_contexts("builtin:light-causal"), Anatomy.of(model)
+    contexts, anatomy = read_contexts("builtin:light-causal"), Anatomy.of(model)
     reader = ContextReader(model, anatomy, tokenizer, None)
     excerpt = Excerpt(read="word", suffix=" in", window=None)
     sampling = Sampling(folds=5, max_per_sense=100, seed=0)

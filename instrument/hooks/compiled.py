@@ -51,7 +51,7 @@ def _relay(address: Tensor, values: list[Tensor | None]) -> None:
 
 
 def _copies(values: list[Tensor | None]) -> Values:
-    """The compiler writes over these buffers as soon as the relay returns."""
+    """Clones, since the compiler writes over these buffers as soon as the relay returns."""
     return [None if value is None else value.clone() for value in values]
 
 
@@ -131,7 +131,7 @@ def outside_graph(function: Callable[..., Any], *args: Any, **kwargs: Any) -> An
 
 
 def forget_graph_breaks() -> None:
-    """A break inside the loop over blocks would leave that loop uncompiled for good."""
+    """Drop compiled code after a graph break, or the loop over blocks would stay uncompiled."""
     global _graph_was_broken
     if _graph_was_broken:
         _graph_was_broken = False

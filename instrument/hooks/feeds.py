@@ -74,7 +74,7 @@ class Feeds(Hooks):
         return self._anatomy.blocks[min(site.layer, self._anatomy.n_layers - 1)].module
 
     def _count_turns(self, site: Site) -> None:
-        """Added after the site's own hook, and so counts a turn only once that has run."""
+        """Count the runs of a block that stands in the stack several times, each after its hook."""
         done = self._turns_done
         done[site] = 0
         self.before(self._anatomy.trunk, lambda *_: done.update({site: 0}))
@@ -84,7 +84,7 @@ class Feeds(Hooks):
         self._grid = tuple(hidden_input(args, kwargs).shape[:2])
 
     def _follow_last_block(self) -> None:
-        """A logit lens calls the final norm before the last block is done, and so does nanochat."""
+        """Note when the last block is done: a logit lens, or nanochat, calls the norm earlier."""
         trunk, last = self._anatomy.trunk, self._anatomy.blocks[-1].module
         self.before(trunk, lambda *_: setattr(self, "_early", True))
         for module in (last, trunk):

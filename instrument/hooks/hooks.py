@@ -94,7 +94,7 @@ class Hooks:
         return in_trial.get() or (self._pauses is not None and open_pauses() > self._pauses)
 
     def note_replica(self) -> None:
-        """At once, since the Trainer turns to DataParallel unasked and the run may last days."""
+        """Warn of DataParallel at once, since the Trainer uses it unasked and may run for days."""
         if not self._met_replica:
             self._met_replica = True
             warn(

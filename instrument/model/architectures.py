@@ -185,10 +185,8 @@ def head_of(model: Any) -> tuple[Prediction | None, tuple[HeadStep, ...]]:
     elif any(name.endswith("ForTokenClassification") for name in classes):
         predicts, listed = "tags", None
     else:
-        predicts, listed = (
-            "next" if is_causal(model.config) else "mask",
-            _HEADS.get((kind, "tokens")),
-        )
+        predicts = "next" if is_causal(model.config) else "mask"
+        listed = _HEADS.get((kind, "tokens"))
         plain = model.get_output_embeddings()
     steps = [find(model, step) if isinstance(step, str) else step for step in listed or [plain]]
     if kind == "opt" and (narrowing := find(model, "model.decoder.project_out")) is not None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from lenstap.core.errors import InputError
+from lenstap.core.values import as_python
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -40,11 +41,11 @@ class Indices:
         """`name` is the argument's, for errors. Takes the result of `as_json` too."""
         if isinstance(value, cls):
             return value
-        plain = _plain(value)
+        plain = as_python(value)
         several = isinstance(plain, Iterable) and not isinstance(plain, str | range | dict)
         numbers: set[int] = set()
         runs = []
-        for item in map(_plain, plain) if several else [plain]:
+        for item in map(as_python, plain) if several else [plain]:
             if isinstance(item, dict):
                 item = slice(item.get("start"), item.get("stop"), item.get("step"))
             if isinstance(item, range):
@@ -128,7 +129,7 @@ class Positions:
         """What `Indices.of` takes, or names such as "user", or a list of both."""
         if isinstance(value, cls):
             return value
-        items = _plain(value) if isinstance(_plain(value), list | tuple | set) else [value]
+        items = as_python(value) if isinstance(as_python(value), list | tuple | set) else [value]
         names = tuple(sorted({item for item in items if isinstance(item, str)}))
         if not names:
             return cls(Indices.of(value, name))
@@ -157,10 +158,6 @@ class Positions:
 
     def __str__(self) -> str:
         return ", ".join([*([str(self.indices)] if self.indices else ()), *self.names])
-
-
-def _plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _whole(value: Any, name: str) -> int:

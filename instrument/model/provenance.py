@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from lenstap.core.identity import add_tensor
 from lenstap.core.result import digest
+from lenstap.core.units import dtype_name
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.lockstep import together
 from lenstap.instrument.model.weights import stored_tensors
@@ -106,7 +107,7 @@ def make_manifest(anatomy: Anatomy | None, inputs: object, **settings: Any) -> d
             "model": anatomy.name,
             "revision": revision_of(anatomy.model),
             "n_layers": anatomy.n_layers,
-            "dtype": str(anatomy.dtype).removeprefix("torch."),
+            "dtype": dtype_name(anatomy.dtype),
             "device": str(anatomy.device),
         }
     versions = {"python": platform.python_version()} | {n: _version(n) for n in _LIBRARIES}

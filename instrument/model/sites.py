@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, TypeGuard, Union
 
 from lenstap.core.errors import InputError
+from lenstap.core.values import as_python
 from lenstap.instrument.model.indices import Indices, IndicesLike
 from lenstap.instrument.model.placement import Access, ColumnShare, is_parallel, place_of
 
@@ -100,7 +101,7 @@ def site_names(sites: SiteName | Iterable[SiteName], n_layers: int) -> tuple[str
 
 def listed(sites: Any) -> list[Any]:
     """One site or several, as a list."""
-    plain = sites.tolist() if hasattr(sites, "tolist") else sites
+    plain = as_python(sites)
     return list(plain) if isinstance(plain, Iterable) and not isinstance(plain, str) else [plain]
 
 

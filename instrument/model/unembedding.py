@@ -71,13 +71,9 @@ class Unembedding:
         """[..., d_model] to [..., logits]."""
         with running.full_precision():
             hidden, weight = self._hidden(final), self.weight
-            split = isinstance(weight, SplitRows)
-            raw = (
-                cast(SplitRows, weight).times(hidden, _product)
-                if split
-                else _product(weight, hidden)
-            )
-            return self._finish(raw, self.bias)
+            if isinstance(weight, SplitRows):
+                return self._finish(cast(SplitRows, weight).times(hidden, _product), self.bias)
+            return self._finish(_product(weight, hidden), self.bias)
 
     def logits_of(self, final: Tensor, token_ids: Tensor) -> Tensor:
         """[n, d_model] and [n, k] to [n, k], without the rest of the vocabulary."""

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lenstap.core.errors import InputError
+from lenstap.core.values import as_python
 from lenstap.instrument.text.chat import Chat, render_with_roles
 
 
@@ -101,10 +102,8 @@ def role_positions(
     }
 
 
-def encode(
-    tokenizer: Any, text: str | Chat, *, bos: bool | None = None, bidirectional: bool = False
-) -> list[int]:
-    return encode_with_offsets(tokenizer, text, bos=bos, bidirectional=bidirectional).token_ids
+def encode(tokenizer: Any, text: str | Chat, *, bos: bool | None = None) -> list[int]:
+    return encode_with_offsets(tokenizer, text, bos=bos).token_ids
 
 
 def encode_after(tokenizer: Any, before: str, text: str) -> list[int]:
@@ -162,4 +161,4 @@ def _plain(tokenizer: Any, text: str) -> list[int]:
 
 
 def _whole_numbers(token_ids: Any) -> list[int]:
-    return list(map(int, token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids))
+    return list(map(int, as_python(token_ids)))

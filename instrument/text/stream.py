@@ -12,6 +12,7 @@ from torch.nn.functional import pad
 
 from lenstap.core.devices import to_device
 from lenstap.core.errors import InputError, require_count
+from lenstap.core.values import in_groups
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.running import any_shape, run_trunk
 from lenstap.instrument.text.batching import (
@@ -217,7 +218,7 @@ def _tokenized(
     marks_start = running and encode(tokenizer, "a", bos=False) != encode_after(tokenizer, "", "a")
     options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
     begun = False
-    for group in _groups(pieces):
+    for group in in_groups(pieces, lambda piece: len(piece.text) + 1, _CHARACTERS_AT_ONCE):
         encoded = tokenizer([piece.text for piece in group], **options)["input_ids"]
         for piece, token_ids in zip(group, encoded, strict=True):
             inside, begun = marks_start and begun, True
@@ -233,17 +234,6 @@ def _with_roles(tokenizer: Any, piece: _Piece, token_ids: list[int]) -> list[int
     shift = len(token_ids) - len(alone)
     slots = {slot + shift for own in role_positions(piece.marked, offsets).values() for slot in own}
     return [_InRole(token) if slot in slots else token for slot, token in enumerate(token_ids)]
-
-
-def _groups(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:
-    group, characters = [], 0
-    for piece in pieces:
-        group.append(piece)
-        if (characters := characters + len(piece.text) + 1) >= _CHARACTERS_AT_ONCE:
-            yield group
-            group, characters = [], 0
-    if group:
-        yield group
 
 
 def _rows(
@@ -290,7 +280,7 @@ def _first(rows: Iterable[_Row], n_tokens: int, closing: list[int]) -> Iterator[
 
 def _batches(rows: Iterable[_Row], batch_tokens: int, marked: bool) -> Iterator[TokenBatch]:
     numbers = count()
-    for window in _windows(rows, batch_tokens):
+    for window in in_groups(rows, lambda row: len(row.token_ids), _WINDOW_BATCHES * batch_tokens):
         lengths = [len(row.token_ids) for row in window]
         groups = sorted(map(sorted, by_length(lengths, batch_tokens)))
         first, span = window[0].text, window[-1].text + 1 - window[0].text
@@ -310,14 +300,3 @@ def _batches(rows: Iterable[_Row], batch_tokens: int, marked: bool) -> Iterator[
                 n_clipped=sum(row.clipped for row in chosen),
                 in_roles=pad_right(list(marks), token_ids.device)[0].bool() if marked else None,
             )
-
-
-def _windows(rows: Iterable[_Row], batch_tokens: int) -> Iterator[list[_Row]]:
-    window, n_tokens = [], 0
-    for row in rows:
-        window.append(row)
-        if (n_tokens := n_tokens + len(row.token_ids)) >= _WINDOW_BATCHES * batch_tokens:
-            yield window
-            window, n_tokens = [], 0
-    if window:
-        yield window

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from lenstap.core.errors import InputError, first_line, require_choice, require_count, warn
+from lenstap.core.values import as_python
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.indices import IndicesLike
 from lenstap.instrument.model.running import NO_MPS
@@ -125,15 +126,10 @@ def _counts(name: str, values: Iterable[int] | None) -> tuple[int, ...] | None:
 
 
 def _listed(name: str, values: Any) -> list[Any]:
-    plain = _plain(values)
+    plain = as_python(values)
     if isinstance(plain, str) or not isinstance(plain, Iterable):
         raise InputError(f"{name} must be a list of whole numbers; got {values!r}")
     return list(plain)
-
-
-def _plain(value: Any) -> Any:
-    """Tensors, arrays and their scalars as Python values."""
-    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _tag(name: str, value: Any) -> Tag | tuple[Tag, ...]:
@@ -141,9 +137,9 @@ def _tag(name: str, value: Any) -> Tag | tuple[Tag, ...]:
         raise InputError(
             f"a tag cannot be named {name!r}: use an identifier other than {', '.join(_COLUMNS)}"
         )
-    value = _plain(value)
+    value = as_python(value)
     per_row = isinstance(value, list | tuple | range)
-    values = tuple(map(_plain, value)) if per_row else (value,)
+    values = tuple(map(as_python, value)) if per_row else (value,)
     if not all(isinstance(one, str | int | float) for one in values):
         raise InputError(
             f"tag {name!r} must be a text, number or boolean, or a list with one for each row; "

@@ -48,7 +48,7 @@ class Costs:
 
 
 @dataclass(frozen=True, eq=False)
-class Workload:
+class PlannedCells:
     """The cells that a study will run: these, `repeats` times at each of its `blocks`."""
 
     length: Tensor

@@ -15,7 +15,7 @@ from lenstap.instrument.model.running import reads_whole_prompt, require_head
 from lenstap.instrument.model.unembedding import Unembedding
 from lenstap.instrument.text.batching import by_length, require_like_rotation
 from lenstap.instrument.text.prompts import Prompt
-from lenstap.interventions.engine.costs import Costs, Workload
+from lenstap.interventions.engine.costs import Costs, PlannedCells
 from lenstap.interventions.engine.edits import Edits, Outputs, Patches, Recording, one_after_another
 from lenstap.interventions.engine.execution import MB, Execution
 from lenstap.interventions.engine.hooked import HookedRunner, SiteHook
@@ -62,7 +62,7 @@ class Engine:
         sites: Sequence[str] = (),
         tail: int = 1,
         mask_token_id: int | None = None,
-        work: Workload | None = None,
+        work: PlannedCells | None = None,
     ) -> None:
         how, every = how or Execution(), _as_prompts(prompts)
         require_head(anatomy)
@@ -286,7 +286,7 @@ class Engine:
         share = shared / heads if isinstance(shared, int) else 1
         return 2 * anatomy.n_layers * share * self._vector_bytes
 
-    def _repays_check(self, work: Workload | None) -> bool:
+    def _repays_check(self, work: PlannedCells | None) -> bool:
         """Whether replay would save more than its self-check costs."""
         if work is None:
             return True

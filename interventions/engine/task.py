@@ -20,7 +20,7 @@ from lenstap.interventions.engine.answers import (
     has_classes,
     has_sigmoid,
 )
-from lenstap.interventions.engine.costs import Workload
+from lenstap.interventions.engine.costs import PlannedCells
 from lenstap.interventions.engine.edits import Outputs, shared_prefix
 from lenstap.interventions.engine.engine import Engine
 from lenstap.interventions.engine.execution import Execution
@@ -111,7 +111,9 @@ class Task(Pairs):
     def tail(self) -> int:
         return 1 + max(len(after.tokens) for _, after in self._runs)
 
-    def engine(self, how: Execution, sites: Sequence[str], work: Workload | None = None) -> Engine:
+    def engine(
+        self, how: Execution, sites: Sequence[str], work: PlannedCells | None = None
+    ) -> Engine:
         """An engine for these runs, checked at the sites that will be patched."""
         masked = self.anatomy.predicts == "mask"
         mask = self.reader.tokenizer.mask_token_id if masked else None

@@ -13,7 +13,7 @@ from lenstap.instrument.model.features import Features
 from lenstap.instrument.model.indices import Indices, IndicesLike
 from lenstap.instrument.model.sites import Site, block_site
 from lenstap.instrument.text.prompts import Prompt
-from lenstap.interventions.engine.costs import Workload
+from lenstap.interventions.engine.costs import PlannedCells
 from lenstap.interventions.engine.task import Task
 from lenstap.interventions.sweeps.columns import Columns, Slot
 
@@ -133,7 +133,7 @@ class Grid:
         *numbered, same_so_far = torch.tensor(rows, dtype=torch.long).view(-1, 6).T.contiguous()
         return PatchedTokens(*numbered, same_so_far=same_so_far.bool())  # type: ignore[misc]
 
-    def workload(self, *, lent: bool, samples: int = 1) -> Workload:
+    def workload(self, *, lent: bool, samples: int = 1) -> PlannedCells:
         """`lent`: values come from the other run, so that equal first tokens have none to patch."""
         tokens = self.tokens(range(len(self.targets)))
         live = ~(tokens.same_so_far & lent)
@@ -141,7 +141,7 @@ class Grid:
         cells, cell = (tokens.run * width + tokens.column)[live].unique(return_inverse=True)
         first = cells.scatter_reduce(0, cell, tokens.written[live], "amin", include_self=False)
         length = torch.tensor([len(prompt) for prompt in self.targets])[cells // width]
-        return Workload(length, first, len(self.parts.chosen) * samples, len(self.layers))
+        return PlannedCells(length, first, len(self.parts.chosen) * samples, len(self.layers))
 
     def signature(self) -> list[Any]:
         """Plain values that tell this grid from any other on the same task."""

@@ -140,7 +140,7 @@ def _check_folder(out: Output) -> bool:
 
 
 def _discard(folder: Path) -> None:
-    """The report goes too, or it would bar the way to resuming the new run."""
+    """Delete the run, and its report, which would stop the new run from resuming."""
     from lenstap.instrument.store.folder import discard_shards
 
     discard_shards(folder)

@@ -8,7 +8,7 @@ import click
 from lenstap.cli import options
 from lenstap.cli.options import ModelChoice
 from lenstap.cli.output import Output
-from lenstap.studies.builtin import load_contexts
+from lenstap.studies.builtin import read_contexts
 from lenstap.studies.causal.inputs import check_senses
 
 
@@ -75,7 +75,7 @@ def command(
     FILE has text and sense (or label), and may have word and answer. After an interruption,
     the same command resumes.
     """
-    contexts = load_contexts(file, format=format, columns=columns, skip_bad_rows=skip_bad_rows)
+    contexts = read_contexts(file, format=format, columns=columns, skip_bad_rows=skip_bad_rows)
     contexts = check_senses(contexts, contrast, skip_bad_rows=skip_bad_rows)
     out.check(ignore=options.HOW)
     network, tokenizer = model.load(ranks=True)

@@ -11,7 +11,7 @@ from lenstap.cli.options import ModelChoice
 from lenstap.cli.output import Output
 from lenstap.core.errors import InputError
 from lenstap.readers.corpus import read_corpus
-from lenstap.studies.builtin import load_contexts
+from lenstap.studies.builtin import read_contexts
 
 
 @click.command("compare")
@@ -55,7 +55,7 @@ def command(
     if len(models) < 2 or len(inputs) > 1 or not (inputs or contexts):
         raise InputError("give a FILE and --model twice or more, or else two or more stored runs")
     if contexts is not None:
-        settings["contexts"] = load_contexts(contexts, columns=columns, skip_bad_rows=skip_bad_rows)
+        settings["contexts"] = read_contexts(contexts, columns=columns, skip_bad_rows=skip_bad_rows)
         settings["test"], columns = {"contrast": contrast, "skip_bad_rows": skip_bad_rows}, None
     texts = read_corpus(inputs[0], columns=columns, skip_bad_rows=skip_bad_rows) if inputs else None
     out.check(ignore=options.HOW)

@@ -9,7 +9,7 @@ from lenstap.cli import options
 from lenstap.cli.options import ModelChoice
 from lenstap.cli.output import Output
 from lenstap.readers.corpus import read_corpus
-from lenstap.studies.builtin import load_contexts
+from lenstap.studies.builtin import read_contexts
 from lenstap.studies.drift import settings
 
 
@@ -57,7 +57,7 @@ def command(
     and group; or RAW-C, WiC or CoarseWSD-20; or builtin:light or builtin:lead-bank. Rows of text
     and label, with no word, are read at their last token.
     """
-    contexts = load_contexts(file, format=format, columns=columns, skip_bad_rows=skip_bad_rows)
+    contexts = read_contexts(file, format=format, columns=columns, skip_bad_rows=skip_bad_rows)
     settings.require_within_limit(contexts)
     corpus = baseline and read_corpus(baseline, skip_bad_rows=skip_bad_rows)
     out.check()

@@ -101,7 +101,7 @@ def choice(flag: str, choices: tuple[str, ...], help: str) -> Decorator:
     return click.option(flag, type=kind, default=choices[0], show_default=True, help=help)
 
 
-def number(flag: str, kind: click.ParamType, default: float, help: str) -> Decorator:
+def number(flag: str, kind: Any, default: float, help: str) -> Decorator:
     """An option that takes a number in a range, and shows its default."""
     return click.option(flag, type=kind, default=default, show_default=True, help=help)
 

@@ -12,7 +12,7 @@ from lenstap.cli.options import Command, ModelChoice
 from lenstap.cli.output import Output
 from lenstap.core.errors import InputError
 from lenstap.readers.prompt_pairs import PromptPair, read_prompt_pairs
-from lenstap.readers.rows import column_name, gather
+from lenstap.readers.rows import column_name, parse_rows
 from lenstap.readers.table import require_columns
 
 if TYPE_CHECKING:
@@ -68,7 +68,7 @@ def run_on_pairs(
     network, tokenizer = model.load(ranks=True)
 
     fits = _fit_check(network, tokenizer, settings["bos"], usable)
-    pairs, unfit = gather(pairs, fits, name=str(file), skip_bad_rows=skip_bad_rows)
+    pairs, unfit = parse_rows(pairs, fits, name=str(file), skip_bad_rows=skip_bad_rows)
     answers = [pair.answers[0] if metric == "prob" else pair.answers for pair in pairs]
     if groups is not None:
         settings["groups"] = [str(pair.tags.get(groups)) for pair in pairs]

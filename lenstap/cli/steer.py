@@ -12,7 +12,7 @@ from lenstap.cli.options import ModelChoice
 from lenstap.cli.output import Output
 from lenstap.core.errors import InputError, require_choice
 from lenstap.readers.corpus import read_corpus
-from lenstap.studies.builtin import load_contexts
+from lenstap.studies.builtin import read_contexts
 from lenstap.studies.causal.inputs import check_senses
 
 _WORD = re.compile(r"\w+")
@@ -98,7 +98,7 @@ def command(
     a verdict needs twelve. After an interruption, the same command resumes.
     """
     score = _score(words, regex)
-    contexts = load_contexts(file, columns=columns, skip_bad_rows=skip_bad_rows)
+    contexts = read_contexts(file, columns=columns, skip_bad_rows=skip_bad_rows)
     contexts = check_senses(contexts, None, skip_bad_rows=skip_bad_rows)
     require_choice("--toward", toward, tuple(sorted({str(one.sense) for one in contexts})))
     texts = list(read_corpus(prompts, column, skip_bad_rows=skip_bad_rows))

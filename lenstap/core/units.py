@@ -14,6 +14,11 @@ _FACTORS = {unit.lower(): 1024**power for power, unit in enumerate(_BINARY)} | {
 }
 
 
+def dtype_name(dtype: object) -> str:
+    """Such as "float32", from that text or from torch.float32."""
+    return str(dtype).removeprefix("torch.")
+
+
 def parse_size(name: str, size: str | float) -> int:
     """A number of bytes, or a text with a unit. A text without one is refused as a likely slip."""
     value = math.nan

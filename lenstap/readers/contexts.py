@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from lenstap.core.errors import InputError, require_choice
+from lenstap.core.values import as_python
 from lenstap.instrument.text.chat import CHAT_COLUMNS, Chat
 from lenstap.instrument.text.words import BETWEEN_TEXTS, WordInContext
 from lenstap.readers import datasets
@@ -196,8 +197,7 @@ def _prompt(row: InputRow, column: str, *, marked: bool) -> tuple[str | Chat, An
     if inputs is not None:
         if marked:
             raise row.error(f"{column} holds token ids, in which no word can be marked; give text")
-        given = inputs["input_ids"]
-        return str(given.tolist() if hasattr(given, "tolist") else given), inputs
+        return str(as_python(inputs["input_ids"])), inputs
     is_list = isinstance(cell, list) and not isinstance(row.values.get(column), str)
     if is_list and [type(part) for part in cell] == [str, str]:
         return BETWEEN_TEXTS.join(cell), tuple(cell)
@@ -215,7 +215,7 @@ def _prompt(row: InputRow, column: str, *, marked: bool) -> tuple[str | Chat, An
 
 
 def _on_this_machine(row: InputRow, part: Mapping[str, Any]) -> Mapping[str, Any]:
-    """A processor would fetch an address, and a table must not make it do that."""
+    """The picture with an absolute path. An address is refused: a processor would fetch it."""
     source = part.get("image")
     if isinstance(source, list | tuple | Mapping):
         raise row.error("an image part must hold one picture, or the path of one")

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lenstap.core.errors import InputError, warn
+from lenstap.core.values import in_groups
 from lenstap.instrument.text.chat import CHAT_COLUMNS, Chat
 from lenstap.readers import records
 from lenstap.readers.delimited import find_header
@@ -40,7 +41,7 @@ _TOTALS = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
 _STRETCH = 2**18
 
 
-class _Entry(NamedTuple):
+class _CorpusRow(NamedTuple):
     text: Passage
     #: The row's other cells, if tags were asked for.
     cells: Mapping[str, object] = {}
@@ -56,7 +57,7 @@ class _Entry(NamedTuple):
 
 
 #: Each call starts a pass. A bad row comes as its error, so that the pass can go on.
-Stream = Callable[[], Iterable[_Entry | InputError]]
+Stream = Callable[[], Iterable[_CorpusRow | InputError]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,8 +98,8 @@ class Corpus:
         """The other columns of each text, in step with iteration. A column has one type."""
         return (self._tag_types.typed(e.cells) for e in self._entries() if not e.is_blank)
 
-    def _entries(self) -> Iterator[_Entry]:
-        good = (entry for entry in self._stream() if isinstance(entry, _Entry))
+    def _entries(self) -> Iterator[_CorpusRow]:
+        good = (entry for entry in self._stream() if isinstance(entry, _CorpusRow))
         for found, expected in zip_longest(_in_stretches(good), self._stretches):
             if found is None or found[1] != expected:
                 raise InputError(
@@ -126,19 +127,14 @@ def read_corpus(
 
 
 def as_corpus(
-    source: Any,
-    column: str = "text",
-    *,
-    columns: Columns | None = None,
-    tags: bool = False,
-    skip_bad_rows: bool = False,
+    source: Any, *, columns: Columns | None = None, tags: bool = False, skip_bad_rows: bool = False
 ) -> Corpus:
     """From a path, or from texts, chats, token ids or rows in memory."""
     if isinstance(source, Corpus):
         return source
     if isinstance(source, str | os.PathLike):
-        return read_corpus(source, column, columns=columns, tags=tags, skip_bad_rows=skip_bad_rows)
-    column, key = _chosen(column, columns)
+        return read_corpus(source, columns=columns, tags=tags, skip_bad_rows=skip_bad_rows)
+    column, key = _chosen("text", columns)
     source = (
         [source] if isinstance(source, Mapping) and "input_ids" in source and not key else source
     )
@@ -192,9 +188,9 @@ def _stream_of(path: Path, column: str, key: str | None, tags: bool) -> Stream:
             warn(f"{rows[-1].origin}: {last!r} is read as a text; if it is a totals row, delete it")
         return partial(_entries_of, rows, column, tags)
     if kind == "text":
-        return lambda: map(_Entry, lines())
+        return lambda: map(_CorpusRow, lines())
 
-    def json_lines() -> Iterator[_Entry | InputError]:
+    def json_lines() -> Iterator[_CorpusRow | InputError]:
         rows = records.json_lines_rows(name, lines(), column)
         rows = (row.with_paths([column]) for row in rows) if "." in column else rows
         return _entries_of(with_columns(name, rows, layouts), column, tags)
@@ -203,7 +199,7 @@ def _stream_of(path: Path, column: str, key: str | None, tags: bool) -> Stream:
 
 
 def _kind_of(path: Path, lines: Iterator[str], column: str) -> str:
-    """By its first lines too, since JSON Lines come as train.jsonl.00 or under no suffix."""
+    """Is it "table", "json lines" or "text"? First lines count too, as for train.jsonl.00."""
     filled = filter(None, map(str.strip, lines))
     first = next(filled, "")
     if suffix_of(path) in JSON_LINES:
@@ -222,7 +218,9 @@ def _kind_of(path: Path, lines: Iterator[str], column: str) -> str:
     return "text"
 
 
-def _entries_of(rows: Iterable[InputRow], column: str, tags: bool) -> Iterator[_Entry | InputError]:
+def _entries_of(
+    rows: Iterable[InputRow], column: str, tags: bool
+) -> Iterator[_CorpusRow | InputError]:
     names = [name for [name] in _layouts(column)]
     for row in rows:
         row = row.with_paths([column]) if "." in column else row
@@ -234,7 +232,9 @@ def _entries_of(rows: Iterable[InputRow], column: str, tags: bool) -> Iterator[_
         except InputError as error:
             yield error
         else:
-            yield _Entry(text, {k: v for k, v in row.values.items() if tags and k and k != name})
+            yield _CorpusRow(
+                text, {k: v for k, v in row.values.items() if tags and k and k != name}
+            )
 
 
 def _passage(row: InputRow, column: str, *, is_asked_for: bool) -> Passage:
@@ -257,25 +257,19 @@ def _passage(row: InputRow, column: str, *, is_asked_for: bool) -> Passage:
     return tuple(n for n, real in zip(ids, mask, strict=True) if real not in (0, "0")) or ""
 
 
-def _in_stretches(entries: Iterable[_Entry]) -> Iterator[tuple[list[_Entry], bytes]]:
+def _in_stretches(entries: Iterable[_CorpusRow]) -> Iterator[tuple[list[_CorpusRow], bytes]]:
     """A few entries at a time, with their digest."""
-    stretch, digest, size = [], hashlib.sha256(), 0
-    for entry in entries:
-        content = entry.content() + (TagTypes.content(entry.cells) if entry.cells else b"")
-        digest.update(content)
-        stretch.append(entry)
-        if (size := size + len(content) + 64) >= _STRETCH:
-            yield stretch, digest.digest()
-            stretch, digest, size = [], hashlib.sha256(), 0
-    if stretch:
-        yield stretch, digest.digest()
+    contents = ((e, e.content() + (TagTypes.content(e.cells) if e.cells else b"")) for e in entries)
+    for stretch in in_groups(contents, lambda pair: len(pair[1]) + 64, _STRETCH):
+        digest = hashlib.sha256(b"".join(content for _, content in stretch)).digest()
+        yield [entry for entry, _ in stretch], digest
 
 
 def _checked(name: str, stream: Stream, skip_bad_rows: bool) -> Corpus:
     digest, count, stretches = hashlib.sha256(), 0, []
     bad, tag_types = BadRows(name, skip=skip_bad_rows), TagTypes()
 
-    def good() -> Iterator[_Entry]:
+    def good() -> Iterator[_CorpusRow]:
         kinds = set()
         for entry in stream():
             if isinstance(entry, InputError):

@@ -9,7 +9,7 @@ from pathlib import Path
 from lenstap.core.errors import InputError
 from lenstap.instrument.text.words import WordInContext
 from lenstap.readers.context_set import Contexts, RatedPair, named
-from lenstap.readers.rows import InputRow, gather
+from lenstap.readers.rows import InputRow, parse_rows
 from lenstap.readers.table import InputTable
 from lenstap.readers.text import read_text
 
@@ -70,7 +70,7 @@ def read_wic(path: Path, skip_bad_rows: bool) -> Contexts:
         return sides[0], sides[1], RatedPair(0, 0, None, same, row.text("split"), kind)
 
     rows = (row for file in _data_files(path, "*") for row in _labelled_lines(file))
-    paired, skipped = gather(rows, parse, name=str(path), skip_bad_rows=skip_bad_rows)
+    paired, skipped = parse_rows(rows, parse, name=str(path), skip_bad_rows=skip_bad_rows)
     return _from_pairs(str(path), "wic", paired, skipped)
 
 
@@ -96,13 +96,13 @@ def read_coarsewsd(path: Path, skip_bad_rows: bool) -> Contexts:
         return context, split
 
     rows = ((file.parent, row) for file in files for row in _labelled_lines(file))
-    found, skipped = gather(rows, parse, name=str(path), skip_bad_rows=skip_bad_rows)
+    found, skipped = parse_rows(rows, parse, name=str(path), skip_bad_rows=skip_bad_rows)
     contexts, splits = zip(*found, strict=True)
     return Contexts(named(contexts), str(path), "coarsewsd", splits=splits, skipped=skipped)
 
 
 def detect_data_set(path: Path) -> str:
-    """WiC and CoarseWSD-20 name their files alike, so their first lines decide."""
+    """Whether it is "wic" or "coarsewsd", by its first lines: they name their files alike."""
     file = _data_files(path, "*", "*/*")[0]
     for line in read_text(file).strip().split("\n")[:20]:
         if re.match(r"\d+\t[^\t]+$", line):
@@ -151,7 +151,7 @@ def _sense_names(folder: Path) -> dict[str, str]:
 
 
 def _word_of(folder: Path, senses: dict[str, str]) -> str:
-    """Every class name starts with the word, which outlasts a renamed folder."""
+    """The word that every class name starts with, or else the folder's name."""
     prefixes = {name.partition("_")[0] for name in senses.values()}
     return prefixes.pop() if len(prefixes) == 1 else folder.resolve().name
 

@@ -18,7 +18,7 @@ _DECIMAL_COMMA = re.compile(r"-?(0|[1-9][0-9]*),[0-9]+([eE][+-]?[0-9]+)?")
 
 
 @dataclass(frozen=True)
-class Header:
+class CsvHeader:
     columns: tuple[str, ...]
     delimiter: str
     line: int
@@ -26,13 +26,13 @@ class Header:
     spaced: bool
 
 
-def find_header(lines: Iterable[str], required: Sequence[str], *, tabs: bool = False) -> Header:
+def find_header(lines: Iterable[str], required: Sequence[str], *, tabs: bool = False) -> CsvHeader:
     """The line and delimiter that give the most required columns, and then the most columns.
 
     A header of one column shows no delimiter, and is given a comma or, with `tabs`, a tab.
     """
     filled = ((n, line) for n, line in enumerate(lines) if line.strip(_DELIMITERS + ' "\n'))
-    best, best_score = Header((), ",", 0, False), (-1, 0, 0)
+    best, best_score = CsvHeader((), ",", 0, False), (-1, 0, 0)
     named_above: set[tuple[str, int]] = set()
     for number, line in islice(filled, _HEADER_WITHIN):
         line = line[:10_000].lstrip("#")
@@ -47,11 +47,11 @@ def find_header(lines: Iterable[str], required: Sequence[str], *, tabs: bool = F
             score = (sum(name in columns for name in required), -number, len(columns))
             if score > best_score:
                 spaced = line.count(delimiter) == line.count(delimiter + " ") > 0
-                best, best_score = Header(columns, delimiter, number, spaced), score
+                best, best_score = CsvHeader(columns, delimiter, number, spaced), score
     return best
 
 
-def delimited_rows(name: str, lines: Sequence[str], header: Header) -> Iterator[InputRow]:
+def delimited_rows(name: str, lines: Sequence[str], header: CsvHeader) -> Iterator[InputRow]:
     body = lines[header.line + 1 :]
     if header.line and lines[header.line - 1].startswith("```"):  # Pasted with its Markdown fence.
         ends = (n for n in reversed(range(len(body))) if body[n].strip() == "```")
@@ -94,7 +94,7 @@ def lines_of(text: str) -> Iterator[str]:
     return (line[0] for line in re.finditer(r".*\n|.+", text))
 
 
-def count_rows(text: str, header: Header) -> int:
+def count_rows(text: str, header: CsvHeader) -> int:
     """Quickly and in little memory, so that a table past the limit is refused at once."""
     _allow_long_cells()
     body = islice(lines_of(text), header.line + 1, None)

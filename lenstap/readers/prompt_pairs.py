@@ -128,7 +128,7 @@ def _warn_of_hidden_characters(table: InputTable, columns: Iterable[str]) -> Non
 
 
 def _with_lists(table: InputTable, column: str, clean_column: str) -> InputTable:
-    """A CSV's prompts are spans only if all are, since one prompt may just look like a list."""
+    """Read a CSV column as spans if all its cells are lists: one text may just look like one."""
     cells = [cell for row in table.rows if (cell := _if_text(row, column))]
     if not cells or not all(isinstance(c, Bracketed) and c.value is not c for c in cells):
         return table
@@ -224,7 +224,10 @@ def _find_word(prompt: str, word: str) -> int | None:
 
 
 def _around_subject(row: InputRow, prompt: str, subject: str, is_template: bool) -> dict[str, str]:
-    """The subject takes its leading space along. A template says which match is meant."""
+    """The prompt as three spans, with the subject's leading space in its own.
+
+    Where the subject occurs twice, a template says which is meant.
+    """
     start = _find_word(prompt, subject)
     lead, slot, _ = row.verbatim("template").partition("{}")
     if "{}" in prompt and (is_template or start is None):

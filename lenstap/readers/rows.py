@@ -267,7 +267,7 @@ class BadRows:
         return tuple(self._messages)
 
 
-def gather(
+def parse_rows(
     items: Iterable[Item],
     function: Callable[[Item], Value],
     *,

@@ -9,7 +9,7 @@ from typing import Any
 
 from lenstap.core.errors import InputError
 from lenstap.readers import delimited, records, rows
-from lenstap.readers.rows import InputRow, Value, column_name, gather, require_few_rows
+from lenstap.readers.rows import InputRow, Value, column_name, parse_rows, require_few_rows
 from lenstap.readers.text import read_text, require_file, suffix_of
 
 JSON_LINES = (".jsonl", ".ndjson")
@@ -34,7 +34,7 @@ class InputTable:
         self, function: Callable[[InputRow], Value], *, skip_bad_rows: bool = False
     ) -> tuple[list[Value], tuple[str, ...]]:
         """`function` of each good row, and the messages of those that were skipped."""
-        return gather(self.rows, function, name=self.name, skip_bad_rows=skip_bad_rows)
+        return parse_rows(self.rows, function, name=self.name, skip_bad_rows=skip_bad_rows)
 
 
 def as_table(

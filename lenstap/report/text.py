@@ -33,6 +33,11 @@ def shortened(text: str, width: int) -> str:
     return text if len(text) <= width else text[: width - 1] + "…"
 
 
+def in_words(parts: list[str]) -> str:
+    """Such as "a, b and c"."""
+    return " and ".join(filter(None, [", ".join(parts[:-1]), parts[-1]]))
+
+
 def file_stem(text: str) -> str:
     """A name that stays in its folder, and is legal on Linux, macOS and Windows."""
     stem = re.sub(r"[^\w-]+", "_", text).strip("_-")[:50] or "unnamed"

@@ -1,6 +1,5 @@
 """The contexts that ship with lenstap. `builtin:NAME` stands in for a file."""
 
-import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -25,7 +24,7 @@ def builtin_names() -> list[str]:
 
 
 def read_contexts(
-    path: str | os.PathLike[str],
+    path: Any,
     *,
     format: str | None = None,
     columns: Columns | None = None,
@@ -33,25 +32,15 @@ def read_contexts(
 ) -> Contexts:
     """A sequence of `WordInContext`, each checked against its text, from a file or `builtin:NAME`.
 
-    `format` is "contexts", "rawc", "wic" or "coarsewsd", and is detected if left out. `columns`
-    gives the file's own names, as in {"text": "statement"}.
+    `path` may also be a DataFrame, dicts or `WordInContext`s. `format` is "contexts", "rawc", "wic"
+    or "coarsewsd", and is detected if left out. `columns` gives the file's own names, as in
+    {"text": "statement"}.
     """
-    return load_contexts(path, format=format, columns=columns, skip_bad_rows=skip_bad_rows)
-
-
-def load_contexts(
-    source: Any,
-    *,
-    format: str | None = None,
-    columns: Columns | None = None,
-    skip_bad_rows: bool = False,
-) -> Contexts:
-    """Built-in contexts by name, or anything that `as_contexts` takes."""
-    if not (isinstance(source, str | Path) and str(source).startswith(PREFIX)):
-        return as_contexts(source, format=format, columns=columns, skip_bad_rows=skip_bad_rows)
-    source = str(source)
-    if source not in builtin_names():
-        raise InputError(f"there is no {source}; choose from {', '.join(builtin_names())}")
-    name = source.removeprefix(PREFIX)
+    if not (isinstance(path, str | Path) and str(path).startswith(PREFIX)):
+        return as_contexts(path, format=format, columns=columns, skip_bad_rows=skip_bad_rows)
+    path = str(path)
+    if path not in builtin_names():
+        raise InputError(f"there is no {path}; choose from {', '.join(builtin_names())}")
+    name = path.removeprefix(PREFIX)
     contexts = as_contexts(_FOLDER / f"{name}.csv", columns=columns)
-    return replace(contexts, name=source, notes=(_NOTES.get(name, _MODEL_LABELLED),))
+    return replace(contexts, name=path, notes=(_NOTES.get(name, _MODEL_LABELLED),))

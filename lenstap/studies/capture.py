@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import pandas as pd
 from torch import nn
@@ -49,7 +49,7 @@ _BATCHES_BETWEEN_MEETINGS = 64
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class CaptureResult(Result):
-    kind: ClassVar[str] = "capture"
+    kind = "capture"
     #: state, site, dtype, tokens, bytes
     stored: pd.DataFrame
     #: `lt.Identity` over the stored tokens, where those have states and embeddings of one width.
@@ -119,7 +119,7 @@ class Kept(NamedTuple):
 
 
 class CorpusCapture:
-    """Making one checks every argument and writes nothing.
+    """One capture of a corpus. Making it checks every argument, and only `run` writes.
 
     With `afresh`, the caller is to discard the run that is there before calling `run`.
     """
@@ -209,7 +209,7 @@ class CorpusCapture:
 
 
 def _require_each_once(run: Run) -> None:
-    """A lease is for one rank, so a rank of an earlier, larger job may have outlived the others."""
+    """Refuse a run that holds a batch twice, as a surviving rank of a larger job can cause."""
     if len(twice := run.steps[run.steps.duplicated("step", keep=False)]):
         raise LenstapError(
             f"{run.path} holds {twice['step'].nunique():,} batches twice, from ranks "
@@ -219,7 +219,7 @@ def _require_each_once(run: Run) -> None:
 
 
 def _begun_run(path: Path) -> Description | None:
-    """A run without steps is begun again, so nothing of it has to be matched."""
+    """The run to resume, as the first rank sees it. None if it has no steps, and so starts anew."""
     found = check_destination(path)
     return ranks.gather(found if found is not None and spans_of(list_folder(path)) else None)[0]
 
@@ -240,7 +240,7 @@ def _identity(anatomy: Anatomy, names: list[str], keep: Keep) -> Identity | None
 
 
 def _stored_steps(path: Path) -> set[int]:
-    """Of every rank, as they were before any rank added to them."""
+    """The steps that all ranks have stored, listed before any rank adds to them."""
     done = set() if check_destination(path) is None else set(load(path).steps["step"].tolist())
     return ranks.gather(done)[0]
 
@@ -266,7 +266,7 @@ def _first_unwatched(anatomy: Anatomy, sites: tuple[Site, ...]) -> list[nn.Modul
 
 
 def _feed(run: Run, probes: list[Probe], unseen: list[int], anatomy: Anatomy) -> None:
-    """The ranks share the steps that the probes did not see as they were made."""
+    """Show the probes this rank's share of the stored steps that they did not see live."""
     if probes and (mine := ranks.own(unseen)):
         run.feed(_WithModel(anatomy, *probes), steps=mine, device=anatomy.device)
 

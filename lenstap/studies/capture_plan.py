@@ -45,7 +45,7 @@ class Wishes:
 
 
 class Plan:
-    """`found` is the run that is to be resumed, whose older ways are then kept."""
+    """The batches, tags and recipe of a capture. To resume `found`, it keeps that run's ways."""
 
     def __init__(
         self,
@@ -164,7 +164,7 @@ class Plan:
         return map(self._counted, batches)
 
     def tagged(self, batches: Iterator[TokenBatch]) -> Iterator[tuple[TokenBatch, dict[str, Any]]]:
-        """A batch mixes texts that lie near each other, and its first text never goes back."""
+        """Each batch with its rows' tags. No batch starts before the last, so few are held."""
         cells = enumerate(self._texts.tags() if self.tags else ())
         near: dict[int, dict[str, Tag]] = {}
         for batch in batches:
@@ -234,7 +234,7 @@ class Plan:
 
 
 def _tag_names(columns: tuple[str, ...]) -> dict[str, str]:
-    """A tag is an identifier, and no column that every run has."""
+    """A tag's name for each column: an identifier that no built-in column of a run has."""
     tags: dict[str, str] = {}
     for column in columns:
         name = re.sub(r"\W+", "_", column)

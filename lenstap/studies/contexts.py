@@ -15,6 +15,7 @@ from scipy.sparse.csgraph import connected_components
 from sklearn.feature_extraction.text import HashingVectorizer
 
 from lenstap.core.errors import InputError
+from lenstap.core.values import as_python
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.running import reads_whole_prompt
 from lenstap.instrument.text.batching import rotary_switch
@@ -23,7 +24,7 @@ from lenstap.instrument.text.prompts import Prompt, Prompts
 from lenstap.instrument.text.words import WordInContext, locate
 from lenstap.interventions.engine.answers import answer_class, has_classes
 from lenstap.readers.contexts import Contexts
-from lenstap.readers.rows import gather
+from lenstap.readers.rows import parse_rows
 
 Indices = NDArray[np.int64]
 
@@ -95,7 +96,7 @@ class ContextReader:
             return index, target
 
         indices, name = range(len(contexts)), contexts.name
-        found, skipped = gather(indices, find, name=name, skip_bad_rows=skip_bad_rows)
+        found, skipped = parse_rows(indices, find, name=name, skip_bad_rows=skip_bad_rows)
         kept = contexts.subset(index for index, _ in found)
         return replace(kept, skipped=kept.skipped + skipped), [target for _, target in found]
 
@@ -138,7 +139,7 @@ class ContextReader:
         has_one_score = has_classes(self.anatomy) and len(self._classes) == 1
         outputs = {}
         for label, own in given.items():
-            own = own.tolist() if hasattr(own, "tolist") else own
+            own = as_python(own)
             listed = list(own) if isinstance(own, list | tuple | set | range) else [own]
             listed = [one for one in listed if not (has_one_score and one == "")]
             if not (listed or has_one_score):

@@ -13,6 +13,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from lenstap.core.errors import InputError
+from lenstap.core.units import dtype_name
 from lenstap.instrument.hooks.reading import read_sites
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.provenance import fingerprint, make_manifest
@@ -164,8 +165,7 @@ class LiveSource:
         if self.texts.skipped:
             yield f"{len(self.texts.skipped)} bad rows were skipped."
         if (dtype := self.anatomy.dtype).itemsize < 4:
-            name = str(dtype).removeprefix("torch.")
-            yield f"The model ran in {name}, which blurs cosines near 1."
+            yield f"The model ran in {dtype_name(dtype)}, which blurs cosines near 1."
 
     @cached_property
     def _opening(self) -> list[TokenBatch]:

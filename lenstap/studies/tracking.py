@@ -20,7 +20,7 @@ from lenstap.interventions.causal.verdicts import DRIVES
 from lenstap.probes.formulas import context_with_others, identity
 from lenstap.probes.separations import cosine_separation
 from lenstap.probes.splitting import WindowsResult
-from lenstap.studies.builtin import load_contexts
+from lenstap.studies.builtin import read_contexts
 from lenstap.studies.causal.inputs import check_senses
 from lenstap.studies.causal.study import causal as causal_test
 from lenstap.studies.contexts import ContextReader, as_read
@@ -66,11 +66,9 @@ class DriftTracker:
         self._every, self._given, self._anatomy = every, model, Anatomy.of(model)
         self._model = model if isinstance(model, nn.Module) else self._anatomy.model
         reader = ContextReader(model, self._anatomy, tokenizer, bos)
-        self._contexts, targets = reader.locate_all(load_contexts(contexts, columns=columns))
-        self._tokenizer, self._bos = (
-            reader.prompts.tokenizer if tokenizer is None else tokenizer,
-            reader.added_bos,
-        )
+        self._contexts, targets = reader.locate_all(read_contexts(contexts, columns=columns))
+        self._tokenizer = reader.prompts.tokenizer if tokenizer is None else tokenizer
+        self._bos = reader.added_bos
         self._targets = as_read(self._anatomy, targets)
         self._groups = groups_of(self._contexts, self._targets)
         self._causal = None if causal is False else self._causal_options(causal, bos)

@@ -8,7 +8,7 @@ import lenstap as lt
 from lenstap.cli.main import main
 from lenstap.report.page import draw_page
 from lenstap.report.pages import drift_findings
-from lenstap.report.pages.drift_view import View
+from lenstap.report.pages.drift_view import DriftView
 from tests.models import LAYERS, save_tiny, tiny_model, tiny_tokenizer
 
 HOSTILE = "<b>$x_{$</b>"
@@ -95,7 +95,7 @@ def test_the_findings_count_states():
         separation = result.separation.assign(separation=lambda t: 0.1 + 0.4 * (t.state == peak))
         summary = result.summary.assign(context_dominance=takeover)
         tables = result.tables | {"separation": separation, "summary": summary}
-        return " ".join(drift_findings.findings(View(tables, result.manifest)))
+        return " ".join(drift_findings.findings(DriftView(tables, result.manifest)))
 
     inner, outer = findings(2, 1), findings(LAYERS + 1, 0)
     assert "apart at state 2" in inner and "reaches 0.500 there and ends at 0.10." in inner

@@ -14,7 +14,7 @@ from lenstap.instrument.hooks.reading import read_sites
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.sites import block_site
 from lenstap.interventions.engine import packing
-from lenstap.studies.builtin import load_contexts
+from lenstap.studies.builtin import read_contexts
 from tests.models import (
     count_hooks,
     random_tokens,
@@ -367,7 +367,7 @@ def test_the_published_ioi_matrices(site, matrix):
 @pytest.mark.pretrained
 def test_a_model_that_magnifies_rounding_stays_on_the_fast_path():
     model = lt.load_model("EleutherAI/pythia-70m")
-    texts = [context.text + " in" for context in load_contexts("builtin:light-causal")]
+    texts = [context.text + " in" for context in read_contexts("builtin:light-causal")]
     for text in sorted(texts, key=len)[-8:]:
         table = lt.sweep(model, text, text.replace("light", "dark"), metric="kl", layers=[5])
         assert table.attrs["engine"] == "replay"

@@ -3,7 +3,7 @@ import pytest
 
 import lenstap as lt
 from lenstap.readers.contexts import RatedPair, as_contexts
-from lenstap.studies.builtin import builtin_names, load_contexts
+from lenstap.studies.builtin import builtin_names, read_contexts
 from tests.models import shared_data
 from tests.words import locate
 
@@ -122,10 +122,10 @@ def test_the_published_data_sets_load_without_a_bad_row(name, words, pairs):
 
 def test_built_in_contexts_say_where_they_come_from():
     for name in builtin_names():
-        assert "model-labelled" in load_contexts(name).notes[0]
-    assert "reconstruction" in load_contexts("builtin:light").notes[0]
+        assert "model-labelled" in read_contexts(name).notes[0]
+    assert "reconstruction" in read_contexts("builtin:light").notes[0]
     with pytest.raises(lt.InputError, match=r"choose from .*builtin:lead-bank"):
-        load_contexts("builtin:dark")
+        read_contexts("builtin:dark")
 
 
 def test_labelled_texts_need_no_word_and_may_use_other_names(tmp_path, tokenizer):

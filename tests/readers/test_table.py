@@ -184,7 +184,7 @@ def test_limits(tmp_path, monkeypatch):
 def test_reading_imports_neither_torch_nor_pandas():
     script = (
         "import sys, lenstap.readers.corpus, lenstap.studies.builtin as builtin\n"
-        "builtin.load_contexts('builtin:light')\n"
+        "builtin.read_contexts('builtin:light')\n"
         "assert not {'torch', 'pandas'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True)

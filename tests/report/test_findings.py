@@ -10,7 +10,7 @@ import pytest
 from lenstap.interventions.causal.verdicts import DRIVES, SMALL, TOO_LITTLE, UNUSED
 from lenstap.report.page import Chart
 from lenstap.report.pages import corpus, decisions_findings, drift_findings
-from lenstap.report.pages.drift_view import View
+from lenstap.report.pages.drift_view import DriftView
 from lenstap.studies.decisions.systems import CORRECTED
 from tests.report.planted import NAN, PLANTED, changed, effects, table, whole
 
@@ -243,7 +243,7 @@ CASES = {
 _FINDERS = {
     "corpus": corpus.findings,
     "decisions": decisions_findings.findings,
-    "drift": lambda *both: drift_findings.findings(View(*both)),
+    "drift": lambda *both: drift_findings.findings(DriftView(*both)),
 }
 
 

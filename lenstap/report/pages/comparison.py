@@ -10,6 +10,7 @@ from lenstap.report.page import Chart, Page, Table
 from lenstap.report.pages.drift_geometry import draw_identity
 from lenstap.report.pages.drift_view import featured_words, sense_colors, which_words
 from lenstap.report.style import color, label, legend_below, legend_under, new_figure
+from lenstap.report.text import in_words
 
 #: Where the state after the final norm is drawn, since it has the depth of the one before it.
 NORM_DEPTH = 1.1
@@ -54,8 +55,7 @@ def _findings(models: pd.DataFrame, marked: bool) -> Iterator[str]:
         if not places:
             continue
         doubt = ", which could be chance: each model's own report tests it" * is_separation
-        listed = f"{', '.join(places[:-1])}{' and ' * (len(places) > 1)}{places[-1]}"
-        yield f"{opening} {listed}{doubt}."
+        yield f"{opening} {in_words(places)}{doubt}."
         if is_separation:
             noun = senses.lower().removesuffix("s")
             yield f"Separation is how much higher the cosine is within a {noun} than between two."

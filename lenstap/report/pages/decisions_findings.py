@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lenstap.report.text import is_flat
+from lenstap.core.statistics import ALPHA
+from lenstap.report.text import in_words, is_flat
 from lenstap.studies.decisions.systems import CHOICE, CORRECTED, GENERATION
 
-_ALPHA = 0.05
 _NAMES = {
     CHOICE: "fixed choice",
     GENERATION: "generation",
@@ -51,10 +51,6 @@ def _opening(system: str) -> str:
     return _NAMES[system].capitalize() if system in _NAMES else system
 
 
-def _listed(parts: list[str]) -> str:
-    return " and ".join(filter(None, [", ".join(parts[:-1]), parts[-1]]))
-
-
 def _comparison(
     scores: pd.DataFrame, paired: pd.DataFrame, manifest: Mapping[str, Any]
 ) -> Iterator[str]:
@@ -80,7 +76,7 @@ def _comparison(
             ahead, behind = (row.system_a, row.system_b)[:: 1 if row.difference >= 0 else -1]
             shares = by_system["normalised_accuracy"]
             meaning = _MEANINGS if "model" in manifest else {}
-            verdict = "beats" if row.p < _ALPHA else "is not clearly better than"
+            verdict = "beats" if row.p < ALPHA else "is not clearly better than"
             yield (
                 f"{_opening(ahead)}{meaning.get(ahead, '')} {verdict} {_name(behind)}"
                 f"{meaning.get(behind, '')}: they get {shares[ahead]:.1%} and {shares[behind]:.1%} "
@@ -90,7 +86,7 @@ def _comparison(
 
 
 def _against_constant(tested: pd.DataFrame, constant: float) -> str:
-    better = tested[(tested["p"] < _ALPHA) & (tested["over_constant"] > 0)]
+    better = tested[(tested["p"] < ALPHA) & (tested["over_constant"] > 0)]
     baseline = f"always giving the commonest label ({constant:.1%})"
     if better.empty:
         best = tested.loc[tested["accuracy"].idxmax()]
@@ -99,7 +95,7 @@ def _against_constant(tested: pd.DataFrame, constant: float) -> str:
             f"with {best['accuracy']:.1%}."
         )
     ranked = better.sort_values("accuracy", ascending=False).itertuples()
-    winners = _listed([f"{_name(r.system)} ({r.accuracy:.1%}, p = {r.p:.2g})" for r in ranked])
+    winners = in_words([f"{_name(r.system)} ({r.accuracy:.1%}, p = {r.p:.2g})" for r in ranked])
     verb = "beats" if len(better) == 1 else "beat"
     if len(better) < len(tested):
         return f"Only {winners} clearly {verb} {baseline}."
@@ -147,7 +143,7 @@ def _confidence(scores: pd.DataFrame, bins: pd.DataFrame) -> Iterator[str]:
 
 
 def _readout(readout: pd.DataFrame, n_layers: int) -> Iterator[str]:
-    separated = readout[readout["separation_p"] < _ALPHA]
+    separated = readout[readout["separation_p"] < ALPHA]
     if len(accuracy := readout.set_index("state")["accuracy"].dropna()):
         where = "every state" if is_flat(accuracy) else f"its best (state {accuracy.idxmax()})"
         yield (

@@ -9,7 +9,7 @@ from lenstap.report.page import Page, Table
 from lenstap.report.pages import drift_geometry as geometry
 from lenstap.report.pages import drift_mechanism as mechanism
 from lenstap.report.pages.drift_findings import findings
-from lenstap.report.pages.drift_view import View
+from lenstap.report.pages.drift_view import DriftView
 
 _MOST_CONTEXTS = 20
 _CHARTS = (
@@ -26,7 +26,7 @@ _CHARTS = (
 
 
 def page(tables: Mapping[str, pd.DataFrame], manifest: Mapping[str, Any]) -> Page:
-    view, words = View(tables, manifest), tables["summary"]["word"].unique()
+    view, words = DriftView(tables, manifest), tables["summary"]["word"].unique()
     subject = " and ".join(f"“{w}”" for w in words) if len(words) < 3 else f"{len(words)} words"
     charts = (draw(view) for draw in _CHARTS)
     return Page(
@@ -37,7 +37,7 @@ def page(tables: Mapping[str, pd.DataFrame], manifest: Mapping[str, Any]) -> Pag
     )
 
 
-def _tables(view: View) -> Iterator[Table]:
+def _tables(view: DriftView) -> Iterator[Table]:
     both = [_each_context(view), _by_depth(view)]
     yield from both if len(view.tables["summary"]) <= _MOST_CONTEXTS else both[::-1]
     if "next_tokens" in view.tables:
@@ -46,7 +46,7 @@ def _tables(view: View) -> Iterator[Table]:
         yield Table("The last step", view.tables["last_step"])
 
 
-def _each_context(view: View) -> Table:
+def _each_context(view: DriftView) -> Table:
     summary = view.tables["summary"]
 
     def at(column: str) -> list[str]:
@@ -68,7 +68,7 @@ def _each_context(view: View) -> Table:
     return Table("Each text", table, note)
 
 
-def _by_depth(view: View) -> Table:
+def _by_depth(view: DriftView) -> Table:
     means = view.tables["identity"].groupby("state")[["identity", "context", "norm"]].mean()
     one_word = view.cosine["word"].nunique() == 1
     columns = ["separation", "low", "high", "p"] if one_word else ["separation"]
@@ -80,7 +80,7 @@ def _by_depth(view: View) -> Table:
     return Table("Means by state", means.reset_index(), named=tuple(range(len(means))))
 
 
-def _next_tokens(view: View) -> Table:
+def _next_tokens(view: DriftView) -> Table:
     top, summary = view.tables["next_tokens"], view.tables["summary"]
     shown = mechanism.few_contexts(top, _MOST_CONTEXTS)
     top = top[top["id"].isin(shown)]

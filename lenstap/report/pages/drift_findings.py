@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import pandas as pd
 from scipy.special import bdtrc
 
+from lenstap.core.statistics import ALPHA
 from lenstap.report.pages.drift_mechanism import (
     STEP_NAMES,
     last_step_means,
@@ -12,7 +13,7 @@ from lenstap.report.pages.drift_mechanism import (
     mean_shares,
     score_curves,
 )
-from lenstap.report.pages.drift_view import LEVEL, View
+from lenstap.report.pages.drift_view import DriftView
 from lenstap.report.text import is_flat
 
 _SAME = 1e-9
@@ -20,12 +21,12 @@ _SAME = 1e-9
 _TOO_FEW = 6
 
 
-def findings(view: View) -> list[str]:
+def findings(view: DriftView) -> list[str]:
     parts = (_scores, _separation, _identity, _context, _last_step, _components, _sources, _lens)
     return [sentence for part in parts for sentence in part(view)]
 
 
-def _scores(view: View) -> Iterator[str]:
+def _scores(view: DriftView) -> Iterator[str]:
     for name, column, table in score_curves(view):
         values, aside = table[column].dropna(), ""
         if "spearman_verb" in table and (nouns := table.get("spearman_noun")) is not None:
@@ -40,7 +41,7 @@ def _scores(view: View) -> Iterator[str]:
             yield f"{name} is best at state {values.idxmax()}, at {values.max():.3f}{end}{aside}."
 
 
-def _separation(view: View) -> Iterator[str]:
+def _separation(view: DriftView) -> Iterator[str]:
     if (cosine := view.cosine).empty:
         yield f"Separation is left out: it needs two {view.sense}s, and two texts that share one."
         return
@@ -50,7 +51,7 @@ def _separation(view: View) -> Iterator[str]:
     if mean.max() <= _SAME:
         yield f"{subject} never lie further apart than texts of one {view.sense} do."
         return
-    clear = cosine[(cosine["p"] < LEVEL) & (cosine["separation"] > 0)]
+    clear = cosine[(cosine["p"] < ALPHA) & (cosine["separation"] > 0)]
     count, shuffled, doubt = clear["word"].nunique(), f"shuffling the {view.sense}s", ""
     if clear.empty and (cosine["n"].max() <= _TOO_FEW or cosine["p"].isna().all()):
         doubt = (
@@ -59,7 +60,7 @@ def _separation(view: View) -> Iterator[str]:
     elif clear.empty:
         doubt = f", but that could be chance: {shuffled} can give as much"
         doubt += f" (p = {cosine['p'].min():.2f})"
-    elif min(bdtrc(count - 1, len(words), LEVEL), clear["p"].min() * len(words)) >= LEVEL:
+    elif min(bdtrc(count - 1, len(words), ALPHA), clear["p"].min() * len(words)) >= ALPHA:
         doubt = ", but that could be chance among so many words"
     where = "equally far apart at every state"
     where = where if is_flat(mean) else f"furthest apart at state {mean.idxmax()}"
@@ -69,15 +70,15 @@ def _separation(view: View) -> Iterator[str]:
         f"within a {view.sense} than between two, reaches {mean.max():#.3g} there{end}."
     )
     if count and len(words) > 1:
-        yield f"For {count} of the words, that is more than {shuffled} gives (p < {LEVEL})."
+        yield f"For {count} of the words, that is more than {shuffled} gives (p < {ALPHA})."
     elif count:
         yield (
-            f"That is more than chance: it beats {shuffled} (p < {LEVEL}) at {len(clear)} of the "
+            f"That is more than chance: it beats {shuffled} (p < {ALPHA}) at {len(clear)} of the "
             f"{len(mean)} states, first at state {clear['state'].min()}."
         )
 
 
-def _identity(view: View) -> Iterator[str]:
+def _identity(view: DriftView) -> Iterator[str]:
     summary, threshold = view.tables["summary"], view.manifest["threshold"]
     subject, end = view.word.capitalize(), summary["final_identity"].mean()
     if pd.isna(end):
@@ -95,7 +96,7 @@ def _identity(view: View) -> Iterator[str]:
         )
 
 
-def _context(view: View) -> Iterator[str]:
+def _context(view: DriftView) -> Iterator[str]:
     summary = view.tables["summary"].dropna(subset="lowest_context")
     mean = view.tables["identity"].groupby("state")["context"].mean().dropna()
     if summary.empty or mean.empty:
@@ -134,7 +135,7 @@ def _context(view: View) -> Iterator[str]:
         )
 
 
-def _last_step(view: View) -> Iterator[str]:
+def _last_step(view: DriftView) -> Iterator[str]:
     if view.tables["last_step"].empty:
         return
     values, column = last_step_means(view)
@@ -161,7 +162,7 @@ def _last_step(view: View) -> Iterator[str]:
         yield f"No separation is lost at the end: {span}, it goes from {first:#.2g} to {last:#.2g}."
 
 
-def _components(view: View) -> Iterator[str]:
+def _components(view: DriftView) -> Iterator[str]:
     if "attribution" not in view.tables:
         return
     shares = mean_shares(view)
@@ -177,7 +178,7 @@ def _components(view: View) -> Iterator[str]:
             )
 
 
-def _sources(view: View) -> Iterator[str]:
+def _sources(view: DriftView) -> Iterator[str]:
     if (sources := main_head(view)) is None:
         return
     top, inner = sources.iloc[0], sources[~sources["in_word"] & (sources["position"] > 0)]
@@ -193,7 +194,7 @@ def _sources(view: View) -> Iterator[str]:
         )
 
 
-def _lens(view: View) -> Iterator[str]:
+def _lens(view: DriftView) -> Iterator[str]:
     if (lens := view.tables.get("lens")) is not None and lens["output_rank"].notna().any():
         agreeing = (lens["output_rank"] == 1).groupby(lens["state"]).mean()
         settled = max(agreeing.index[agreeing < 0.5], default=-1) + 1

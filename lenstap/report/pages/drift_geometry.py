@@ -7,12 +7,12 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
+from lenstap.core.statistics import ALPHA
 from lenstap.report.page import Chart
 from lenstap.report.pages.drift_view import (
-    LEVEL,
     MOST_WORDS,
     UNLABELLED,
-    View,
+    DriftView,
     featured_words,
     sense_colors,
     senses_of,
@@ -29,15 +29,14 @@ _METRICS = {
 }
 
 
-def separation_chart(view: View) -> Chart | None:
+def separation_chart(view: DriftView) -> Chart | None:
     separation = view.tables["separation"].dropna(subset="separation")
     if separation.empty:
         return None
     words, sense = list(separation["word"].unique()), view.sense
     # With a handful of texts the interval dwarfs the curve, and would flatten it.
-    banded = (view.cosine["high"] - view.cosine["low"]).max() <= 1.5 * view.cosine[
-        "separation"
-    ].abs().max()
+    widest = (view.cosine["high"] - view.cosine["low"]).max()
+    banded = widest <= 1.5 * view.cosine["separation"].abs().max()
     figure, axes = new_figure(2, 2)
     for place, (metric, title, meaning) in _METRICS.items():
         ax, rows = axes[place], separation[separation["metric"] == metric]
@@ -54,7 +53,7 @@ def separation_chart(view: View) -> Chart | None:
     _draw_norms(axes[1, 0], view, words)
     for ax in axes.flat:
         view.depth_axis(ax)
-    reading = f"A dot is filled where it beats shuffled {sense}s (p < {LEVEL})."
+    reading = f"A dot is filled where it beats shuffled {sense}s (p < {ALPHA})."
     if len(words) > MOST_WORDS:
         reading = "Bands hold the middle half of the words."
     elif banded:
@@ -68,7 +67,7 @@ def separation_chart(view: View) -> Chart | None:
     return Chart("drift_separation", figure, caption)
 
 
-def _compared(view: View, word: str) -> str:
+def _compared(view: DriftView, word: str) -> str:
     senses = [label(s, 16) for s in sense_colors(view.tables["summary"], word) if s != UNLABELLED]
     which = " against ".join(senses) if len(senses) == 2 else f"{len(senses)} {view.sense}s"
     return f"{label(word, 16)}: {which}" if view.marked else which
@@ -76,13 +75,13 @@ def _compared(view: View, word: str) -> str:
 
 def _draw_separation(ax: Axes, rows: pd.DataFrame, shade: str, name: str, banded: bool) -> None:
     ax.plot(rows["state"], rows["separation"], color=shade, label=name)
-    fill = np.where((rows["p"] < LEVEL) & (rows["separation"] > 0), shade, "white")
+    fill = np.where((rows["p"] < ALPHA) & (rows["separation"] > 0), shade, "white")
     ax.scatter(rows["state"], rows["separation"], 22, facecolors=fill, edgecolors=shade, zorder=3)
     if banded:
         ax.fill_between(rows["state"], rows["low"], rows["high"], facecolor=shade, alpha=0.12)
 
 
-def _draw_norms(ax: Axes, view: View, words: list[str]) -> None:
+def _draw_norms(ax: Axes, view: DriftView, words: list[str]) -> None:
     norms = view.tables["norms"]
     if len(words) == 1:
         own = norms[norms["word"] == words[0]]
@@ -97,7 +96,7 @@ def _draw_norms(ax: Axes, view: View, words: list[str]) -> None:
     legend_under(ax)
 
 
-def identity_chart(view: View) -> Chart | None:
+def identity_chart(view: DriftView) -> Chart | None:
     tables, threshold = view.tables, view.manifest["threshold"]
     identity = tables["identity"]
     if identity[["identity", "context"]].isna().all(axis=None):
@@ -137,7 +136,7 @@ def draw_identity(ax: Axes, rows: pd.DataFrame, x: str, colors: Mapping[str, str
         ax.plot(curve, "o--" if index % 2 else "o-", color=shade, label=name)
 
 
-def adjusted_chart(view: View) -> Chart | None:
+def adjusted_chart(view: DriftView) -> Chart | None:
     tables, cosine = view.tables, view.cosine
     means = tables["identity"].groupby("state").mean(numeric_only=True)
     if means["context_adjusted"].isna().all():
@@ -165,7 +164,7 @@ def adjusted_chart(view: View) -> Chart | None:
     return Chart("drift_adjusted", figure, caption)
 
 
-def trajectory_chart(view: View) -> Chart | None:
+def trajectory_chart(view: DriftView) -> Chart | None:
     tables = view.tables
     if "projection" not in tables:
         return None
@@ -193,7 +192,7 @@ def trajectory_chart(view: View) -> Chart | None:
 
 
 def _draw_paths(
-    ax: Axes, rows: pd.DataFrame, prefix: str, colors: Mapping[str, str], view: View
+    ax: Axes, rows: pd.DataFrame, prefix: str, colors: Mapping[str, str], view: DriftView
 ) -> None:
     last = view.n_layers + 1
     columns = [f"{prefix}x", f"{prefix}y"]

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from lenstap.report.page import Chart
-from lenstap.report.pages.drift_view import View, featured_words, senses_of
+from lenstap.report.pages.drift_view import DriftView, featured_words, senses_of
 from lenstap.report.style import COLORS, GREY, color, heat_map, label, legend_under, new_figure
 
 STEP_NAMES = {
@@ -18,14 +18,14 @@ _MOST_CONTEXTS = 6
 _PARTS = {"attention": "attn", "attention_bias": "bias", "mlp": "MLP", "other": "other"}
 
 
-def last_step_means(view: View) -> tuple["pd.Series[float]", str]:
+def last_step_means(view: DriftView) -> tuple["pd.Series[float]", str]:
     """By step, over words: separation or, where that is undefined, the context between senses."""
     steps = view.tables["last_step"]
     column = "separation" if steps["separation"].notna().any() else "between"
     return steps.groupby("step", sort=False)[column].mean(), column
 
 
-def last_step_chart(view: View) -> Chart | None:
+def last_step_chart(view: DriftView) -> Chart | None:
     if view.tables["last_step"].empty:
         return None
     values, column = last_step_means(view)
@@ -48,7 +48,7 @@ def last_step_chart(view: View) -> Chart | None:
     return Chart("drift_last_step", figure, caption)
 
 
-def lens_chart(view: View) -> Chart | None:
+def lens_chart(view: DriftView) -> Chart | None:
     if "lens" not in view.tables:
         return None
     lens = view.tables["lens"]
@@ -87,14 +87,14 @@ def lens_chart(view: View) -> Chart | None:
     return Chart("drift_lens", figure, caption)
 
 
-def mean_shares(view: View) -> pd.DataFrame:
+def mean_shares(view: DriftView) -> pd.DataFrame:
     """Each component's shares, averaged over the words."""
     keys = ["layer", "component", "head"]
     grouped = view.tables["attribution"].groupby(keys, sort=False, dropna=False)
     return grouped[["identity", "separation"]].mean().reset_index()
 
 
-def attribution_chart(view: View) -> Chart | None:
+def attribution_chart(view: DriftView) -> Chart | None:
     if "attribution" not in view.tables:
         return None
     shares = mean_shares(view).dropna(subset="layer")
@@ -123,7 +123,7 @@ def attribution_chart(view: View) -> Chart | None:
     return Chart("drift_attribution", figure, caption)
 
 
-def main_head(view: View) -> pd.DataFrame | None:
+def main_head(view: DriftView) -> pd.DataFrame | None:
     """The sources of the head that does most for the first word."""
     if "sources" not in view.tables or view.tables["sources"].empty:
         return None
@@ -134,7 +134,7 @@ def main_head(view: View) -> pd.DataFrame | None:
     return sources[(sources[keys] == first[keys]).all(axis=1)]
 
 
-def sources_chart(view: View) -> Chart | None:
+def sources_chart(view: DriftView) -> Chart | None:
     if (sources := main_head(view)) is None:
         return None
     word, measure, layer, head = sources.iloc[0][["word", "measure", "layer", "head"]]
@@ -166,7 +166,7 @@ def sources_chart(view: View) -> Chart | None:
     return Chart("drift_sources", figure, caption)
 
 
-def _with_gaps(view: View, sources: pd.DataFrame) -> list[tuple[object, float]]:
+def _with_gaps(view: DriftView, sources: pd.DataFrame) -> list[tuple[object, float]]:
     """One text's listed tokens with their weights, and a mark wherever some are left out."""
     word = view.tables["summary"].set_index("id")["position"][sources["id"].iloc[0]]
     length = sources["n_positions"].iloc[0] if "n_positions" in sources else word + 1
@@ -178,7 +178,7 @@ def _with_gaps(view: View, sources: pd.DataFrame) -> list[tuple[object, float]]:
     return cells + [("…", np.nan)] * int(following < length)
 
 
-def score_curves(view: View) -> list[tuple[str, str, pd.DataFrame]]:
+def score_curves(view: DriftView) -> list[tuple[str, str, pd.DataFrame]]:
     """Each score's name, its main column, and its table by state."""
     curves = []
     if "relatedness" in view.tables:
@@ -199,7 +199,7 @@ def score_curves(view: View) -> list[tuple[str, str, pd.DataFrame]]:
     return [(name, main, table) for name, main, table in curves if table[main].notna().any()]
 
 
-def scores_chart(view: View) -> Chart | None:
+def scores_chart(view: DriftView) -> Chart | None:
     if not (curves := score_curves(view)):
         return None
     figure, axes = new_figure(1, len(curves), height=4)

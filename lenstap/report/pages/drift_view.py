@@ -12,11 +12,10 @@ from lenstap.report.style import color, state_axis
 #: Beyond this many words, a figure shows their mean, or only the first of them.
 MOST_WORDS = 4
 UNLABELLED = "not given"
-LEVEL = 0.05
 
 
 @dataclass(frozen=True, eq=False)
-class View:
+class DriftView:
     tables: Mapping[str, pd.DataFrame]
     manifest: Mapping[str, Any]
 

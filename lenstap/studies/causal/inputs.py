@@ -6,7 +6,7 @@ from typing import Any
 
 from lenstap.core.errors import InputError
 from lenstap.readers.contexts import Contexts
-from lenstap.readers.rows import gather
+from lenstap.readers.rows import parse_rows
 
 
 def check_senses(
@@ -29,7 +29,7 @@ def check_senses(
         return index
 
     indices = range(len(contexts))
-    kept, skipped = gather(indices, labelled, name=contexts.name, skip_bad_rows=skip_bad_rows)
+    kept, skipped = parse_rows(indices, labelled, name=contexts.name, skip_bad_rows=skip_bad_rows)
     if skipped:
         contexts = replace(contexts.subset(kept), skipped=(*contexts.skipped, *skipped))
     senses = {str(context.sense) for context in contexts}

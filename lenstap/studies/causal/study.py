@@ -17,8 +17,8 @@ from lenstap.interventions.causal.direction import Direction
 from lenstap.interventions.causal.placebos import placebo_tokens
 from lenstap.interventions.engine.execution import Execution, ExecutionOptions, execution_options
 from lenstap.readers.contexts import Contexts
-from lenstap.readers.rows import gather
-from lenstap.studies.builtin import load_contexts
+from lenstap.readers.rows import parse_rows
+from lenstap.studies.builtin import read_contexts
 from lenstap.studies.causal.inputs import check_senses
 from lenstap.studies.causal.result import CausalResult, counted_from_start
 from lenstap.studies.causal.tables import separation_against_effect
@@ -83,7 +83,7 @@ def causal(
     """
     excerpt, how = Excerpt(read=read, suffix=suffix, window=window), Execution(**options)
     sampling = Sampling(folds=folds, max_per_sense=max_per_sense, seed=seed)
-    contexts = load_contexts(contexts, columns=columns, skip_bad_rows=skip_bad_rows)
+    contexts = read_contexts(contexts, columns=columns, skip_bad_rows=skip_bad_rows)
     contexts = check_senses(contexts, contrast, skip_bad_rows=skip_bad_rows)
     anatomy = Anatomy.of(model)
     require_head(anatomy)
@@ -95,7 +95,7 @@ def causal(
         direction.require_fit(anatomy)
         given, subspace = direction.basis, f"given {digest(direction.basis.tolist())[:12]}"
     reader = ContextReader(model, anatomy, tokenizer, bos)
-    uses, skipped = gather(
+    uses, skipped = parse_rows(
         contexts, partial(excerpt.of, reader), name=contexts.name, skip_bad_rows=skip_bad_rows
     )
     notes, outputs = list(contexts.notes), None

@@ -5,6 +5,7 @@ import math
 import torch
 
 from lenstap.core.errors import InputError
+from lenstap.core.units import dtype_name
 from lenstap.instrument.model.rounding import relative_error
 from lenstap.instrument.model.sites import block_site
 from lenstap.instrument.model.unembedding import Unembedding
@@ -94,7 +95,7 @@ def precision(trial: ModelTrial) -> CheckOutcome:
     def step(kind: torch.dtype) -> float:
         return math.ldexp(torch.finfo(kind).eps, math.frexp(largest)[1] - 1)
 
-    name = str(dtype).removeprefix("torch.")
+    name = dtype_name(dtype)
     what = "Logits" if trial.anatomy.predicts else "Outputs"
     detail = f"{what} reach {largest:.3g}, which {name} rounds to steps of {step(dtype):.2g}"
     if step(dtype) > _COARSE_STEP:

@@ -21,7 +21,7 @@ from lenstap.instrument.watch.watch import resolve_states
 from lenstap.interventions.engine.execution import Execution, ExecutionOptions, execution_options
 from lenstap.readers.contexts import Contexts
 from lenstap.readers.corpus import Corpus, as_corpus
-from lenstap.studies.builtin import load_contexts
+from lenstap.studies.builtin import read_contexts
 from lenstap.studies.causal.result import CausalResult
 from lenstap.studies.causal.study import causal
 from lenstap.studies.compare.output import OutputChange
@@ -97,7 +97,7 @@ def compare(
     else:
         if contexts is not None:
             reading = {k: v for k, v in (test or {}).items() if k in ("columns", "skip_bad_rows")}
-            contexts = load_contexts(contexts, **reading)
+            contexts = read_contexts(contexts, **reading)
             texts = _texts_of(contexts) if texts is None else texts
         if texts is None:
             raise InputError("give texts, as a path or a list, on which to compare the models")

@@ -44,7 +44,7 @@ class Survey(Moments, stackable=True):
 
 
 def by_state(baseline: Baseline, has_embeddings: bool, seed: int) -> dict[str, Probe]:
-    """Those that measure each state by itself."""
+    """The probes that measure each state by itself."""
     both_ways: dict[str, Probe] = {
         "rogue_dimensions": RogueDimensions(),
         "self_similarity": SelfSimilarity(seed=seed),
@@ -93,7 +93,7 @@ def state_groups(
 
 
 class Passes:
-    """Where all states' tables do not fit in the budget, the corpus is read for some at a time."""
+    """Which states each pass over the corpus measures, so that their tables fit in the budget."""
 
     def __init__(
         self,

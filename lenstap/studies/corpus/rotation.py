@@ -26,7 +26,7 @@ Fill = Callable[[LiveSource, Probe, Sequence[int], str], Any]
 
 
 class Rotation:
-    """Making one refuses what cannot be done, before any model runs."""
+    """Splits the texts, then fits and tests the maps. Bad input is refused before any forward."""
 
     def __init__(self, source: LiveSource, memory_mb: float | None, seed: int) -> None:
         def is_tested(text: object) -> bool:

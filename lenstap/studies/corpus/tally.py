@@ -24,7 +24,7 @@ _UNITS_BETWEEN_MEETINGS = 8
 
 
 class Tally:
-    """The first rank saves for all, so another number of ranks can go on from there."""
+    """Deals out units and saves the probes, on the first rank, so any number can resume."""
 
     def __init__(self, probes: list[Probe], file: Path | None, *, split_ranks: bool) -> None:
         self._probes, self._file = probes, file

@@ -93,10 +93,8 @@ class Answering:
             seconds = (time.perf_counter() - start) / len(batch)
             return [(i, value, seconds) for i, value in zip(batch, answers, strict=True)]
 
-        batches, experiment = (
-            self._local.batches(name, self._batch_size),
-            [name, settings, self._inputs],
-        )
+        batches = self._local.batches(name, self._batch_size)
+        experiment = [name, settings, self._inputs]
         saved = self._own_journal.map(timed, batches, experiment=experiment, label=name)
         return [(value, t) for _, value, t in sorted(row for batch in saved for row in batch)]
 

@@ -10,7 +10,7 @@ from lenstap.instrument.model.provenance import make_manifest
 from lenstap.instrument.model.running import entry_point, evaluating
 from lenstap.instrument.text.loading import tokenizer_for
 from lenstap.interventions.engine.execution import Execution, ExecutionOptions, execution_options
-from lenstap.readers.rows import gather
+from lenstap.readers.rows import parse_rows
 from lenstap.readers.table import Columns
 from lenstap.studies.decisions import baselines
 from lenstap.studies.decisions.answering import Answering
@@ -179,7 +179,9 @@ def _fitting(
             )
         return index
 
-    kept, skipped = gather(range(len(task.messages)), fits, name="the input", skip_bad_rows=skip)
+    kept, skipped = parse_rows(
+        range(len(task.messages)), fits, name="the input", skip_bad_rows=skip
+    )
     notes = [f"{len(skipped)} messages were too long, and were skipped."] if skipped else []
     task = replace(task, messages=[task.messages[i] for i in kept], caveats=(*task.caveats, *notes))
     return task, replace(questions, tokens=[questions.tokens[i] for i in kept])

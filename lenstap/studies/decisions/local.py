@@ -23,11 +23,8 @@ class LocalModel:
     def __init__(
         self, anatomy: Anatomy, tokenizer: Any, questions: Questions, *, max_new_tokens: int
     ) -> None:
-        self._tokenizer, self._questions, self._max_new_tokens = (
-            tokenizer,
-            questions,
-            max_new_tokens,
-        )
+        self._tokenizer, self._questions = tokenizer, questions
+        self._max_new_tokens = max_new_tokens
         self._head = Unembedding.of(anatomy)
         columns = zip(*(tokens[:-1] for tokens in questions.tokens), strict=False)
         self._stem = tuple(ids[0] for ids in takewhile(lambda ids: len(set(ids)) == 1, columns))
@@ -112,9 +109,8 @@ class LocalModel:
         return tuple(output[0, len(prompt) :].tolist())
 
     def _finished(self, output: TokenIds) -> bool:
-        if len(output) >= self._max_new_tokens or self._questions.stop_ids.intersection(
-            output[-1:]
-        ):
+        stopped = self._questions.stop_ids.intersection(output[-1:])
+        if stopped or len(output) >= self._max_new_tokens:
             return True
         return not self._questions.chat and "\n" in self._tokenizer.decode(output[-1:])
 

@@ -22,18 +22,13 @@ System = Callable[[str, dict[str, str]], Any]
 CHOICE, GENERATION = "choice", "generation"
 #: Rows of the summary that are no systems of their own.
 CORRECTED, CONSTANT = "corrected choice", "constant answer"
+_TAKEN = ("", CHOICE, GENERATION, CORRECTED, CONSTANT)
 
 
 def require_systems(systems: Mapping[str, System]) -> None:
     """Refuse a system whose name is taken, or that could not be called as one."""
     for name, system in systems.items():
-        if not isinstance(name, str) or name.strip() in (
-            "",
-            CHOICE,
-            GENERATION,
-            CORRECTED,
-            CONSTANT,
-        ):
+        if not isinstance(name, str) or name.strip() in _TAKEN:
             raise InputError(f"a system cannot be named {name!r}; choose another name")
         try:
             inspect.signature(system).bind("", {})

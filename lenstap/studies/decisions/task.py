@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +47,7 @@ def read_task(
     skip_bad_rows: bool = False,
 ) -> Classification:
     """A named task picks its own messages out of `source`. Otherwise all of them are used."""
-    if _names(source, PAIRS) and task is None and labels is None:
+    if _is_builtin(source, PAIRS) and task is None and labels is None:
         task = "four-way"
     allowed = read_labels(labels, task)
     messages, caveats = _read(source, allowed, columns, pick=task is not None, skip=skip_bad_rows)
@@ -56,18 +55,15 @@ def read_task(
     if len(allowed) < 2:
         raise InputError(f"a choice needs two labels or more; got only {next(iter(allowed))!r}")
     counts = Counter(message.label for message in messages)
-    if (
-        task
-        and not _names(source, PAIRS)
-        and counts != dict.fromkeys(allowed, _MESSAGES_PER_INTENT)
-    ):
+    as_published = counts == dict.fromkeys(allowed, _MESSAGES_PER_INTENT)
+    if task and not as_published and not _is_builtin(source, PAIRS):
         caveats.append(
             f"The article's {task} task has {_MESSAGES_PER_INTENT} messages for each of its "
             f"{len(allowed)} intents, and this input has {len(messages)} for {len(counts)} of them."
         )
     shots: list[Message] = []
     if examples is not None:
-        pick = task is not None or _names(examples, EXAMPLES)
+        pick = task is not None or _is_builtin(examples, EXAMPLES)
         shots, notes = _read(examples, allowed, columns, pick=pick, skip=skip_bad_rows)
         shown = {shot.text.casefold() for shot in shots}
         if leaked := sum(message.text.casefold() in shown for message in messages):
@@ -106,7 +102,7 @@ def _read(
     source: Any, allowed: Mapping[str, str], columns: Columns | None, *, pick: bool, skip: bool
 ) -> tuple[list[Message], list[str]]:
     caveats = []
-    if _names(source, PAIRS) or _names(source, EXAMPLES):
+    if _is_builtin(source, PAIRS) or _is_builtin(source, EXAMPLES):
         name = str(source).removeprefix("builtin:")
         caveats.append(f"The built-in {name} were written for lenstap and are model-labelled.")
         source, columns = _DATA / f"{name}.csv", None
@@ -114,7 +110,17 @@ def _read(
     table = as_any_table(source, [("text", name) for name in names], ("id", "group"), columns)
     column = next(name for name in names if name in table.columns)
     numbers = {id(row): number for number, row in enumerate(table.rows, 1)}
-    parse = partial(_message, column, {} if pick else allowed, numbers, set())
+    seen: set[str] = set()
+
+    def parse(row: InputRow) -> Message:
+        text, label = row.text("text"), row.text(column)
+        if not pick:
+            require_allowed(row, label, allowed)
+        if (name := row.optional_text("id") or str(numbers[id(row)])) in seen:
+            raise row.error(f"the id {name!r} is used twice")
+        seen.add(name)
+        return Message(name, text, label, row.optional_text("group"), row.origin)
+
     messages, skipped = table.parse(parse, skip_bad_rows=skip)
     if skipped:
         caveats.append(f"{len(skipped)} bad rows of {table.name} were skipped.")
@@ -123,20 +129,5 @@ def _read(
     return messages, caveats
 
 
-def _message(
-    column: str,
-    allowed: Mapping[str, str],
-    numbers: Mapping[int, int],
-    seen: set[str],
-    row: InputRow,
-) -> Message:
-    text, label = row.text("text"), row.text(column)
-    require_allowed(row, label, allowed)
-    if (name := row.optional_text("id") or str(numbers[id(row)])) in seen:
-        raise row.error(f"the id {name!r} is used twice")
-    seen.add(name)
-    return Message(name, text, label, row.optional_text("group"), row.origin)
-
-
-def _names(source: Any, builtin: str) -> bool:
+def _is_builtin(source: Any, builtin: str) -> bool:
     return isinstance(source, str | Path) and str(source) == builtin

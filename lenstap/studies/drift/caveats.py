@@ -7,6 +7,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from lenstap.core.units import dtype_name
 from lenstap.readers.contexts import Contexts
 from lenstap.studies.contexts import Target
 from lenstap.studies.drift.trajectories import labelled_words
@@ -93,7 +94,7 @@ def pooling_caveats(targets: Sequence[Target], pooling: str) -> Iterator[str]:
 def precision_caveats(dtype: torch.dtype) -> Iterator[str]:
     if torch.finfo(dtype).bits < 32:
         yield (
-            f"Low precision: {str(dtype).removeprefix('torch.')} rounds each activation by up to "
+            f"Low precision: {dtype_name(dtype)} rounds each activation by up to "
             f"{torch.finfo(dtype).eps / 2:.2%}, which can blur small separations and reorder next "
             "tokens. Use float32 for figures that you report."
         )

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import ClassVar
 
 import pandas as pd
 
@@ -29,7 +28,7 @@ _SCORES = {
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Comparison(Result):
-    kind: ClassVar[str] = "comparison"
+    kind = "comparison"
     #: One row for each model.
     models: pd.DataFrame
     #: One row for each model and state, averaged over the words.

@@ -4,7 +4,7 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
-from typing import Any, ClassVar
+from typing import Any
 
 import pandas as pd
 
@@ -18,7 +18,7 @@ from lenstap.probes.formulas import HALF_LIFE_THRESHOLD
 from lenstap.readers.contexts import Contexts, RatedPair
 from lenstap.readers.corpus import as_corpus
 from lenstap.readers.table import Columns
-from lenstap.studies.builtin import load_contexts
+from lenstap.studies.builtin import read_contexts
 from lenstap.studies.contexts import ContextReader, as_read
 from lenstap.studies.drift import caveats, curves, scores, settings
 from lenstap.studies.drift.baseline import measure_baseline, ordinary_tokens
@@ -35,7 +35,7 @@ _DETAIL_FOR_ANY_WORD = 16
 class DriftResult(Result):
     """The tables are described in docs/drift.md. One that does not apply is None."""
 
-    kind: ClassVar[str] = "drift"
+    kind = "drift"
     summary: pd.DataFrame
     identity: pd.DataFrame
     context: pd.DataFrame
@@ -89,7 +89,7 @@ def drift(
         columns: A table's own names for the columns, as in `{"text": "statement"}`.
     """
     chosen = Settings(pooling, threshold, baseline_tokens, detail, max_pairs, permutations, seed)
-    read = load_contexts(contexts, columns=columns, skip_bad_rows=skip_bad_rows)
+    read = read_contexts(contexts, columns=columns, skip_bad_rows=skip_bad_rows)
     settings.require_within_limit(read)
     corpus = None if baseline is None else as_corpus(baseline, skip_bad_rows=skip_bad_rows)
     anatomy = Anatomy.of(model)
@@ -142,10 +142,8 @@ def _geometry(
     progress: bool,
 ) -> dict[str, Any]:
     """The tables that need nothing but the states."""
-    each, paired = (
-        curves.context_curves(paths, yardstick),
-        curves.pair_curves(paths, pairs, yardstick),
-    )
+    each = curves.context_curves(paths, yardstick)
+    paired = curves.pair_curves(paths, pairs, yardstick)
     identity = paths.by_state(paths.labels(), **each)
     return {
         "summary": curves.summary_table(paths, each, chosen.threshold),

@@ -26,7 +26,7 @@ _NAMES = {"head": "a{}.h{}", "attention": "a{}", "mlp": "m{}"}
 
 
 @dataclass(frozen=True, eq=False)
-class Contrast:
+class LogitContrast:
     """The mean logit of some tokens or classes, less that of others."""
 
     right: list[int]
@@ -38,7 +38,7 @@ class Contrast:
     @classmethod
     def of(
         cls, anatomy: Anatomy, reader: Prompts, prompt: Prompt, answers: Any, logits: Tensor
-    ) -> "Contrast":
+    ) -> "LogitContrast":
         right, wrong = [int(logits.argmax())], []
         if answers is not None:
             answers = answers.tolist() if hasattr(answers, "tolist") else answers
@@ -77,7 +77,7 @@ class Contrast:
 def table(
     anatomy: Anatomy,
     head: Unembedding,
-    contrast: Contrast,
+    contrast: LogitContrast,
     states: Tensor,
     writes: dict[Site, Tensor],
     caveats: list[str],

@@ -12,7 +12,7 @@ from lenstap.core.errors import InputError, warn
 from lenstap.instrument.model.anatomy import Anatomy
 from lenstap.instrument.model.unembedding import Unembedding
 from lenstap.studies.drift.predictions import TOP, through_final_norm
-from lenstap.studies.look.attribution import Contrast
+from lenstap.studies.look.attribution import LogitContrast
 
 Speller = Callable[[Sequence[int]], list[str]]
 _LOGITS_AT_ONCE = 2**24
@@ -72,7 +72,7 @@ def read(
     head: Unembedding,
     states: Tensor,
     matrices: dict[int, Tensor] | None,
-    contrast: Contrast,
+    contrast: LogitContrast,
     caveats: list[str],
 ) -> Readings | None:
     """From [L + 2, tokens, d_model]. The last two states need no matrix."""

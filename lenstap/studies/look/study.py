@@ -110,7 +110,7 @@ def look(
         if head is not None:
             asked = given if slot == len(given) - 1 or not anatomy.causal else whole.cut(slot + 1)
             logits = head.logits(states[-1, -1:])[0]
-            contrast = attribution.Contrast.of(anatomy, reader, asked, answers, logits)
+            contrast = attribution.LogitContrast.of(anatomy, reader, asked, answers, logits)
             shares = attribution.table(anatomy, head, contrast, states[:, -1], writes, caveats)
             readings = lenses.read(anatomy, head, states[:, :-1], matrices, contrast, caveats)
 

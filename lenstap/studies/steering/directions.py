@@ -29,7 +29,7 @@ from lenstap.interventions.causal.direction import Direction, oriented
 from lenstap.interventions.causal.subspaces import mean_subspaces
 from lenstap.interventions.engine.execution import Execution, ExecutionOptions, execution_options
 from lenstap.readers.contexts import Contexts
-from lenstap.studies.builtin import load_contexts
+from lenstap.studies.builtin import read_contexts
 from lenstap.studies.causal.inputs import check_senses
 from lenstap.studies.causal.result import DIRECTIONS, counted_from_start, directions_file
 from lenstap.studies.contexts import ContextReader, Indices, Target, as_read, independent_groups
@@ -99,7 +99,7 @@ def directions(
     require_count("seed", seed, least=0)
     numbers = resolve_states(states, anatomy.n_states)
     wanted = None if positions is None else Positions.of(positions)
-    contexts = load_contexts(contexts, columns=columns, skip_bad_rows=skip_bad_rows)
+    contexts = read_contexts(contexts, columns=columns, skip_bad_rows=skip_bad_rows)
     contexts = check_senses(contexts, None, skip_bad_rows=skip_bad_rows)
     reader = ContextReader(model, anatomy, tokenizer, bos)
     contexts, targets = reader.locate_all(contexts, skip_bad_rows=skip_bad_rows)
