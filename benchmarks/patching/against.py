@@ -92,14 +92,14 @@ def _ask(worker: Any, case: str, cpu_seconds: list[float]) -> Any:
 
 @cache
 def _unreplayed(case: str, layers: int, device: str) -> Any:
-    """BERT-base as a classifier, or Qwen 3.5 0.8B with a small vocabulary."""
+    """BERT-base as a classifier, or a narrow Qwen 3.5."""
     torch.manual_seed(0)
     if case == "bert":
         model = BertForSequenceClassification(BertConfig(num_hidden_layers=layers))
         return model.eval().to(device)
-    heads = {"num_attention_heads": 8, "num_key_value_heads": 2, "linear_num_value_heads": 16}
-    sizes = {"hidden_size": 1024, "intermediate_size": 3584, "vocab_size": 1024}
-    config = Qwen3_5TextConfig(num_hidden_layers=layers, **heads, **sizes)
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "linear_num_value_heads": 4}
+    sizes = {"hidden_size": 512, "intermediate_size": 1792, "vocab_size": 1024}
+    config = Qwen3_5TextConfig(num_hidden_layers=layers, linear_num_key_heads=4, **heads, **sizes)
     return Qwen3_5ForCausalLM(config).eval().to(device)
 
 
