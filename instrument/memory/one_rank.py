@@ -49,6 +49,8 @@ def keep_one_rank(model: Any, ranks: int) -> None:
                 shares[whole] = nn.Parameter(whole.new_empty(shape), whole.requires_grad)
         if isinstance(module, nn.Linear) and module.weight in shares:
             _fit_linear(module, plan.get(pattern, ""), *shares[module.weight].shape)
+        if isinstance(module, nn.Embedding) and module.weight in shares:
+            module.register_forward_hook(_with_whole_gradient)
     # Afterwards, so that tied weights stay tied.
     for module in model.modules():
         for name, whole in list(module.named_parameters(recurse=False)):
@@ -65,6 +67,27 @@ def _fit_linear(linear: nn.Linear, style: str, n_out: int, n_in: int) -> None:
         linear.register_forward_pre_hook(lambda _, args: (args[0][..., :n_in].contiguous(),))
     else:
         linear.out_features, linear.in_features = n_out, n_in
+
+
+def _with_whole_gradient(table: Any, _: object, output: torch.Tensor) -> Any:
+    return _WholeGradient.apply(output.detach(), table.weight, table.num_embeddings)  # type: ignore[no-untyped-call]
+
+
+class _WholeGradient(torch.autograd.Function):
+    """DTensor gives every rank all the rows of a split embedding's gradient, and copies them once.
+
+    They count in the peak. The table of layers shows only the rank's own.
+    """
+
+    @staticmethod
+    def forward(context: Any, output: torch.Tensor, own: torch.Tensor, rows: int) -> torch.Tensor:
+        context.rows, context.own = rows, len(own)
+        return output.clone()
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[None, torch.Tensor, None]:
+        whole = gradient.new_empty(context.rows, gradient.shape[-1]).clone()
+        return None, whole[: context.own], None
 
 
 class _Gathered(torch.autograd.Function):

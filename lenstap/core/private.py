@@ -232,13 +232,16 @@ def is_flattened(module: nn.Module) -> bool:
 
 
 def fsdp_shards(module: nn.Module) -> Iterator[tuple[tuple[nn.Module, str], Tensor]]:
-    """Where `fully_shard` was called on this very module: each weight's place, and its shard."""
+    """Where `fully_shard` was called on this very module: each gathered weight's place and shard.
+
+    Other weights are shards as they stand. FSDP learns of newly loaded ones only at a forward.
+    """
     state: Any = getattr(type(module), "_get_fsdp_state", lambda _: None)(module)
     groups = getattr(state, "_fsdp_param_groups", None)
     for group in filter(
         None, [getattr(state, "_fsdp_param_group", None)] if groups is None else groups
     ):
-        for weight in group.fsdp_params:
+        for weight in (w for w in group.fsdp_params if w.sharded_state.name != "SHARDED"):
             at = weight._module_info
             shared = zip(at.shared_modules, at.shared_param_names, strict=True)
             for place in ((at.module, at.param_name), *shared):

@@ -187,6 +187,18 @@ def threads_take_turns_in_any_order(_):
 
 
 @on(ON_TWO)
+def an_estimate_has_a_ranks_peak(_):
+    """With so few tokens, the peak is that of the weights and their gradients."""
+    whole = llama(vocab_size=4000, num_hidden_layers=1)
+    model = tensor_parallel(whole).train()
+    with lt.watch(model, memory := lt.Memory()):
+        plain_loss(model, random_tokens(1, 2)).backward()
+    options = {"length": 2, "optimizer": "none", "device": "cpu", "tensor_parallel": 2}
+    estimate = lt.estimate_memory(whole.config, **options)
+    assert estimate.peak_bytes == pytest.approx(memory.result().totals.peak_bytes.max(), rel=0.05)
+
+
+@on(ON_TWO)
 def fused_projections_are_gathered(_):
     for family in ("gpt_neox", "phi3"):
         models = tensor_parallel(tiny_model(family)), tiny_model(family)
@@ -373,6 +385,8 @@ def the_main_job_gives_one_processs_tables(place, folder):
 def two_groups_count_each_token_once(folder):
     """Tensor parallelism within each pair of ranks, and FSDP2 across the pairs."""
     whole, model, tokens = llama(), tensor_parallel(llama()), random_tokens(4)
+    # Before any forward, FSDP still refers to the empty weights that loading replaced.
+    assert_same_tables(*(sweep(one, site="mlp_out", layers=[2]) for one in (model, whole)))
     with lt.watch(model, lt.Capture(folder / "loop"), split := lt.Norms()), torch.no_grad():
         model(tokens.chunk(2)[dist.get_rank() // 2])
     with lt.watch(whole, single := lt.Norms()), torch.no_grad():
