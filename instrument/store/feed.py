@@ -3,10 +3,10 @@
 import json
 from collections.abc import Collection, Sequence
 from contextlib import closing
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from lenstap.core.errors import InputError
 from lenstap.instrument.forwarding import Forwarding
@@ -30,11 +30,7 @@ def feed(
     """The steps at these places of the catalog, one in memory at a time."""
     if not observers or not all(isinstance(observer, Observer) for observer in observers):
         raise InputError(f"feed needs observers, such as lt.Identity(); got {observers!r}")
-    about, reader, audience = (
-        catalog.description,
-        _StepReader(catalog, device),
-        Forwarding(*observers),
-    )
+    about, audience = catalog.description, Forwarding(*observers)
     states = tuple(state for state in about.states if state in keys)
     named = tuple(NamedSite(*site) for site in about.sites if site.name in keys)
     source = Source(about.model, about.n_layers, about.d_model, states, head=head, named=named)
@@ -43,46 +39,31 @@ def feed(
         with closing(audience):
             for place, shard in catalog.walk(places):
                 # All of it is read first, so that no observer sees a part of a damaged step.
-                batch = reader.batch(shard, place)
-                hidden = {key: reader.rows(shard, place, array_name(key)) for key in keys}
+                batch = _batch_at(catalog, shard, place, device)
+                hidden = {key: catalog.read_step(shard, place, array_name(key)) for key in keys}
                 audience.begin_step(batch)
                 for state in states:
-                    audience.update(state, reader.tensor(hidden[state]), batch)
+                    audience.update(state, to_tensor(hidden[state]).to(device), batch)
                 for site in named:
-                    audience.update_site(site.name, reader.tensor(hidden[site.name]), batch)
+                    audience.update_site(site.name, to_tensor(hidden[site.name]).to(device), batch)
                 audience.end_step(batch, True)
 
 
-class _StepReader:
-    def __init__(self, catalog: Catalog, device: torch.device) -> None:
-        self._catalog, self._device = catalog, device
-
-    def rows(self, shard: OpenShard, place: int, name: str) -> Array:
-        return self._catalog.read_step(shard, place, name)
-
-    def tensor(self, values: Array) -> Tensor:
-        return to_tensor(values).to(self._device)
-
-    def batch(self, shard: OpenShard, place: int) -> Batch:
-        step, tokens = self._catalog.steps[place], self.rows(shard, place, "tokens")
-        embedding = None
-        if step["n_embeddings"]:
-            embedding = self.tensor(self.rows(shard, place, "embeddings")[tokens["embedding"]])
-        tags = json.loads(self.rows(shard, place, "tags").tobytes())
-
-        def column(name: str) -> Tensor:
-            return self.tensor(tokens[name].astype(np.int64))
-
-        has_length = "length" in (tokens.dtype.names or ()) and tokens["length"][0] >= 0
-        return Batch(
-            step=int(step["step"]),
-            training=bool(step["training"]),
-            n_rows=int(step["n_rows"]),
-            row=column("row"),
-            position=column("position"),
-            token_id=column("token_id"),
-            sequence=column("sequence"),
-            embedding=embedding,
-            tags={name: tuple(values) for name, values in tags.items()},
-            length=column("length") if has_length else None,
-        )
+def _batch_at(catalog: Catalog, shard: OpenShard, place: int, device: torch.device) -> Batch:
+    step, tokens = catalog.steps[place], catalog.read_step(shard, place, "tokens")
+    names, embedding = ["row", "position", "token_id", "sequence"], None
+    if "length" in (tokens.dtype.names or ()) and tokens["length"][0] >= 0:
+        names.append("length")
+    columns: Any = {name: to_tensor(tokens[name].astype(np.int64)).to(device) for name in names}
+    if step["n_embeddings"]:
+        distinct = catalog.read_step(shard, place, "embeddings")
+        embedding = to_tensor(distinct[tokens["embedding"]]).to(device)
+    tags = json.loads(catalog.read_step(shard, place, "tags").tobytes())
+    return Batch(
+        step=int(step["step"]),
+        training=bool(step["training"]),
+        n_rows=int(step["n_rows"]),
+        embedding=embedding,
+        tags={name: tuple(values) for name, values in tags.items()},
+        **columns,
+    )
