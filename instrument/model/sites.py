@@ -92,7 +92,7 @@ def site_names(sites: SiteName | Iterable[SiteName], n_layers: int) -> tuple[str
     """Full names, each once and in the order given. With no model to ask, a path stays as it is."""
     names: list[str] = []
     for site in listed(sites):
-        if _is_features(site):
+        if is_features(site):
             names.append(site.name or f"{site_names(site.site, n_layers)[0]}.features")
         else:
             names += [block_site(*place) for place in _places(site, n_layers)] or [site]
@@ -110,7 +110,7 @@ def kind_in_every_block(name: object) -> str | None:
     return _IN_BLOCKS.get(name) if isinstance(name, str) else None
 
 
-def _is_features(site: object) -> "TypeGuard[Features]":
+def is_features(site: object) -> "TypeGuard[Features]":
     return all(hasattr(site, name) for name in ("site", "encoded"))
 
 
@@ -263,7 +263,7 @@ def find_site(anatomy: "Anatomy", name: SiteName) -> Site:
     """One site, or an error that says why the model lacks it."""
     if isinstance(name, Site):
         return name
-    if _is_features(name):
+    if is_features(name):
         return _of_features(anatomy, name)
     if not (places := _places(name, anatomy.n_layers)):
         return _of_module(anatomy, str(name))

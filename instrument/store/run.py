@@ -12,8 +12,7 @@ import pandas as pd
 from tqdm.auto import tqdm
 
 from lenstap.core.errors import InputError, warn
-from lenstap.instrument.model.features import Features
-from lenstap.instrument.model.sites import SiteName, listed, site_names, state_sites
+from lenstap.instrument.model.sites import SiteName, is_features, listed, site_names, state_sites
 from lenstap.instrument.store.array_file import ArrayFile, write_arrays
 from lenstap.instrument.store.catalog import Catalog
 from lenstap.instrument.store.folder import rebuild_index
@@ -184,9 +183,9 @@ class Run:
             asked |= {site: keys[0]} if len(keys) == 1 else dict(zip(keys, keys, strict=True))
         if not asked:
             raise InputError("batches needs a state or a site")
-        is_single = isinstance(sites, str | int | np.integer | Features) and list(asked) == [sites]
+        is_one = isinstance(sites, str | int | np.integer) or is_features(sites)
         chosen = self._select(rows, conditions) if rows is not None or conditions else None
-        wanted = next(iter(asked.values())) if is_single else asked
+        wanted = next(iter(asked.values())) if is_one and list(asked) == [sites] else asked
         return Batches(self._catalog, wanted, chosen, listed(columns), order)
 
     def feed(
@@ -311,7 +310,7 @@ class Run:
         """What is stored of a state, a site, or a short name's site in every block."""
         states, stored = state_sites(self.n_layers), self._description.shapes
         keys: list[Key] = []
-        is_named = isinstance(site, str | Features)
+        is_named = isinstance(site, str) or is_features(site)
         if is_named:
             # Block n's input is state n, which goes by the name of the output before it.
             inputs = site_names("resid_pre", self.n_layers)
