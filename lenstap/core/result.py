@@ -84,6 +84,16 @@ def table_or_result(study: Callable[P, pd.DataFrame | R_co]) -> _TableOrResult[P
     return cast(_TableOrResult[P, R_co], study)
 
 
+def with_depth(table: pd.DataFrame, model: str, n_layers: int) -> pd.DataFrame:
+    """A copy that starts with `model`, and has the share of the blocks passed beside each state."""
+    table = table.reset_index(drop=True)
+    if "state" in table:
+        depth = table["state"].astype(float).clip(upper=n_layers) / n_layers
+        table.insert(list(table).index("site") + 1, "depth", depth)
+    table.insert(0, "model", model)
+    return table
+
+
 def digest(value: object) -> str:
     """SHA-256 of plain JSON values."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()

@@ -7,7 +7,7 @@ from typing import Any, Self, cast
 import pandas as pd
 
 from lenstap.core.errors import InputError
-from lenstap.core.result import Result
+from lenstap.core.result import Result, with_depth
 from lenstap.instrument.text.encoding import spell
 from lenstap.probes.composite import Together
 from lenstap.probes.context import Context, summarise_words
@@ -103,7 +103,8 @@ def corpus_result(
     own = ("n_layers", "revision", "dtype", "bos", "length")
     about = {key: manifest[key] for key in own if key in manifest}
     about["n_tokens"] = int(tables["norms"]["n"].max())
-    labelled: dict[str, Any] = {name: _labelled(t, manifest) for name, t in tables.items()}
+    model = manifest["model"], manifest["n_layers"]
+    labelled: dict[str, Any] = {name: with_depth(t, *model) for name, t in tables.items()}
     manifest = manifest | {"models": {manifest["model"]: about}}
     return CorpusResult(**labelled, manifest=manifest, caveats=tuple(caveats))
 
@@ -177,13 +178,3 @@ def _half_lives(measured: ProbeTables) -> Iterable[pd.DataFrame]:
             table = measured[f"half_life_{by}"]
             group = "all" if by == "all" else table[by].astype(str)
             yield table.assign(by=by, group=group)[["by", "group", "state", "site", "share", "n"]]
-
-
-def _labelled(table: pd.DataFrame, manifest: dict[str, Any]) -> pd.DataFrame:
-    table = table.reset_index(drop=True)
-    if "state" in table:
-        n_layers = manifest["n_layers"]
-        depth = table["state"].astype(float).clip(upper=n_layers) / n_layers
-        table.insert(list(table).index("site") + 1, "depth", depth)
-    table.insert(0, "model", manifest["model"])
-    return table

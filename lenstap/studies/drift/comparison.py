@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pandas as pd
 
 from lenstap.core.errors import InputError
-from lenstap.core.result import Result
+from lenstap.core.result import Result, with_depth
 from lenstap.instrument.model.provenance import make_manifest
 from lenstap.studies.drift.study import DriftResult
 
@@ -53,8 +53,8 @@ def compare_models(results: Iterable[DriftResult] | Mapping[str, DriftResult]) -
         n_layers = result.manifest["n_layers"]
         keys = ["word", "sense", "state", "site"]
         by_sense = result.identity.groupby(keys, sort=False, dropna=False)[_CURVES].mean()
-        senses.append(_with_depth(by_sense.reset_index(), name, n_layers))
-        depths.append(_with_depth(_by_state(result), name, n_layers))
+        senses.append(with_depth(by_sense.reset_index(), name, n_layers))
+        depths.append(with_depth(_by_state(result), name, n_layers))
         rows.append({"model": name, "n_layers": n_layers, **_landmarks(result, depths[-1])})
     caveats = [
         f"The models differ in {what}, so the curves are not strictly comparable."
@@ -86,13 +86,6 @@ def _by_state(result: DriftResult) -> pd.DataFrame:
     for source, (column, name) in _SCORES.items():
         if source in result.tables:
             table[name] = result.tables[source].groupby("state")[column].mean().to_numpy()
-    return table
-
-
-def _with_depth(table: pd.DataFrame, name: str, n_layers: int) -> pd.DataFrame:
-    table.insert(0, "model", name)
-    depth = table["state"].clip(upper=n_layers) / n_layers
-    table.insert(table.columns.get_loc("site") + 1, "depth", depth)
     return table
 
 
