@@ -1,6 +1,7 @@
 """Drift over training: the same contexts, measured again every so many steps."""
 
 import inspect
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -196,5 +197,7 @@ class DriftTracker:
 @contextmanager
 def _unnoticed(model: nn.Module) -> Iterator[None]:
     gpus = {p.device.index for p in model.parameters() if p.device.type == "cuda"}
-    with undisturbed(model), torch.random.fork_rng(devices=gpus):
+    # From another thread, putting the generators back would rewind those of a loop that runs on.
+    in_loop = threading.current_thread() is threading.main_thread()
+    with undisturbed(model), torch.random.fork_rng(devices=gpus, enabled=in_loop):
         yield

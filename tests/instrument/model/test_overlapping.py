@@ -112,3 +112,14 @@ def test_ctrl_c_where_hooks_come_and_go_leaves_the_model_as_it_was():
         assert all(m.training and "forward" not in vars(m) for m in model.modules()), target
     target = None
     assert traced().equals(expected)
+
+
+def test_a_tracker_in_another_thread_rewinds_no_generator(tokenizer):
+    model, drawn = tiny_model(), []
+    uses = [lt.WordInContext(f"{word} light", "light") for word in ("The", "She")]
+    tracker = lt.DriftTracker(model, uses, tokenizer=tokenizer)
+    # The hook stands for a training loop that draws meanwhile.
+    model.transformer.h[0].register_forward_hook(lambda *_: drawn.append(torch.rand(4)))
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(tracker.measure, 0).result()
+    assert not torch.equal(torch.rand(4), drawn[0])
