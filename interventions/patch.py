@@ -204,9 +204,9 @@ def _targets(anatomy: Anatomy, names: Any, head: IndicesLike) -> list[tuple[Site
             if head is not None:
                 raise InputError(f"{name} names its head already, so head= cannot be given too")
             name, own_head = f"blocks.{match[1]}.{match[3] or 'head'}", int(match[2])
-        elif match := re.fullmatch(r"m(\d+)", text):
-            name = f"blocks.{match[1]}.mlp_out"
-        elif text == "input":
+        elif match := re.fullmatch(r"([am])(\d+)", text):
+            name = f"blocks.{match[2]}.{'mlp_out' if match[1] == 'm' else 'attn_out'}"
+        elif text in ("input", "embedding"):
             name = 0
         sites = find_sites(anatomy, name)
         find_sites(anatomy, [*found.values(), *sites])  # Refuses two sites with one name.

@@ -3,6 +3,7 @@
 import math
 import re
 import unicodedata
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -12,6 +13,7 @@ if TYPE_CHECKING:  # --help loads this module.
 # Joiners are part of ordinary spelling in Persian, in Indic scripts and in emoji.
 _JOINERS = "\u200c\u200d"
 _INVISIBLE = ("Cc", "Cf", "Cs", "Zl", "Zp")
+_STRAY_BYTE = re.compile(rb"\\x([89a-f][0-9a-f])")
 _WINDOWS_DEVICE = re.compile(r"con|prn|aux|nul|com\d|lpt\d", re.IGNORECASE)
 
 
@@ -23,6 +25,20 @@ def printable(text: object, *, keep: str = "") -> str:
         else char
         for char in str(text)
     )
+
+
+def running_text(tokens: Iterable[str]) -> list[str]:
+    r"""Printable tokens. A character spelled in bytes, as \xc3 and \xa9, goes to its last token."""
+    pieces = [
+        _STRAY_BYTE.sub(lambda byte: bytes.fromhex(byte[1].decode()), token.encode())
+        for token in tokens
+    ]
+    owners = [at for at, piece in enumerate(pieces) for _ in piece]
+    texts, end = [""] * len(pieces), -1
+    for char in b"".join(pieces).decode(errors="surrogateescape"):
+        end += len(own := char.encode(errors="surrogateescape"))
+        texts[owners[end]] += own.decode(errors="backslashreplace")
+    return [printable(text) or "·" for text in texts]
 
 
 def spelled_out(char: str) -> str:
@@ -103,9 +119,10 @@ def chance_note(low: float, high: float) -> str:
 
 
 def component_name(name: str) -> str:
-    """A sender or a receiver in words: "a9.h6<q>" is "the query of head 6 of block 9"."""
+    """A sender or a receiver in words: "a9.h6<q>" is "query head 6 of block 9"."""
     if head := re.fullmatch(r"a(\d+)\.h(\d+)(?:<(.)>)?", name):
-        inlet = {"q": "the query of ", "k": "the key of ", "v": "the value of "}.get(head[3], "")
+        # Not "the key of head 1": under grouped queries, key head 1 serves other heads.
+        inlet = {"q": "query ", "k": "key ", "v": "value "}.get(head[3], "")
         return f"{inlet}head {head[2]} of block {head[1]}"
     if re.fullmatch(r"a\d+", name):
         return f"block {name[1:]}'s attention"

@@ -229,6 +229,4 @@ def test_components_name_the_planted_writer_and_reader(tmp_path):
     assert set(table.index[table.effect > whole / 10]) == {"a0.h0", "a1.h0<v>"}
     assert list(table.groupby("role").effect.sum()) == pytest.approx([whole] * 2, rel=0.1)
     assert table.share.sum() == pytest.approx(1)
-    assert (
-        "read above all by the value of head 0 of block 1" in lt.save(result, tmp_path).read_text()
-    )
+    assert "read above all by value head 0 of block 1" in lt.save(result, tmp_path).read_text()

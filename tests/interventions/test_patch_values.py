@@ -52,7 +52,13 @@ def test_a_number_is_written_to_the_heads_that_a_table_of_edges_names(model):
 
 @pytest.mark.parametrize(
     ("name", "site", "head"),
-    [("a1.h1<v>", "blocks.1.v", 1), ("m0", "blocks.0.mlp_out", None), ("input", 0, None)],
+    [
+        ("a1.h1<v>", "blocks.1.v", 1),
+        ("m0", "blocks.0.mlp_out", None),
+        ("input", 0, None),
+        ("embedding", 0, None),
+        ("a1", "blocks.1.attn_out", None),
+    ],
 )
 def test_the_other_names_of_edges(model, name, site, head):
     with lt.patch(model, site, torch.zeros_like, head=head, position=2):

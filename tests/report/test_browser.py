@@ -5,13 +5,15 @@ import shutil
 from contextlib import contextmanager
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
 import lenstap as lt
+from lenstap.report.pages import circuit as circuit_page
 from lenstap.report.pages import look as look_page
 from lenstap.report.pages import steering as steering_page
-from lenstap.report.text import printable
+from lenstap.report.text import printable, running_text
 from tests.models import WIDTH, random_tokens, tiny_model, tiny_tokenizer
 from tests.report.samples import HOSTILE, hostile_decisions, numbers
 
@@ -167,6 +169,23 @@ def test_a_notebook_gets_the_view_in_a_frame_and_a_long_prompt_is_cut(
         assert "the model predicts" in page.inner_text(".findings")
 
 
+def test_a_long_text_in_several_scripts_reads_as_written_and_shows_the_picked_token(
+    opened, tmp_path
+):
+    prompt = "\n" * 20 + "שלום 12 bank 🤖"
+    view = lt.look(tiny_model(), prompt, tokenizer=(tokenizer := tiny_tokenizer()))
+    assert len(tokenizer.encode("🤖")) == 4
+    with opened(lt.save(view, tmp_path)) as page:
+        shown = texts(page, ".text span")
+        assert "".join(shown).replace("·", "") == printable(prompt)
+        assert shown[-4:] == ["·", "·", "·", "🤖"]
+        box, last = (page.locator(one).last.bounding_box() for one in (".text", ".text span"))
+        assert box["y"] < last["y"] < box["y"] + box["height"] - last["height"]
+        left = [page.locator(".text span", has_text=char).bounding_box()["x"] for char in "12לש"]
+        assert left == sorted(left)
+    assert running_text(["a\\xe6", "b", "\\", "xe6"]) == ["a\\xe6", "b", "\\", "xe6"]
+
+
 def test_a_model_without_a_lens_attention_or_attribution_shows_the_rest(opened, tmp_path):
     model = tiny_model("mamba", head="", state_size=4)
     view = lt.look(model, "The bank", tokenizer=tiny_tokenizer())
@@ -194,12 +213,23 @@ def test_a_steering_reports_texts_are_coloured_by_its_tokens(
         assert page.get_by_label("Setting").input_value() == "state 1, strength 2, steered"
         page.get_by_label("Setting").select_option("state 1, strength 2, random direction")
         own = result.tokens.merge(texts_kept.query("direction == 'random'").generation)
-        assert texts(page, ".text span") == list(map(printable, own.token))
+        assert texts(page, ".text span") == [
+            token for _, text in own.groupby("generation") for token in running_text(text.token)
+        ]
         assert_coloured_by(page, ".text span", own.projection)
         page.get_by_label("Colour").select_option("loss")
         page.locator(".text span").first.click()
         page.keyboard.press("ArrowRight")
         assert_shows(texts(page, "output")[0].split()[-1:], own.loss[1:2])
+
+
+def test_an_edge_into_a_shared_key_is_drawn_to_the_heads_that_share_it():
+    sizes = {"n_layers": 1, "n_heads": 4, "n_kv_heads": 2, "parallel": False, "d_model": 8}
+    ends = [("input", "a0.h1<k>"), ("input", "a0.h1<q>")]
+    ends += [(f"a0.h{head}", "logits") for head in (1, 2, 3)]
+    edges = pd.DataFrame(ends, columns=["sender", "receiver"])
+    lines = circuit_page._lines(edges, {"graph": sizes}).query("sender == 'input'")
+    assert (lines.node + lines.inlet).tolist() == ["a0.h2k", "a0.h3k", "a0.h1q"]
 
 
 def test_a_circuits_slider_draws_the_edges_of_each_size(opened, tmp_path):
@@ -212,6 +242,10 @@ def test_a_circuits_slider_draws_the_edges_of_each_size(opened, tmp_path):
         for _ in range(int(slider.input_value()) + 1):
             size = int(slider.get_attribute("aria-valuetext"))
             drawn[size] = set(texts(page, "svg path")), page.inner_text("output")
+            # Two heads share each key and value. An edge into them ends at heads that send on.
+            senders = {name.split(" → ")[0] for name in drawn[size][0]}
+            assert set(texts(page, "svg text")) == senders | {"logits"}
+            assert f": {len(drawn[size][0])} edges" in drawn[size][1]
             slider.press("ArrowLeft")
     names = found.edges.sender + " → " + found.edges.receiver
     for size, share in zip(

@@ -86,7 +86,7 @@ CASES = {
         ("The given circuit of 8", {"method": "given"}, {}),
         ("had no part in choosing it", {}, {"method": "given"}),
         ("the same heads and MLPs, keeps 10%", {}, {"faithfulness.random": NAN}),
-        ("runs from block 0's MLP to the key of head 2", {}, {"edges": 0}),
+        ("runs from block 0's MLP to key head 2", {}, {"edges": 0}),
         ("does not tell the clean", {"faithfulness.faithfulness": NAN}, {}),
     ],
     "compare": [

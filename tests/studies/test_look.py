@@ -10,7 +10,7 @@ import lenstap as lt
 from lenstap.cli.main import main
 from lenstap.studies.look import lens as lenses
 from lenstap.studies.look import study
-from tests.models import HEADS, WIDTH, tiny_bridge, tiny_model, tiny_tokenizer
+from tests.models import HEADS, WIDTH, tiny_bridge, tiny_model, tiny_tokenizer, tiny_wordpiece
 from tests.multimodal import tiny_llava_and_processor
 
 TEXT = "The bank looked light in the day"
@@ -185,6 +185,19 @@ def test_a_model_without_a_head_or_a_tokenizer_still_has_states_and_attention():
     assert view.text.token.tolist() == ["<5>", "<6>", "<7>"]
     assert (view.attribution.empty, view.attention.empty) == (True, False)
     assert "no unembedding" in view.caveats[0]
+
+
+def test_of_several_masks_the_first_is_read():
+    tokenizer = tiny_wordpiece()
+    ids = [5, tokenizer.mask_token_id, 6, tokenizer.mask_token_id, 7]
+    assert lt.look(tiny_model("bert"), ids, tokenizer=tokenizer).manifest["read"] == 1
+
+
+def test_the_first_state_that_is_not_finite_is_named():
+    model = tiny_model()
+    model.transformer.h[1].mlp.c_proj.bias.data[0] = torch.inf
+    with pytest.raises(lt.InputError, match="first at state 2 of position 3"):
+        look(model, positions=slice(3, None))
 
 
 @pytest.mark.parametrize(

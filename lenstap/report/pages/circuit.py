@@ -1,6 +1,7 @@
 """A circuit: how much of a task a few edges do, and the graph that they form."""
 
 import re
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,6 +20,8 @@ _MOST_DRAWN = 80
 MOST_EDGES, _STOPS = 2000, 24
 _INLETS = {"q": "into a query", "k": "into a key", "v": "into a value", "": "into an MLP or logits"}
 _SHADES = dict(zip(_INLETS, (color(1), color(2), color(0), GREY), strict=True))
+#: Edges between the same two nodes would otherwise hide each other.
+_SIDES = {"q": -1, "k": 1}
 _SCORES = {
     "learned": "Scores only rank the edges. Estimates are of corrupting an edge.",
     "exact": "Effects are of corrupting the edge.",
@@ -39,7 +42,7 @@ def page(tables: Mapping[str, pd.DataFrame], manifest: Mapping[str, Any]) -> Pag
     if sizes.faithfulness.isna().any():
         finding = "The metric does not tell the clean prompts from the corrupt ones."
         return Page("Circuit", [finding], tables=shown)
-    figures = [*([_graph(edges)] if len(edges) else []), _curve(sizes)]
+    figures = [*([_graph(edges, manifest)] if len(edges) else []), _curve(sizes)]
     view = _view(sizes, edges, manifest) if len(edges) else None
     return Page("Circuit", _findings(sizes, edges, total, manifest), figures, shown, view=view)
 
@@ -92,21 +95,20 @@ def _curve(sizes: pd.DataFrame) -> Chart:
     return Chart("faithfulness", figure, caption)
 
 
-def _graph(edges: pd.DataFrame) -> Chart:
-    drawn = edges.head(_MOST_DRAWN)
-    ends = _ends(drawn)
+def _graph(edges: pd.DataFrame, manifest: Mapping[str, Any]) -> Chart:
+    drawn = _lines(edges, manifest).query(f"edge < {_MOST_DRAWN}")
     strength = drawn.score.abs().fillna(0)
     weight = (strength / (strength.max() or 1)) ** 0.5
-    place = _places({*drawn.sender, *ends.node})
+    place = _places({*drawn.sender, *drawn.node})
     n_rows = 1 + max(y for _, y in place.values())
     figure, axes = new_figure(width=9, height=1.2 + 0.5 * n_rows)
     ax = axes[0, 0]
     for at in reversed(drawn.index):
-        start, end = place[drawn.sender[at]], place[ends.node[at]]
+        start, end = place[drawn.sender[at]], place[drawn.node[at]]
         # A bend keeps long edges clear of the nodes between their ends.
         bend = 0.12 * (end[1] - start[1] > 1) * (1 if start[0] + end[0] > 1 else -1)
-        line = {"color": _SHADES[ends.inlet[at]], "lw": 0.3 + 4 * weight[at], "alpha": 0.7}
-        curve = f"arc3,rad={bend}"
+        line = {"color": _SHADES[drawn.inlet[at]], "lw": 0.3 + 4 * weight[at], "alpha": 0.7}
+        curve = f"arc3,rad={bend + 0.05 * _SIDES.get(drawn.inlet[at], 0)}"
         ax.add_patch(FancyArrowPatch(start, end, arrowstyle="-", connectionstyle=curve, **line))
     box = {"boxstyle": "round,pad=0.25", "facecolor": "white", "edgecolor": GREY}
     for name, (x, y) in place.items():
@@ -116,14 +118,23 @@ def _graph(edges: pd.DataFrame) -> Chart:
     keys = [Line2D([], [], color=_SHADES[inlet], label=name) for inlet, name in _INLETS.items()]
     figure.legend(handles=keys, loc="outside lower center", ncols=len(keys))
     caption = (
-        f"The circuit's {len(drawn)} strongest edges, which run upward. Wider edges have larger "
-        f"scores. {NAMES}"
+        f"The circuit's {drawn.edge.nunique()} strongest edges, which run upward. Wider edges have "
+        f"larger scores. {NAMES}"
     )
     return Chart("circuit", figure, caption)
 
 
-def _ends(edges: pd.DataFrame) -> pd.DataFrame:
-    return edges.receiver.str.extract(r"(?P<node>[^<]+)<?(?P<inlet>[qkv]?)")
+def _lines(edges: pd.DataFrame, manifest: Mapping[str, Any]) -> pd.DataFrame:
+    """Each edge's number, `node` and `inlet`. One into a KV head reaches each head sharing it."""
+    lines = edges.assign(edge=range(len(edges)), end=edges.receiver)
+    if "graph" in manifest:
+        graph, sending, ends = Graph(**manifest["graph"]), {*edges.sender}, defaultdict(list)
+        for end, receiver in graph.exported_receivers.items():
+            if end.partition("<")[0] in sending:
+                ends[graph.receivers[receiver]].append(end)
+        lines = lines.assign(end=[ends[name] or [name] for name in edges.receiver]).explode("end")
+    lines = lines.reset_index(drop=True)
+    return lines.join(lines.end.str.extract(r"(?P<node>[^<]+)<?(?P<inlet>[qkv]?)"))
 
 
 def _view(sizes: pd.DataFrame, edges: pd.DataFrame, manifest: Mapping[str, Any]) -> View | None:
@@ -142,15 +153,21 @@ def _view(sizes: pd.DataFrame, edges: pd.DataFrame, manifest: Mapping[str, Any])
             enters[alive] = np.minimum(enters[alive], size)
     if not (offered := sorted(size for size in stops if enters.min() <= size <= MOST_EDGES)):
         return None
-    drawn = pd.concat([edges[["sender", "receiver"]], _ends(edges)], axis="columns")
-    drawn = drawn.assign(enters=enters, weight=view_numbers(np.arange(1, len(edges) + 1) ** -0.4))
+    drawn = _lines(edges.assign(enters=enters), manifest)
+    # Of the heads that share a key, some join the circuit later than others.
+    joins = drawn.node.map(drawn.groupby("sender").enters.min()).fillna(0).astype(int)
+    drawn = drawn[["edge", "sender", "receiver", "node", "inlet"]].assign(
+        enters=np.maximum(drawn.enters, joins), weight=view_numbers((drawn.edge + 1) ** -0.4)
+    )
     drawn = drawn[drawn.enters <= MOST_EDGES]
     data = {
         "sizes": offered,
         "first": next((at for at, size in enumerate(offered) if size in tested), 0),
         "edges": drawn.to_dict("records"),
         "rows": _rows({*drawn.sender, *drawn.node}),
-        "inlets": {inlet: [name, _SHADES[inlet]] for inlet, name in _INLETS.items()},
+        "inlets": {
+            inlet: [name, _SHADES[inlet], _SIDES.get(inlet, 0)] for inlet, name in _INLETS.items()
+        },
         "kept": {
             size: f"It keeps {share:z.0%} of the gap."
             for size, share in zip(tested, sizes.faithfulness, strict=True)

@@ -14,7 +14,7 @@ from lenstap.report.text import chance_note, component_name, is_flat
 
 NAMES = (
     "a8.h6 is head 6 of block 8, and m3 is block 3's MLP, all counted from 0. <q>, <k> and <v> "
-    "are a head's query, key and value."
+    "are a head's query, key and value. Where heads share keys and values, those count KV heads."
 )
 _MOST_LINES, _MOST_RANKED = 24, 2000
 

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from lenstap.report.page import Page, Table, View, view_numbers
-from lenstap.report.text import component_name, printable
+from lenstap.report.text import component_name, printable, running_text
 
 MOST_TOKENS = 256
 _MOST_COMPONENTS = 10
@@ -103,8 +103,10 @@ def _view(
         best.position, best.state, word.tolist(), view_numbers(best.prob), strict=True
     ):
         predictions[position][state].append(pair)
+    shown = text.token.mask(text.span == "image", "▪")
     data = {
-        "text": text.token.map(printable).mask(text.span == "image", "▪").tolist(),
+        "text": list(map(printable, shown)),
+        "running": running_text(shown),
         "generated": text.position[text.span == "generated"].tolist(),
         "positions": positions,
         "read": manifest["read"],

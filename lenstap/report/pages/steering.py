@@ -8,7 +8,7 @@ import pandas as pd
 
 from lenstap.report.page import Chart, Page, Table, View, view_numbers
 from lenstap.report.style import GREY, color, legend_below, new_figure
-from lenstap.report.text import printable
+from lenstap.report.text import printable, running_text
 from lenstap.studies.steering import choice as said
 
 _SAMPLE_PROMPTS, _PANELS_ACROSS = 3, 3
@@ -97,7 +97,7 @@ def _coloured(
     def coloured(text: Any) -> dict[str, Any]:
         at = rows[text.generation]
         about = {"prompt": text.prompt, "score": view_numbers(text.score)}
-        about["token"] = list(map(printable, words[at]))
+        about["token"] = running_text(words[at])
         return about | dict(zip(measures, view_numbers(values[at].T), strict=True))
 
     groups = dict(list(texts.groupby(["state", "strength", "direction"])))

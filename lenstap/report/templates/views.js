@@ -20,7 +20,7 @@ function make(tag, attributes = {}, ...children) {
 function number(value) {
   if (value === null) return "–";
   const size = Math.abs(value);
-  return value.toFixed(size >= 100 ? 0 : size >= 10 ? 1 : 2);
+  return value.toFixed(size >= 100 ? 0 : size >= 10 ? 1 : size >= 0.1 || !size ? 2 : 3);
 }
 
 const percent = (share) => `${(100 * share).toFixed(1)}%`;
@@ -111,7 +111,7 @@ function textView(tokens, onPick, choices = tokens.map((_, at) => at)) {
   const lines = nodes.map((node, at) => tokens[at].endsWith("\\n") ? [node, make("br")] : node);
   const node = make(
     "div",
-    { class: "text", dir: "auto", role: "listbox", "aria-label": "Tokens" },
+    { class: "text", role: "listbox", "aria-label": "Tokens" },
     lines,
   );
   const colour = (values, scale, format) =>
@@ -119,7 +119,13 @@ function textView(tokens, onPick, choices = tokens.map((_, at) => at)) {
       paint(token, scale(values[at]));
       token.title = values[at] === null ? "" : format(values[at]);
     });
-  return { node, nodes, colour, mark: pickable(node, choices.map((at) => nodes[at]), onPick) };
+  const outline = pickable(node, choices.map((at) => nodes[at]), onPick);
+  function mark(at) {
+    outline(at);
+    const top = nodes[choices[at]].offsetTop;
+    node.scrollTop = Math.max(top + 28 - node.clientHeight, Math.min(node.scrollTop, top - 4));
+  }
+  return { node, nodes, colour, mark };
 }
 
 function barRow(name, level, value, signed) {
@@ -225,7 +231,7 @@ function tokenPanel(data) {
 }
 
 function attentionPanel(data, pick) {
-  const layers = Object.keys(data.attention), text = textView(data.text, pick, data.positions);
+  const layers = Object.keys(data.attention), text = textView(data.running, pick, data.positions);
   const block = picker("Block", () => choose(layers[block.at], head.at)),
     head = picker("Head", draw);
   const keys = make("ol", { class: "bars", "aria-label": "Strongest keys" });
@@ -245,8 +251,10 @@ function attentionPanel(data, pick) {
     const name = (key) => make("span", {}, chip(data.text[key]), make("small", {}, ` ${key}`));
     const rows = strongest.slice(0, 6).map((k) => barRow(name(k), weights[k], percent(weights[k])));
     keys.replaceChildren(...rows);
+    const sum = strongest.reduce((total, key) => total + weights[key], 0);
+    const part = sum < 0.95 ? ` The weights shown add up to ${Math.round(100 * sum)}%.` : "";
     note.textContent = pairs
-      ? "Where the outlined token looks."
+      ? `Where the outlined token looks.${part}`
       : "No weights were kept for this token.";
   }
   function choose(layer, at) {
@@ -328,7 +336,8 @@ function generations(root, data) {
       const about = make(
         "p",
         { class: "aside" },
-        `${one.prompt} · score ${number(one.score)} `,
+        make("bdi", {}, one.prompt),
+        ` · score ${number(one.score)} `,
         said,
       );
       return make("div", {}, about, text.node);
@@ -362,8 +371,13 @@ function circuit(root, data) {
     const lines = edges.toReversed().map(({ sender, receiver, node, inlet, weight }) => {
       const [x0, y0] = place.get(sender), [x1, y1] = place.get(node);
       const bend = (y0 - y1 > 40) * (y0 - y1) * (x0 + x1 > width ? 0.25 : -0.25);
-      const d = `M${x0} ${y0}Q${(x0 + x1) / 2 + bend} ${(y0 + y1) / 2} ${x1} ${y1}`;
-      const line = { d, stroke: data.inlets[inlet][1], "stroke-width": 0.5 + 5 * weight };
+      const [, stroke, side] = data.inlets[inlet], aside = 14 * side / Math.hypot(x1 - x0, y1 - y0);
+      const x = (x0 + x1) / 2 + bend + aside * (y0 - y1), y = (y0 + y1) / 2 + aside * (x1 - x0);
+      const line = {
+        d: `M${x0} ${y0}Q${x} ${y} ${x1} ${y1}`,
+        stroke,
+        "stroke-width": 0.5 + 5 * weight,
+      };
       return make("path", line, make("title", {}, `${sender} → ${receiver}`));
     });
     const boxes = [...place].map(([name, [x, y]]) => {
@@ -371,7 +385,8 @@ function circuit(root, data) {
       return make("g", {}, box, make("text", { x, y: y + 4, "text-anchor": "middle" }, name));
     });
     graph.replaceChildren(make("g", {}, lines, boxes));
-    said.textContent = `Size ${size}: ${edges.length} edges on a path. ${
+    const count = new Set(edges.map((line) => line.edge)).size;
+    said.textContent = `Size ${size}: ${count} edges on a path. ${
       data.kept[size] ?? "Not tested."
     }`;
     graph.setAttribute("viewBox", `0 0 ${width} ${height}`);

@@ -84,7 +84,7 @@ def look(
             By default, the logit lens.
         max_new_tokens: First continue the prompt greedily by up to so many tokens.
         positions: Only these tokens: numbers, slices, or spans such as "user" and "generated".
-        read: The position whose logits are attributed. By default the prompt's last, or its mask.
+        read: The position whose logits are attributed. By default the prompt's last, or first mask.
     """
     require_count("max_new_tokens", max_new_tokens, least=0)
     anatomy = Anatomy.of(model)
@@ -174,8 +174,7 @@ def _read_position(
     if anatomy.predicts == "classes":
         return running.read_position(anatomy, prompt.token_ids)
     mask_id = reader.tokenizer.mask_token_id if anatomy.predicts == "mask" else None
-    has_one_mask = prompt.token_ids.count(mask_id) == 1
-    return prompt.token_ids.index(mask_id) if has_one_mask else len(prompt) - 1
+    return prompt.token_ids.index(mask_id) if mask_id in prompt.token_ids else len(prompt) - 1
 
 
 def _by_column(given: Any, anatomy: Anatomy) -> dict[str, dict[int, Direction]]:
@@ -240,7 +239,11 @@ def _run(
     embedding, *states = (found[site.name].cpu() for site in stream)
     writes = {site: found[site.name] for site in parts if site.name in found}
     if not (stacked := torch.stack([state.float() for state in states])).isfinite().all():
-        raise InputError(f"{anatomy.name} gives states that are not finite in {anatomy.dtype}")
+        state, at, _ = (~stacked.isfinite()).nonzero()[0].tolist()
+        raise InputError(
+            f"{anatomy.name} gives states that are not finite in {anatomy.dtype}, first at state "
+            f"{state} of position {[*chosen, slot][at]}"
+        )
     return stacked, embedding[:-1], writes, _attention(formed, queries, caveats)
 
 

@@ -19,7 +19,7 @@ from lenstap.instrument.model.indices import IndicesLike, Positions
 from lenstap.instrument.model.provenance import make_manifest
 from lenstap.instrument.model.running import any_shape, entry_point, evaluating, final_state
 from lenstap.instrument.text.batching import collate
-from lenstap.instrument.text.encoding import decode_each
+from lenstap.instrument.text.encoding import spell
 from lenstap.instrument.text.prompts import Prompts
 from lenstap.instrument.watch.watch import resolve_states
 from lenstap.interventions.causal.direction import Direction, checked_strength
@@ -254,7 +254,7 @@ def _tables(
     return generations, tokens.assign(
         step=tokens.groupby("generation").cumcount(),
         token_id=ids,
-        token=decode_each(tokenizer, ids),
+        token=spell(tokenizer, ids),
         loss=loss,
         projection=projection,
     )
