@@ -330,6 +330,10 @@ def _of_module(anatomy: "Anatomy", path: str) -> Site:
     from lenstap.instrument.model.module_outputs import module_at, output_of
 
     if (module := module_at(anatomy, path)) is None:
+        if part := re.fullmatch(r"a(\d+)\.h(\d+)(?:<([qkv])>)?|m(\d+)", path):
+            name = f"blocks.{part[1] or part[4]}.{part[3] or ('head' if part[1] else 'mlp_out')}"
+            head = f", and choose its head {part[2]}" if part[2] else ""
+            raise InputError(f"only lt.patch takes {path!r} as a site; here give {name!r}{head}")
         raise InputError(
             f"unknown site {path!r}; expected a state's number, one of {', '.join(SHORT_NAMES)}, "
             f"blocks.N. and then one of {', '.join(BLOCK_SITES.values())}, {FINAL}, or a "

@@ -61,6 +61,9 @@ def test_a_number_is_written_to_the_heads_that_a_table_of_edges_names(model):
     ],
 )
 def test_the_other_names_of_edges(model, name, site, head):
+    if name in ("a1.h1<v>", "m0"):
+        with pytest.raises(lt.InputError, match=f"here give '{site}'"):
+            lt.cache(model, random_tokens(), name)
     with lt.patch(model, site, torch.zeros_like, head=head, position=2):
         expected = model(random_tokens()).logits
     with lt.patch(model, name, 0, position=2):
