@@ -187,6 +187,14 @@ def test_a_model_without_a_head_or_a_tokenizer_still_has_states_and_attention():
     assert "no unembedding" in view.caveats[0]
 
 
+def test_the_finding_ranks_heads_and_mlps_and_says_so():
+    view = look(tiny_model())
+    logit = view.attribution.dropna(subset="layer").logit
+    said = lt.show(view).findings[1].partition("Of the heads and MLPs, ")[2]
+    assert f"adds most ({logit.max():.2f})" in said
+    assert f"removes most ({-logit.min():.2f})" in said
+
+
 def test_of_several_masks_the_first_is_read():
     tokenizer = tiny_wordpiece()
     ids = [5, tokenizer.mask_token_id, 6, tokenizer.mask_token_id, 7]

@@ -72,11 +72,13 @@ def _findings(
             f"{manifest['logit_diff']:.2f}."
         )
         parts = shares[shares.layer.notna()]
-        for verb, some in (("adds", parts[parts.logit > 0]), ("removes", parts[parts.logit < 0])):
-            for name, logit in some[["component", "logit"]].head(1).to_numpy():
-                name = component_name(name)
-                sentence += f" {name[0].upper()}{name[1:]} {verb} most, {abs(logit):.2f}."
-        yield sentence
+        sides = {"adds": parts[parts.logit > 0], "removes": parts[parts.logit < 0]}
+        most = " and ".join(
+            f"{component_name(name)} {verb} most ({abs(logit):.2f})"
+            for verb, some in sides.items()
+            for name, logit in some[["component", "logit"]].head(1).to_numpy()
+        )
+        yield f"{sentence} Of the heads and MLPs, {most}." if most else sentence
 
 
 def _view(
