@@ -93,7 +93,7 @@ def mib(model: Any, given: Any) -> None:
     for name, edges in {"lenstap": ours, given.against.name: given.against}.items():
         table = on(slice(_SEARCHED_ROWS, None), edges=edges, sizes=sizes).faithfulness
         distance = trapezoid((1 - table.faithfulness).abs(), _MIB_SHARES)
-        print(f"{name}: CMD {distance:.4f} on {len(clean) - _SEARCHED_ROWS} held-out pairs")
+        print(f"{name}: CMD {distance:.5f} on {len(clean) - _SEARCHED_ROWS} held-out pairs")
         _show(table)
 
 
