@@ -1,9 +1,10 @@
 """Clean and corrupt prompts with their answers, as the user's arguments mean them."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+import pandas as pd
 from scipy.cluster.hierarchy import DisjointSet
 
 from lenstap.core.errors import InputError, warn
@@ -62,7 +63,7 @@ class Pairs:
         """The pairs that a split must keep together: copies, mirrors, and those with one label."""
         keys: list[Sequence[Hashable]] = [[frozenset(pair) for pair in self.prompts]]
         if labels is not None:
-            keys.append(labels := [labels] if isinstance(labels, str) else list(labels))
+            keys.append(labels := _labels(labels))
             if len(labels) != self.n_pairs:
                 raise InputError(f"got {len(labels)} groups for {self.n_pairs} pairs")
         joined = DisjointSet(range(self.n_pairs))
@@ -82,3 +83,19 @@ class Pairs:
     def contents(self) -> list[Any]:
         """The prompts and answers as plain values, for a hash."""
         return [[[prompt.digest for prompt in pair] for pair in self.prompts], self.answers]
+
+
+def _labels(given: Any) -> list[Hashable]:
+    if isinstance(given, Mapping | Set | pd.DataFrame) or not isinstance(given, Iterable):
+        raise InputError(f"groups must list a label for each pair; got {type(given).__name__}")
+    return [_by_value(label) for label in ([given] if isinstance(given, str) else given)]
+
+
+def _by_value(label: Any) -> Hashable:
+    """Equal tensors, and NaNs, would each be a key of their own."""
+    label = label.tolist() if hasattr(label, "tolist") else label
+    if isinstance(label, list | tuple):
+        return tuple(map(_by_value, label))
+    if not isinstance(label, Hashable):
+        raise InputError(f"a label in groups must be a text or a number; got {label!r}")
+    return None if pd.isna(label) else label  # type: ignore[call-overload]

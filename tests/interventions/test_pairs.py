@@ -87,6 +87,12 @@ def test_copies_mirrors_and_labels_join_groups():
     assert pairs.groups(["x", "y", "z", "y", "w"]) == [[0, 1, 3, 4], [2]]
     with pytest.raises(lt.InputError, match="2 groups for 5 pairs"):
         pairs.groups([1, 2])
+    labels = torch.tensor([0, torch.nan, 1, torch.nan, 0])
+    for spelled in (labels, list(labels), labels.numpy(), labels[:, None].tolist()):
+        assert pairs.groups(spelled) == [[0, 1, 3, 4], [2]]
+    for unordered in (dict.fromkeys(range(5), "x"), set(range(5)), 5):
+        with pytest.raises(lt.InputError, match="a label for each pair"):
+            pairs.groups(unordered)
     with pytest.warns(lt.LenstapWarning, match="2 of 4 pairs repeat"):
         lt.sweep(tiny_model(), CLEAN * 2, CORRUPT * 2, answers=(30, 31), layers=[2])
 
