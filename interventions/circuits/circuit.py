@@ -165,6 +165,11 @@ def circuit(
         controls = [graph.rewired_at_random(one, np.random.default_rng(seed)) for one in found]
         metrics, divergences = _run_circuits(scorer, [*found, *controls], held_out)
         caveats = task.caveats(wiring.engine, metrics[0], metrics[1], metrics[2:])
+    if edges is not None and (dropped := len(ranking.rows) - len(table)):
+        caveats.append(
+            f"{dropped:,} of the {len(ranking.rows):,} given edges lie on no path from the input "
+            "to the logits, and were left out."
+        )
 
     return CircuitResult(
         faithfulness=_faithfulness(
@@ -221,16 +226,19 @@ def _checked_sizes(sizes: Iterable[int]) -> list[int]:
 def _divide(
     groups: list[list[int]], most: int, generator: np.random.Generator
 ) -> tuple[list[int], list[int]]:
-    """The pairs that choose and those that test. No group is split."""
+    """The pairs that choose and those that test. No group is on both sides."""
     if len(groups) < 2:
         raise InputError(
             "a circuit needs two or more different pairs, or groups: some choose it, others test"
         )
     choosing, n_pairs = list[int](), sum(map(len, groups))
     for at in generator.permutation(len(groups)):
-        if not choosing or len(choosing) + len(groups[at]) <= min(most, n_pairs // 2):
+        if len(choosing) < most and len(choosing) + len(groups[at]) <= n_pairs // 2:
             choosing += groups[at]
-    return choosing, sorted(set(range(n_pairs)) - set(choosing))
+    held_out = sorted(set(range(n_pairs)) - set(choosing))
+    if len(choosing) > most:
+        choosing = generator.permutation(choosing)[:most].tolist()
+    return choosing, held_out
 
 
 def _given(edges: Any, graph: Graph, sizes: list[int] | None) -> _Ranking:

@@ -51,7 +51,7 @@ def _findings(
     sizes: pd.DataFrame, edges: pd.DataFrame, total: int, manifest: Mapping[str, Any]
 ) -> list[str]:
     largest = sizes.iloc[-1]
-    interval = f" (95% interval {largest.low:.0%} to {largest.high:.0%})"
+    interval = f" (95% interval {largest.low:z.0%} to {largest.high:z.0%})"
     beats_random = largest.low > largest.random_high
     doubt = "" if beats_random else ", but that is not clearly more than a random circuit keeps"
     is_given = manifest.get("method") == "given"
@@ -59,7 +59,7 @@ def _findings(
     findings = [
         f"{'The given' if is_given else 'A'} circuit of {largest.n_edges:,.0f} of the model's "
         f"{total:,} edges keeps "
-        f"{largest.faithfulness:.0%} of the gap{interval if pd.notna(largest.low) else ''}, on "
+        f"{largest.faithfulness:z.0%} of the gap{interval if pd.notna(largest.low) else ''}, on "
         f"{manifest['held_out_pairs']:,} pairs of prompts{apart}{doubt}.",
         gap_sentence(manifest),
     ]

@@ -10,6 +10,7 @@ import lenstap as lt
 from lenstap.instrument.model.running import evaluating
 from lenstap.interventions.circuits import learning
 from lenstap.interventions.circuits.chunks import PairRuns, wiring_for
+from lenstap.interventions.circuits.given import given_edges
 from lenstap.interventions.circuits.graph import Graph
 from lenstap.interventions.circuits.rewiring import Rewiring
 from lenstap.interventions.engine.execution import Execution
@@ -175,6 +176,40 @@ def test_a_circuit_is_tested_again_from_its_result_its_table_and_its_files(many,
         lt.circuit(tiny_model(num_hidden_layers=2), CLEAN, CORRUPT, metric="kl", edges=packed)
 
 
+@pytest.mark.parametrize(
+    ("name", "saved_as"),
+    [
+        ("EDGES.CSV", {"encoding": "utf-16"}),
+        ("edges.csv", {"encoding": "utf-8-sig", "sep": ";", "decimal": ","}),
+        ("edges.tsv.gz", {"sep": "\t"}),
+    ],
+)
+def test_a_table_saved_by_a_spreadsheet_is_the_same_circuit(found, name, saved_as, tmp_path):
+    columns, graph = ["sender", "receiver", "score", "helps"], Graph(**found.manifest["graph"])
+    found.edges[columns].to_csv(tmp_path / name, index=False, **saved_as)
+    read = given_edges(tmp_path / name, graph, every_scored=False)
+    pd.testing.assert_frame_equal(read, found.edges[columns])
+
+
+@pytest.mark.parametrize("direction", ["denoise", "noise"])
+@pytest.mark.parametrize("task", [{"metric": "kl"}, {"answers": (3, 4)}, {"answers": (4, 3)}])
+def test_a_table_of_edge_effects_keeps_which_edges_help(direction, task, found, many):
+    effects = lt.edges(*many, receivers=["logits"], direction=direction, **task)
+    gap = effects.attrs["clean"] - effects.attrs["corrupt"]
+    expected = effects.effect * gap * (1 if direction == "denoise" else -1) >= 0
+    for table in (effects, pd.DataFrame(effects.to_dict()), effects[:1]):
+        read = given_edges(table, Graph(**found.manifest["graph"]), every_scored=False)
+        assert read.helps.tolist() == expected[: len(table)].tolist()
+
+
+def test_a_given_table_loses_edges_outside_its_graph_and_says_which_lead_nowhere():
+    ends = ("input", "logits"), ("input", "m0"), ("m0", "logits")
+    edges = table_of(*ends, in_graph=[True, True, False], score=-1.0, estimate=-1.0)
+    result = lt.circuit(tiny_model(), CLEAN, CORRUPT, metric="kl", edges=edges)
+    assert result.edges[["receiver", "helps"]].to_numpy().tolist() == [["logits", True]]
+    assert any("1 of the 2 given edges lie on no path" in text for text in result.caveats)
+
+
 def table_of(*edges, **columns):
     return pd.DataFrame(list(edges), columns=["sender", "receiver"]).assign(**columns)
 
@@ -186,6 +221,8 @@ def table_of(*edges, **columns):
         ({"edges": table_of(("m0", "m1"), ("m0", "m1"))}, "m0->m1 twice"),
         ({"edges": table_of(("m0", "m1")), "sizes": [1]}, "not every edge has a finite"),
         ({"edges": table_of(("m0", "m1"), score=1), "sizes": [2]}, "only 1 edges"),
+        ({"edges": table_of(("m0", "m1"), score=0), "sizes": [1]}, "every score is 0"),
+        ({"edges": table_of(("m0", "m1"), in_graph="no")}, "true or false; got 'no'"),
         ({"edges": table_of(("m0", "m1")), "steps": 3}, "no search; drop steps"),
         ({"edges": pd.DataFrame({"sender": ["m0"]})}, "no column 'receiver'"),
         ({"edges": [("m0", "m1")]}, "got list"),
@@ -211,6 +248,14 @@ def test_a_group_is_tested_or_chooses_as_a_whole(many):
     with torch.no_grad():
         by_group = difference(model(clean).logits).view(8, 2).mean(0)
     assert (by_group - result.manifest["clean"]).abs().min() < 1e-5
+
+
+@pytest.mark.parametrize(("groups", "split"), [([0] * 14 + [1] * 2, (2, 14)), ([0, 1] * 8, (3, 8))])
+def test_a_large_group_passes_neither_half_nor_screen_pairs(many, groups, split):
+    for seed in (0, 3):  # One for each order of the two groups.
+        options = {"sizes": [5], "steps": 0, "screen_pairs": 3, "seed": seed}
+        manifest = lt.circuit(*many, metric="kl", groups=groups, **options).manifest
+        assert (manifest["choosing_pairs"], manifest["held_out_pairs"]) == split
 
 
 def test_leaders_rank_by_their_exact_effects_above_all_other_edges(many):
