@@ -55,7 +55,7 @@ def given_edges(given: Any, graph: Graph, *, every_scored: bool) -> pd.DataFrame
 def _flags(column: "pd.Series[Any]") -> NDArray[np.bool_]:
     if others := [value for value in column.tolist() if value is pd.NA or value not in (0, 1)]:
         raise InputError(f"the edges' {column.name} must be true or false; got {others[0]!r}")
-    return column.to_numpy(dtype=bool)
+    return np.asarray(column, dtype=bool)
 
 
 def _helps(given: pd.DataFrame, score: Array) -> NDArray[np.bool_]:
@@ -72,7 +72,7 @@ def _helps(given: pd.DataFrame, score: Array) -> NDArray[np.bool_]:
         noised = np.polyfit(score[known], recovery[known], 1)[1] > 0.5
     else:
         noised = given.attrs.get("direction") == "noise"
-    return ~(recovery > 1 if noised else recovery < 0)
+    return ~np.asarray(recovery > 1 if noised else recovery < 0, dtype=bool)
 
 
 def require_same_model(config: dict[str, Any], graph: Graph, name: object) -> None:

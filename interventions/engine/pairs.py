@@ -98,4 +98,4 @@ def _by_value(label: Any) -> Hashable:
         return tuple(map(_by_value, label))
     if not isinstance(label, Hashable):
         raise InputError(f"a label in groups must be a text or a number; got {label!r}")
-    return None if pd.isna(label) else label  # type: ignore[call-overload]
+    return None if pd.isna(label) else label
