@@ -14,7 +14,7 @@ test: .venv/.dev
 
 # By hand: it downloads another torch. PYTHON must be 3.11 or 3.12. TESTS picks some of the suite.
 test-oldest: | $(OLDEST)/bin/python
-	$(OLDEST)/bin/pip install --quiet --constraint constraints-oldest.txt --editable '.[dev]'
+	$(OLDEST)/bin/pip install --quiet --constraint constraints-oldest.txt --editable '.[dev]' torchvision
 	$(OLDEST)/bin/pytest --numprocesses 2 --dist loadfile $(TESTS)
 
 lint: .venv/.dev

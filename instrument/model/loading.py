@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoConfig,
@@ -151,6 +152,8 @@ def _split_over(size: int, name: str, revision: str | None, config: Any, device:
         cause = f"that does not divide its {heads} key and value heads"
     elif n_ranks % size:
         cause = f"there are {n_ranks}; launch it with torchrun --nproc-per-node {size}"
+    elif n_ranks > size and transformers.__version__.startswith("5.17."):
+        cause = f"there are {n_ranks}, and several groups need transformers 5.18 or later"
     elif adapter_settings(name, revision) is not None:
         cause = "it is an adapter; merge it into its base model first"
     elif device == "auto" or resolve_device(device).type != resolve_device(None).type:

@@ -111,7 +111,8 @@ def _read(path: Path, graph: Graph, every_scored: bool) -> pd.DataFrame:
     ours = {name: graph.receivers[at] for name, at in graph.exported_receivers.items()}
     table["receiver"] = [ours.get(name, name) for name in table.receiver]
     shared = table.groupby(_ENDS, sort=False, dropna=False)
-    table = pd.concat([shared.score.sum(skipna=False), shared.inside.mean()], axis=1).reset_index()
+    score = shared.score.sum().where(shared.score.count() == shared.size())
+    table = pd.concat([score, shared.inside.mean()], axis=1).reset_index()
     if every_scored:
         return table
     if len(torn := table[table.inside % 1 > 0]):

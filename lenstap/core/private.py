@@ -10,6 +10,7 @@ import traceback
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import takewhile
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -147,7 +148,8 @@ def _generation(
 ) -> Generation:
     """From the variables of the loop, of the reading of the prompt, and of `generate` itself."""
     ids, config = loop.get(_GENERATION_LOOPS[method], loop["input_ids"]), call["generation_config"]
-    later = chunks["input_chunks"][chunks["chunk_idx"] + 1 :] if "chunk_idx" in chunks else ()
+    running = chunks.get("input_chunk")
+    later = takewhile(lambda chunk: chunk is not running, chunks.get("input_chunks", ())[::-1])
     return Generation(
         method[1:],
         loop.get("unfinished_sequences"),
