@@ -74,7 +74,7 @@ def _with_whole_gradient(table: Any, _: object, output: torch.Tensor) -> Any:
 
 
 class _WholeGradient(torch.autograd.Function):
-    """DTensor gives every rank all the rows of a split embedding's gradient, and copies them once.
+    """DTensor gives every rank all the rows of a split embedding's gradient.
 
     They count in the peak. The table of layers shows only the rank's own.
     """
@@ -86,7 +86,7 @@ class _WholeGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor) -> tuple[None, torch.Tensor, None]:
-        whole = gradient.new_empty(context.rows, gradient.shape[-1]).clone()
+        whole = gradient.new_empty(context.rows, gradient.shape[-1])
         return None, whole[: context.own], None
 
 

@@ -5,12 +5,14 @@ import importlib.util
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 from click.testing import CliRunner
+from packaging.version import Version
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import distribute_tensor
@@ -35,6 +37,7 @@ TEXTS = [f"The {a} {b} felt" for a in ("river", "team") for b in ("bank", "loan"
 USES = [lt.WordInContext(f"{t} light", "light", "ab"[i % 2]) for i, t in enumerate(TEXTS)]
 CAUSAL = {"contrast": {"a": [1], "b": [200]}, "states": [1], "folds": 2, "placebos": False}
 ON_TWO, ON_FOUR = {}, {}
+TRANSFORMERS = Version(version("transformers")).release
 close = partial(torch.testing.assert_close, atol=2e-4, rtol=1e-4)
 
 
@@ -92,7 +95,8 @@ def split_sites_are_read_and_patched_whole(split, folder):
 
 @on(ON_TWO)
 def uneven_parts_and_gradients(_):
-    sizes = {"vocab_size": 301, "intermediate_size": 63, "tie_word_embeddings": True}
+    odd = TRANSFORMERS >= (5, 21)  # Earlier ones cannot run uneven parts themselves.
+    sizes = {"vocab_size": 302 - odd, "intermediate_size": 64 - odd, "tie_word_embeddings": True}
     whole, model = llama(**sizes), tensor_parallel(llama(**sizes))
     assert fingerprint(Anatomy.of(model)) == fingerprint(Anatomy.of(whole))
     for options in (
@@ -189,13 +193,20 @@ def threads_take_turns_in_any_order(_):
 @on(ON_TWO)
 def an_estimate_has_a_ranks_peak(_):
     """With so few tokens, the peak is that of the weights and their gradients."""
-    whole = llama(vocab_size=4000, num_hidden_layers=1)
-    model = tensor_parallel(whole).train()
-    with lt.watch(model, memory := lt.Memory()):
-        plain_loss(model, random_tokens(1, 2)).backward()
-    options = {"length": 2, "optimizer": "none", "device": "cpu", "tensor_parallel": 2}
-    estimate = lt.estimate_memory(whole.config, **options)
-    assert estimate.peak_bytes == pytest.approx(memory.result().totals.peak_bytes.max(), rel=0.05)
+    for tied, optimizer in ((False, "none"), (True, "none"), (False, "adamw")):
+        whole = llama(vocab_size=4000, num_hidden_layers=1, tie_word_embeddings=tied)
+        model = tensor_parallel(whole).train()
+        for weight in model.parameters():  # On a CPU, a rank's part is a view of the mapped file.
+            own = getattr(weight, "_local_tensor", weight)
+            own.data = own.data.clone()
+        adamw = torch.optim.AdamW(model.parameters(), foreach=False)
+        with lt.watch(model, memory := lt.Memory()):
+            plain_loss(model, random_tokens(1, 2)).backward()
+            if optimizer == "adamw":
+                adamw.step()
+        options = {"length": 2, "optimizer": optimizer, "device": "cpu", "tensor_parallel": 2}
+        peak = memory.result().totals.peak_bytes.max()
+        assert lt.estimate_memory(whole.config, **options).peak_bytes == pytest.approx(peak, 0.01)
 
 
 @on(ON_TWO)
@@ -384,6 +395,10 @@ def the_main_job_gives_one_processs_tables(place, folder):
 @on(ON_FOUR)
 def two_groups_count_each_token_once(folder):
     """Tensor parallelism within each pair of ranks, and FSDP2 across the pairs."""
+    if TRANSFORMERS < (5, 18):
+        with pytest.raises(lt.InputError, match=r"several groups need transformers 5\.18"):
+            tensor_parallel(llama())
+        return
     whole, model, tokens = llama(), tensor_parallel(llama()), random_tokens(4)
     # Before any forward, FSDP still refers to the empty weights that loading replaced.
     assert_same_tables(*(sweep(one, site="mlp_out", layers=[2]) for one in (model, whole)))
