@@ -78,8 +78,8 @@ class Phases(NamedTuple):
 
 def three_phases(contexts: Tensor) -> Phases:
     lowest = contexts.amin(0)
-    # A word that has the same context in every text ties at all states; take the first.
-    state = (contexts <= lowest + 1e-12).byte().argmax(0)
+    # States can tie, as they do across a norm that only rescales; take the first.
+    state = (contexts <= lowest + _TIE).byte().argmax(0)
     return Phases(state, lowest, contexts[-1] - lowest)
 
 

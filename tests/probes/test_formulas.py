@@ -18,6 +18,11 @@ def test_rounding_at_state_0_is_no_context_dominance():
     assert [float(v) for v in formulas.three_phases(contexts)] == pytest.approx([2, 0.2, 0.4])
 
 
+def test_rounding_does_not_choose_the_state_of_lowest_context():
+    contexts = torch.tensor([[1, 1, 1], [0.9, 0.9, 0.9], [0.9 - 1e-7, 0.9 + 1e-7, 0.9 - 1e-5]])
+    assert formulas.three_phases(contexts).lowest_state.tolist() == [1, 1, 2]
+
+
 def test_half_precision_and_zero_vectors_give_finite_cosines():
     large = torch.full((2, 8), 6e4, dtype=torch.float16)
     large[1] = 0
