@@ -65,6 +65,9 @@ def assert_as_released(name, table, released):
     then = then.drop(columns=[column for column in then if column.startswith("latency")])
     if name == "corpus.words":  # Rounding used to break the tie where context is 1 throughout.
         then["lowest_state"] = then["lowest_state"].where(then["lowest"] < 1 - 1e-9, 0)
+    if name == "sweep.patching_pairs":  # A ratio to a tiny gap magnifies a processor's rounding.
+        gaps = (then["clean"] - then["corrupt"]).abs().to_numpy()
+        table, then = (t.assign(recovery=t["recovery"] * gaps / gaps.max()) for t in (table, then))
     if "token" in then:  # Bytes and unknown ids used to be spelt as U+FFFD, or as nothing.
         is_spelt = ~(then["token"].str.contains("\ufffd") | (then["token"] == ""))
         then["token"] = then["token"].where(is_spelt, table["token"].to_numpy())
