@@ -72,6 +72,8 @@ SHARDINGS = {"tensor parallelism": tensor_parallel, "FSDP2": fsdp2, "ZeRO-3": im
 
 
 def _run(checks, rank, size, folder):
+    # Renews torch's thread pool after the fork, or transformers' loading threads race to do so.
+    torch.set_num_threads(1)
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     warnings.simplefilter("ignore")
