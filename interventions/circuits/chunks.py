@@ -81,18 +81,20 @@ class PairRuns:
         *,
         patched: str | None = None,
         clean_writes: bool = True,
+        further: Sequence[str] = (),
     ) -> "PairRuns":
         """`patched` is "clean" or "corrupt", where the engine is to replay that side.
 
-        Without `clean_writes`, the clean side holds only what a rerun of it needs.
+        Without `clean_writes`, the clean side holds only what a rerun of it needs. `further`
+        sites are recorded beside the wiring's.
         """
         runs, engine = task.runs_of(pairs), wiring.engine
         differing = [_differing(wiring, task, run) for run in runs]
         prompts = [task.clean[run] for run in runs]
 
         def recorded(side: str, prompts: list[Prompt]) -> Recording:
-            further = wiring.receiving if side == patched else []
-            return engine.record(prompts, [*wiring.sites, *further])
+            receiving = wiring.receiving if side == patched else []
+            return engine.record(prompts, [*wiring.sites, *receiving, *further])
 
         corrupt = recorded("corrupt", [task.corrupt[run] for run in runs])
         start = engine.starts(corrupt, torch.tensor([span.start for span in differing]))

@@ -305,9 +305,10 @@ def _run_circuits(
     """The metric and the KL divergence [2 + circuits, pairs], the clean and corrupt runs first."""
     wiring, task = scorer.wiring, scorer.task
     rewirings = [Rewiring(wiring, edges) for edges in circuits]
+    further = sorted({site for rewiring in rewirings for site in rewiring.sites})
 
     def compute(some: list[int]) -> Tensor:
-        chunk = PairRuns.of(wiring, task, some, clean_writes=False)
+        chunk = PairRuns.of(wiring, task, some, clean_writes=False, further=further)
         ends = chunk.clean.outputs, chunk.corrupt.outputs
         runs = chain(ends, (rewiring.run(chunk) for rewiring in rewirings))
         values = [torch.stack([chunk.metric(run), chunk.divergence(run)], 1) for run in runs]
@@ -315,7 +316,7 @@ def _run_circuits(
 
     # A sender's write is held twice, and a block's receivers a few times.
     vectors = 2 * max(len(one.senders) for one in rewirings) + 8 * wiring.graph.n_heads
-    units = split(wiring, task, pairs, vectors, recorded=1 - len(wiring.sites))
+    units = split(wiring, task, pairs, vectors, recorded=1 + len(further) - len(wiring.sites))
     experiment = [task.signature(), "faithfulness", list(map(digest_of, circuits))]
     parts = scorer.journal.map(compute, units, experiment=experiment, label="faithfulness")
     metrics, divergences = np.concatenate(parts)[np.argsort(np.concatenate(units))].T

@@ -37,11 +37,12 @@ def integrated_gradients(
         grid[live[0], :, slot] = vectors.transpose(0, 1).to(grid)
         return grid.flatten(2)
 
-    slopes = scores.new_zeros(n_runs, len(receivers), (int(back.max()) + 1) * graph.d_model)
+    slopes = scores.new_zeros(n_runs, len(receivers), int(back.max()) + 1, graph.d_model)
     for step in range(steps):
         embedding = torch.lerp(corrupt[live], clean[live], (step + 0.5) / steps)
         for place, gradient in _input_gradients(wiring, chunk, embedding, receivers):
-            slopes[:, place] += by_run(gradient)
+            slopes[live[0], place, slot] += gradient.transpose(0, 1).to(slopes)
+    slopes = slopes.flatten(2)
     source, target = (chunk.clean, chunk.corrupt)[:: 1 if denoise else -1]
     done = 0
     for change in wiring.changes(source, target, live, senders):

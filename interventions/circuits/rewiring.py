@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from lenstap.core.devices import to_device
-from lenstap.instrument.model.sites import block_site
 from lenstap.interventions.circuits.chunks import PairRuns
-from lenstap.interventions.circuits.graph import Edges, Port, within
+from lenstap.interventions.circuits.graph import Edges, Numbers, Port, within
 from lenstap.interventions.circuits.wiring import Wiring
 from lenstap.interventions.engine.edits import Outputs, pick
+from lenstap.interventions.engine.shortcuts import standing_in, zeros_for
 
 
 class Rewiring:
@@ -25,6 +25,17 @@ class Rewiring:
         self.senders, column = np.unique(edges[:, 0], return_inverse=True)
         self.receivers, row = np.unique(edges[:, 1], return_inverse=True)
         self._places = tuple(to_device(torch.from_numpy(at), device) for at in (row, column))
+        #: What the corrupt run must also record: the inputs of heads, where some have no edge.
+        self.sites = [
+            wiring.site(port)
+            for port in wiring.graph.ports
+            if port.kind in ("q", "k", "v") and len(self.heads_of(port)) < len(port.receivers)
+        ]
+        self._unread = {one: partial(zeros_for, one) for one in wiring.unread_layers(self.senders)}
+
+    def heads_of(self, port: Port) -> Numbers:
+        """The port's receivers that have an edge, counted from its first."""
+        return self.receivers[within(self.receivers, port.receivers)] - port.receivers.start
 
     def run(self, chunk: PairRuns, mask: Tensor | None = None) -> Outputs:
         """`mask` [edges] is the share of its change that each edge carries, by default all."""
@@ -36,9 +47,10 @@ class Rewiring:
         carried = weights.new_ones(()) if mask is None else mask.to(weights)
         run = _RewiredRun(self, chunk, weights.index_put(self._places, carried))
         notes = [(site, partial(run.note, site, senders)) for site, senders in wiring.writers()]
-        entries = (block_site("resid_pre", layer) for layer in range(anatomy.n_layers))
-        resets = [(site, partial(run.corrupt, site)) for site in entries]
-        return wiring.intercepted(chunk.clean, chunk.start, run.read, [*notes, *resets])
+        # Tokens before the first difference are not rewired, and need the whole model.
+        all_rewired = len(chunk.live[0]) == (chunk.clean.lengths - chunk.start).sum()
+        with standing_in(self._unread if all_rewired else {}):
+            return wiring.intercepted(chunk.clean, chunk.start, run.read, notes)
 
 
 class _RewiredRun:
@@ -47,17 +59,13 @@ class _RewiredRun:
     def __init__(self, rewiring: Rewiring, chunk: PairRuns, weights: Tensor) -> None:
         self._wiring, self._chunk, self._weights = rewiring.wiring, chunk, weights
         self._senders, self._receivers = rewiring.senders, rewiring.receivers
+        self._heads_of, self._partly_corrupt = rewiring.heads_of, rewiring.sites
         #: For each site: its columns of the weights, its senders' writes, and how those land.
         self._written: list[tuple[slice, Tensor, Callable[[Tensor], Tensor]]] = []
         #: The same writes side by side, where they simply add up.
         rows = 0 if self._wiring.norms_heads else len(self._senders)
         self._stacked = weights.new_empty(rows, len(chunk.live[0]), self._wiring.graph.d_model)
         self._added: dict[Port, Tensor] = {}
-
-    def corrupt(self, site: str, tensor: Tensor, hook: object) -> Tensor:
-        """A block starts from the corrupt stream, which is right for the heads without edges."""
-        stream = pick(self._chunk.corrupt.activations[site], *self._chunk.live)
-        return tensor.detach().index_put(self._chunk.slots_on(tensor.device), stream.to(tensor))
 
     def note(self, site: str, senders: range, tensor: Tensor, hook: object) -> None:
         wiring, chunk, columns = self._wiring, self._chunk, within(self._senders, senders)
@@ -71,10 +79,13 @@ class _RewiredRun:
         self._written.append((columns, writes, wiring.landing(site, chunk.corrupt, chunk.live)))
 
     def read(self, port: Port, tensor: Tensor) -> Tensor:
-        wiring, chunk = self._wiring, self._chunk
-        heads = self._receivers[within(self._receivers, port.receivers)] - port.receivers.start
-        if not len(heads) and port.kind in ("q", "k", "v"):
-            return tensor
+        wiring, chunk, heads = self._wiring, self._chunk, self._heads_of(port)
+        tensor, slots = tensor.detach(), chunk.slots_on(tensor.device)
+        if (site := wiring.site(port)) in self._partly_corrupt:
+            old = pick(chunk.corrupt.activations[site], *chunk.live)
+            tensor = tensor.index_put(slots, old.view(-1, *tensor.shape[2:]).to(tensor))
+            if not len(heads):
+                return tensor
         streams = wiring.stream(chunk.corrupt, port, chunk.live)[None]
         if len(heads):
             if port not in self._added:
@@ -84,7 +95,7 @@ class _RewiredRun:
             heads = np.arange(1)
         received = wiring.receiver(port, streams)(streams, heads).to(tensor)
         head = to_device(torch.from_numpy(heads), tensor.device)[:, None]
-        return tensor.detach().index_put((*chunk.slots_on(tensor.device), head), received)
+        return tensor.index_put((*slots, head), received)
 
     def _sum_block(self, port: Port) -> None:
         """What is added for each port that reads the same stream. One product serves them all."""

@@ -193,6 +193,17 @@ class Wiring:
                     at_sites.append((self.site(port), partial(at_site, port)))
             return self.engine.rerun(baseline, start, at_sites)
 
+    def unread_layers(self, senders: Numbers) -> list[nn.Module]:
+        """The linear layers that do not matter where every port is given and only these write."""
+        # `writes` has each head's output from the weights, unless `landing` needs their sum.
+        kinds = ("q", "k", "v") if self.norms_heads else ("q", "k", "v", "head")
+        unread: list[Any] = []
+        for layer, block in enumerate(self._anatomy.blocks):
+            unread += [self._found[block_site(kind, layer)].module for kind in kinds]
+            if block.mlp is not None and self.graph.first_sender(layer + 1) - 1 not in senders:
+                unread += block.mlp.modules()
+        return list(filter(_is_plain, unread))
+
     def require_no_other_readers(self, prompt: PromptLike) -> None:
         """Refuse heads that read more than a query, key and value: no circuit would be whole."""
         layers = range(self.graph.n_layers)
@@ -286,9 +297,15 @@ def _only(by_head: Tensor, heads: Numbers | None) -> Tensor:
     return pick(by_head, torch.as_tensor(heads))
 
 
+def _is_plain(module: Any) -> bool:
+    """Whether a module is a linear layer whose weights can be read as they stand."""
+    linear = type(module) in (nn.Linear, Conv1D)
+    return linear and not module.weight.is_meta and not is_sharded(module)
+
+
 def _affine_map(module: Any, like: Tensor) -> tuple[Tensor, Tensor]:
     """A projection's weight [in, out] and bias [1, out]. `like` is one of its inputs."""
-    if type(module) in (nn.Linear, Conv1D) and not module.weight.is_meta and not is_sharded(module):
+    if _is_plain(module):
         weight = (module.weight.T if type(module) is nn.Linear else module.weight).detach()
         bias = weight.new_zeros(weight.shape[1]) if module.bias is None else module.bias.detach()
         return weight, bias[None]

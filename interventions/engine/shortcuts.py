@@ -69,6 +69,12 @@ def only_at(read: tuple[Tensor, Tensor], forward: Forward, /, *args: Any, **kwar
     return spread if isinstance(output, Tensor) else (spread, *output[1:])
 
 
+def zeros_for(layer: Any, inputs: Tensor) -> Tensor:
+    """For an `nn.Linear` or a `Conv1D` whose output is replaced, or never read."""
+    width = layer.out_features if isinstance(layer, nn.Linear) else layer.nf
+    return inputs.new_zeros(*inputs.shape[:-1], width, device=layer.weight.device)
+
+
 def fused_activations(model: nn.Module) -> dict[nn.Module, Forward]:
     """GPT-2's GELU makes eight passes over its input, and torch has the same function in one."""
     fused = partial(torch.nn.functional.gelu, approximate="tanh")

@@ -79,6 +79,18 @@ def test_a_given_circuit_equals_plain_hooks_from_the_empty_to_the_full(family):
     assert 0.02 < abs(part.kl_kept) < 0.98 and (empty.n_heads, full.n_heads) == (0, 12)
 
 
+@pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "olmo2", "llama4_text"])
+def test_a_circuit_that_leaves_parts_idle_equals_plain_hooks(family):
+    model = rewired.model_of(family)
+    every = lt.edges(model, CLEAN, CORRUPT, answers=(3, 4), method="eap-ig", steps=1)
+    some = every[~every.sender.isin(["m1", "a0.h1"]) & ~every.receiver.str.match(r"a1.*<k|a2.h0")]
+    for fast in (True, False):
+        tested = lt.circuit(model, CLEAN[:1], CORRUPT[:1], answers=(3, 4), edges=some, fast=fast)
+        expected = float(plain_faithfulness(model, tested.edges)[0])
+        assert min(abs(expected), abs(expected - 1)) > 0.01
+        assert tested.faithfulness.faithfulness[0] == pytest.approx(expected, abs=1e-3)
+
+
 def test_heads_with_a_gate_have_no_circuits():
     model = tiny_model("qwen3_5_text", layer_types=["full_attention"] * 3)
     with pytest.raises(lt.InputError, match="more than its queries, keys and values"):
