@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 
@@ -6,6 +8,12 @@ from tests.stand_in import installed
 
 # The suite runs one worker on each core.
 torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    # The collector would spend a twentieth of the run on walking the libraries' objects.
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture
