@@ -37,7 +37,7 @@ class BareTwin:
 
     def _before(self, module, args, kwargs):
         if self.calls % (2 * self.every) == 0:
-            self._run(kwargs)
+            self._run(args, kwargs)
         self._start = time.perf_counter()
 
     def _after(self, module, args, kwargs, output):
@@ -45,18 +45,18 @@ class BareTwin:
         if self.calls % self.every == 0:
             self.watched.append(time.perf_counter() - self._start)
         if self.calls % (2 * self.every) == self.every:
-            self._run(kwargs)
+            self._run(args, kwargs)
         self.calls += 1
-        self.slots.append(kwargs["input_ids"].numel())
+        self.slots.append(output[0].shape[:2].numel())
         self.peaks.append(self.peak())
 
-    def _run(self, kwargs):
+    def _run(self, args, kwargs):
         synchronize()
         start = time.perf_counter()
-        self.trunk(**kwargs)
+        output = self.trunk(*args, **kwargs)
         synchronize()
         self.bare.append(time.perf_counter() - start)
-        self.timed_slots += kwargs["input_ids"].numel()
+        self.timed_slots += output[0].shape[:2].numel()
 
     def peak(self):
         return torch.cuda.max_memory_allocated() if self._cuda else self._peak
